@@ -1,0 +1,1 @@
+"""The graph, and the file formats that hold it. Imports nothing else of ours."""

@@ -1,0 +1,21 @@
+"""The errors that users see; `delegate` exports them."""
+
+
+class DelegateError(Exception):
+    """The base of every error that this library raises."""
+
+
+class FormatError(DelegateError):
+    """The file is damaged, inconsistent, or not a program."""
+
+
+class InputError(DelegateError):
+    """The caller's values do not fit the program."""
+
+
+class UnsupportedError(DelegateError):
+    """An op, dtype or size cannot run here."""
+
+
+class DeviceError(DelegateError):
+    """There is no usable GPU, or it failed."""

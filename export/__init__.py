@@ -1,0 +1,14 @@
+"""Turns PyTorch models into programs. This package needs torch; running a program does not."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ModuleNotFoundError(
+        "delegate.export needs PyTorch: install it with `pip install torch`. "
+        "Running an exported file does not.",
+        name="torch",
+    )
+
+from delegate.export.api import export
+
+__all__ = ["export"]

@@ -1,0 +1,67 @@
+"""`export`: from a model to a program."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch.export import ExportedProgram
+
+from delegate.export.capture import capture
+from delegate.export.decompose import decompose
+from delegate.export.partition import partition
+from delegate.export.weights import Weights
+from delegate.program import Program
+from delegate.schema.errors import InputError, UnsupportedError
+from delegate.schema.writer import write_methods
+
+
+def export(
+    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
+    args: Sequence[Any] | torch.Tensor | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    precision: Literal["fp32", "fp16"] = "fp32",
+    weights: Literal["int8", "int4"] | None = None,
+    fallback: bool = True,
+) -> Program:
+    """Export a model as a program that can be saved or run. This needs no GPU.
+
+    Args:
+        model: A module, an `ExportedProgram`, or `ExportedProgram`s by method name.
+        args: Example positional inputs, for a module.
+        kwargs: Example keyword inputs, for a module.
+        dynamic_shapes: The dims that vary, as for `torch.export.export`.
+        precision: "fp16" stores float32 weights and activations in half the space.
+            Inputs and outputs keep their dtype.
+        weights: "int8" or "int4" quantizes linear and embedding weights.
+        fallback: Whether an op that the GPU lacks may run in torch on the host, with a
+            warning. If not, it is an `UnsupportedError`.
+    """
+    _check_choice("precision", precision, ("fp32", "fp16"))
+    _check_choice("weights", weights, (None, "int8", "int4"))
+    _check_choice("fallback", fallback, (True, False))
+    if weights is not None:
+        raise UnsupportedError(f"weights={weights!r}: export cannot quantize weights yet")
+
+    captured = capture(model, args, kwargs, dynamic_shapes)
+    programs = {name: decompose(program) for name, program in captured.items()}
+    store = Weights(programs.values(), precision)
+    methods, on_host = [], []
+    for name, program in programs.items():
+        method, reports = partition(name, program, store)
+        methods.append(method)
+        on_host += reports
+
+    if on_host:
+        listing = "".join(f"\n  {report}" for report in dict.fromkeys(on_host))
+        if not fallback:
+            raise UnsupportedError(f"these ops cannot run on the GPU, and fallback=False:{listing}")
+        warnings.warn(f"these ops will run in torch on the host:{listing}", stacklevel=2)
+    return Program.from_pieces(write_methods(methods))
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        expected = " or ".join(map(repr, choices))
+        raise InputError(f"{name}: expected {expected}, found {value!r}")

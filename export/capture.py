@@ -1,0 +1,69 @@
+"""Gets one `ExportedProgram` for each method from whatever `export` was given."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from delegate.schema.errors import InputError, UnsupportedError
+
+
+def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
+    if isinstance(model, torch.nn.Module):
+        return {"forward": _capture_module(model, args, kwargs, dynamic_shapes)}
+
+    programs = {"forward": model} if isinstance(model, ExportedProgram) else model
+    if not isinstance(programs, Mapping) or not programs:
+        raise InputError(
+            "model: expected an nn.Module, an ExportedProgram or a non-empty dict of "
+            f"ExportedPrograms, found {type(model).__name__}"
+        )
+    for name, program in programs.items():
+        if not (isinstance(name, str) and name and isinstance(program, ExportedProgram)):
+            raise InputError(
+                "model: expected method names mapped to ExportedPrograms, "
+                f"found {name!r} mapped to {type(program).__name__}"
+            )
+    if dynamic_shapes is not None:
+        raise InputError(
+            "dynamic_shapes: an ExportedProgram's shapes are already decided; "
+            "pass them to torch.export.export instead"
+        )
+    return dict(programs)
+
+
+def _capture_module(
+    model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
+) -> ExportedProgram:
+    if args is None and kwargs is None:
+        raise InputError("args: a module needs example inputs, as in export(model, (x,))")
+    if isinstance(args, torch.Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list | None):
+        raise InputError(f"args: expected a tuple of example inputs, found {type(args).__name__}")
+    if not isinstance(kwargs, Mapping | None):
+        raise InputError(f"kwargs: expected a dict, found {type(kwargs).__name__}")
+    args, kwargs = tuple(args or ()), dict(kwargs or {})
+
+    if any(module.training for module in model.modules()):
+        warnings.warn(
+            f"{type(model).__name__} is in training mode, so dropout and batch statistics stay "
+            "active in the program; call model.eval() before exporting for inference",
+            stacklevel=4,
+        )
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+    # One tensor given twice would be traced as one input, whatever later calls pass.
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
+    try:
+        with torch.no_grad():
+            return torch.export.export(
+                model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+            )
+    except Exception as error:
+        raise UnsupportedError(
+            f"torch.export cannot capture {type(model).__name__}: {error}"
+        ) from error

@@ -1,0 +1,282 @@
+"""Turns a functional `ExportedProgram` into a `Method`."""
+
+import dataclasses
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from delegate.export.arithmetic import Arithmetic, Kind
+from delegate.export.names import ANNOTATIONS, IDENTITIES, NUMBER_OPS, dtype_of, op_name
+from delegate.export.symbols import Symbols
+from delegate.export.trees import input_names, tree_of
+from delegate.export.weights import Weights, constant, identity, stored_tensor
+from delegate.schema.dtypes import DType
+from delegate.schema.errors import UnsupportedError
+from delegate.schema.graph import (
+    Argument,
+    Block,
+    Input,
+    Method,
+    Node,
+    NumberInfo,
+    Ref,
+    State,
+    TensorInfo,
+    Tree,
+)
+
+_CONTROL_FLOW = {
+    torch.ops.higher_order.cond: "cond",
+    torch.ops.higher_order.while_loop: "while_loop",
+}
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLACEMENT_TYPES = ("Layout", "Device", "MemoryFormat")
+# ScalarType's numbers, as they appear in the defaults of schemas.
+_DEFAULT_DTYPES = {4: DType.INT64, 6: DType.FLOAT32}
+
+
+@dataclasses.dataclass
+class _Scope:
+    """A graph being converted: where its nodes go, and what each of torch's has become."""
+
+    nodes: list[Node]
+    values: dict[fx.Node, Any] = dataclasses.field(default_factory=dict)
+    callers: tuple[fx.Node, ...] = ()  # the calls that this graph is an expansion of
+
+
+class Converter:
+    """Builds `method`, with every tensor op marked as a kernel call."""
+
+    def __init__(
+        self,
+        name: str,
+        program: ExportedProgram,
+        weights: Weights,
+        expansions: Mapping[fx.Node, fx.Graph],
+    ) -> None:
+        """A node in `expansions` is replaced by that graph."""
+        self._program, self._weights, self._expansions = program, weights, expansions
+        self._symbols = Symbols(program)
+        self._constants: dict[Hashable, Ref] = {}
+        self._states: dict[str, State] = {}
+        # By a node's outputs: the call that it stands for, after those that expanded into it.
+        self.origins: dict[tuple[Ref, ...], tuple[fx.Node, ...]] = {}
+        self.method = Method(
+            name, [], [], [], [], symbols=self._symbols.table, precision=weights.precision
+        )
+
+        scope = _Scope(self.method.nodes)
+        operands = self._add_inputs()
+        scope.values.update(zip(program.graph.find_nodes(op="placeholder"), operands))
+        self._add_guards(scope)
+        self._add_outputs(self._run(program.graph, operands, scope))
+        self.method.states = list(self._states.values())
+
+    def _add_inputs(self) -> list[Any]:
+        program = self._program
+        placeholders = program.graph.find_nodes(op="placeholder")
+        operands: list[Any] = []
+        given: dict[str, Argument] = {}
+        written = {spec.target for spec in program.graph_signature.output_specs}
+        for node, spec in zip(placeholders, program.graph_signature.input_specs):
+            if spec.kind == InputKind.USER_INPUT:
+                traced = getattr(spec.arg, "value", node.meta.get("val"))
+                is_fixed = not isinstance(traced, (torch.Tensor, *_SYMBOLIC))
+                given[node.name] = self._literal(traced) if is_fixed else self._result(traced)
+                operands.append(given[node.name])
+            elif spec.kind in (InputKind.TOKEN, InputKind.CUSTOM_OBJ):
+                raise UnsupportedError(
+                    "ops with side effects and script objects cannot be exported"
+                )
+            elif node.users or spec.target in written:
+                tensor = stored_tensor(program, str(spec.target))
+                operands.append(self._stored(tensor, spec.kind == InputKind.PARAMETER))
+            else:
+                operands.append(None)
+        names = input_names(program, list(given))
+        self.method.inputs = [Input(*pair) for pair in zip(names, given.values())]
+        self.method.input_tree = tree_of(program.call_spec.in_spec)
+        return operands
+
+    def _add_guards(self, scope: _Scope) -> None:
+        for assumption in self._symbols.assumptions():
+            formula = self._symbols.formula(assumption)
+            if formula is not None:
+                self.method.guards.append(formula)
+            else:
+                holds = self._arithmetic(scope).compute(assumption)
+                message = "the inputs' sizes break an assumption that was made at export"
+                scope.nodes.append(Node("aten._assert_scalar.default", (holds, message), ()))
+        self.method.guards.sort(key=repr)
+
+    def _add_outputs(self, results: Sequence[Any]) -> None:
+        mutated, returned = [], []
+        for spec, result in zip(self._program.graph_signature.output_specs, results):
+            if spec.kind == OutputKind.USER_OUTPUT:
+                returned.append(result)
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+                mutated.append(result)
+            elif spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+                name = self._weights.state_name(stored_tensor(self._program, str(spec.target)))
+                state = self._states[str(name)]
+                self._states[state.name] = dataclasses.replace(state, update=result)
+            else:
+                raise UnsupportedError(f"outputs of the kind {spec.kind.name} cannot be exported")
+        self.method.outputs = mutated + returned
+        self.method.mutated_inputs = len(mutated)
+        spec = self._program.call_spec.out_spec
+        self.method.output_tree = tree_of(spec) if spec else Tree("leaf")
+
+    def _run(self, graph: fx.Graph, operands: Sequence[Any], scope: _Scope) -> Any:
+        scope.values.update(zip(graph.find_nodes(op="placeholder"), operands))
+        for node in graph.nodes:
+            if node.op == "call_function":
+                scope.values[node] = self._call(node, scope)
+            elif node.op == "get_attr":
+                found = operator.attrgetter(node.target)(graph.owning_module)
+                is_tensor = isinstance(found, torch.Tensor)
+                scope.values[node] = self._stored(found) if is_tensor else self._block(found.graph)
+        return self._argument(graph.output_node().args[0], scope)
+
+    def _block(self, graph: fx.Graph) -> Block:
+        scope = _Scope([])
+        inputs = [self._result(node.meta["val"]) for node in graph.find_nodes(op="placeholder")]
+        results = self._run(graph, inputs, scope)
+        return Block(tuple(inputs), tuple(scope.nodes), tuple(pytree.tree_leaves(results)))
+
+    def _call(self, node: fx.Node, scope: _Scope) -> Any:
+        op, traced = node.target, node.meta.get("val")
+        if op in ANNOTATIONS:
+            return None
+        if op is operator.getitem:
+            sequence, index = self._argument(node.args, scope)
+            return sequence[index]
+        if op in IDENTITIES:
+            return self._argument(node.args[0], scope)
+        if node in self._expansions:
+            operands = [scope.values[source] for source in node.all_input_nodes]
+            inner = _Scope(scope.nodes, callers=(*scope.callers, node))
+            return self._run(self._expansions[node], operands, inner)
+
+        if op in NUMBER_OPS or op in _CONTROL_FLOW:
+            name, args = NUMBER_OPS.get(op) or _CONTROL_FLOW[op], self._argument(node.args, scope)
+        elif (
+            isinstance(traced, _SYMBOLIC)
+            and not node.meta.get("unbacked_bindings")
+            and (not isinstance(op, OpOverload) or op.__name__.startswith("sym_"))
+        ):
+            return self._arithmetic(scope).compute(traced.node.expr)
+        elif isinstance(op, OpOverload):
+            name, args = op_name(op), self._schema_arguments(op, node, scope)
+        else:
+            raise UnsupportedError(f"{getattr(op, '__name__', op)} cannot be exported{where(node)}")
+
+        result: Any = ()
+        if not isinstance(op, OpOverload) or op._schema.returns:
+            result = self._result(traced)
+        outputs = tuple(pytree.tree_leaves(result))
+        may_fall_back = isinstance(op, OpOverload) and op not in NUMBER_OPS
+        scope.nodes.append(Node(name, args, outputs, kernel_call=may_fall_back))
+        self.origins[outputs] = (*scope.callers, node)
+        return result
+
+    def _schema_arguments(self, op: OpOverload, node: fx.Node, scope: _Scope) -> tuple[Any, ...]:
+        args = []
+        for position, declared in enumerate(op._schema.arguments):
+            type_name = str(declared.real_type).removeprefix("Optional[").removesuffix("]")
+            if position < len(node.args):
+                value = node.args[position]
+            else:
+                value = node.kwargs.get(declared.name, declared.default_value)
+            if type_name in _PLACEMENT_TYPES:
+                args.append(None)
+            elif type_name == "ScalarType" and isinstance(value, int):
+                args.append(_DEFAULT_DTYPES[value])
+            else:
+                args.append(self._argument(value, scope))
+        return tuple(args)
+
+    def _argument(self, value: Any, scope: _Scope) -> Any:
+        if isinstance(value, fx.Node):
+            return scope.values[value]
+        if isinstance(value, list | tuple):
+            return tuple(self._argument(item, scope) for item in value)
+        if isinstance(value, _SYMBOLIC):
+            return self._arithmetic(scope).compute(value.node.expr)
+        return self._literal(value)
+
+    def _literal(self, value: Any) -> Argument:
+        if isinstance(value, torch.dtype):
+            return dtype_of(value)
+        if not isinstance(value, bool | int | float | complex | str | None):
+            raise UnsupportedError(f"a value of type {type(value).__name__} cannot be exported")
+        return value
+
+    def _result(self, traced: Any) -> Any:
+        """New values like the traced ones, nested as they are."""
+        if isinstance(traced, list | tuple):
+            return tuple(self._result(item) for item in traced)
+        if traced is None:  # an optional result that was not asked for
+            return self._add(TensorInfo(DType.FLOAT32, (0,)))
+        if isinstance(traced, torch.Tensor):
+            if traced.layout != torch.strided:
+                raise UnsupportedError(f"tensors of layout {traced.layout} cannot be exported")
+            dims = [self._symbols.size(size) for size in traced.shape]
+            shape, sizes = tuple(dim[0] for dim in dims), tuple(dim[1] for dim in dims)
+            dtype = dtype_of(traced.dtype)
+            return self._add(TensorInfo(dtype, shape, sizes=None if sizes == shape else sizes))
+        if isinstance(traced, bool | torch.SymBool):
+            return self._add(NumberInfo("bool"))
+        if isinstance(traced, int | torch.SymInt):
+            return self._add(NumberInfo("int", self._symbols.size(traced)[1]))
+        return self._add(NumberInfo("float"))
+
+    def _stored(self, tensor: torch.Tensor, is_parameter: bool = False) -> Ref:
+        key = identity(tensor)
+        if key in self._constants:
+            return self._constants[key]
+        if name := self._weights.state_name(tensor):
+            info = constant(tensor)
+            is_zero = not tensor.any() and not (info.dtype.is_float and tensor.signbit().any())
+            ref = self._add(dataclasses.replace(info, data=None) if is_zero else info)
+            self._states[name] = State(name, ref, ref)
+        elif is_parameter and (half := self._weights.halved(tensor)):
+            args = (self._add(half), DType.FLOAT32, None, None, None, False, None)
+            ref = self._add(TensorInfo(DType.FLOAT32, half.shape))
+            self.method.nodes.append(Node("aten._to_copy.default", args, (ref,)))
+        else:
+            ref = self._add(constant(tensor))
+        self._constants[key] = ref
+        return ref
+
+    def _arithmetic(self, scope: _Scope) -> Arithmetic:
+        def emit(name: str, kind: Kind, *args: Argument) -> Ref:
+            result = self._add(NumberInfo(kind))
+            scope.nodes.append(Node(name, args, (result,)))
+            return result
+
+        known = [(node.meta.get("val"), value) for node, value in scope.values.items()]
+        return Arithmetic(known, emit)
+
+    def _add(self, info: TensorInfo | NumberInfo) -> Ref:
+        self.method.values.append(info)
+        return Ref(len(self.method.values) - 1)
+
+
+def where(node: fx.Node) -> str:
+    """The line of the user's model that a node came from, as the end of a message."""
+    frames = node.meta.get("stack_trace", "").split('File "')[1:]
+    own = [frame for frame in frames if not frame.startswith(torch.__path__[0])] or frames
+    if not own:
+        return ""
+    place, _, source = own[-1].partition("\n")
+    path, _, rest = place.partition('", line ')
+    code = source.strip().partition("\n")[0]
+    return f" (at {path}:{rest.partition(',')[0]}{code and ': '}{code})"

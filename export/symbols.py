@@ -1,0 +1,140 @@
+"""Translates torch's symbolic sizes: symbols with their bounds, formulas, and guards."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from delegate.schema.graph import Formula, Symbol
+
+_INT64_MAX = 2**63 - 1
+
+# By class name, since torch's own functions move between modules from release to release.
+_OPERATORS = {
+    "Add": "add",
+    "Mul": "mul",
+    "FloorDiv": "floordiv",
+    "CleanDiv": "floordiv",
+    "Mod": "mod",
+    "PythonMod": "mod",
+    "Min": "min",
+    "Max": "max",
+    "Pow": "pow",
+    "PowByNatural": "pow",
+    "Equality": "eq",
+    "Unequality": "ne",
+    "StrictLessThan": "lt",
+    "LessThan": "le",
+    "And": "and",
+    "Or": "or",
+    "Not": "not",
+}
+
+
+class Symbols:
+    """The symbols of one method, named in order of appearance so that files are reproducible."""
+
+    def __init__(self, program: ExportedProgram) -> None:
+        self.table: dict[str, Symbol] = {}
+        self._declared = program.range_constraints
+        self._env: Any = None
+        self._names: dict[sympy.Symbol, str] = {}
+        self._sizes: dict[sympy.Expr, tuple[int, Formula | None]] = {}
+
+    def size(self, size: int | torch.SymInt) -> tuple[int, Formula | None]:
+        """A size's upper bound (its example, if it has none), and its formula if there is one."""
+        if isinstance(size, int):
+            return size, size
+        self._env, expr = size.node.shape_env, size.node.expr
+        if expr not in self._sizes:
+            for symbol in sorted(expr.free_symbols - self._names.keys(), key=str):
+                if symbol.is_integer:
+                    self._declare(symbol)
+            self._sizes[expr] = self._bound(expr), self.formula(expr)
+        return self._sizes[expr]
+
+    def formula(self, expr: sympy.Basic) -> Formula | None:
+        """None where the expression leaves the integers."""
+        if expr.is_Integer:
+            return int(expr)
+        if expr.is_Symbol:
+            return self._names.get(expr)
+        if isinstance(expr, sympy.GreaterThan | sympy.StrictGreaterThan):
+            expr = expr.reversed
+        operator = _OPERATORS.get(type(expr).__name__)
+        operands: list[Any] = [self.formula(operand) for operand in expr.args]
+        if operator is None or None in operands or (expr.is_Pow and not expr.exp.is_positive):
+            return None
+        if operator == "not":
+            return operator, operands[0]
+        if operator in ("add", "mul", "min", "max", "and", "or"):
+            operands.sort(key=repr)
+        return functools.reduce(lambda left, right: (operator, left, right), operands)
+
+    def assumptions(self) -> Iterator[sympy.Basic]:
+        """What tracing took for granted about the inputs' sizes, beyond their bounds."""
+        if self._env is None:
+            return
+        seen = set()
+        for guard in self._env.guards:
+            expr = guard.expr.xreplace(self._replacements(guard.expr))
+            symbols = expr.free_symbols
+            if expr in seen or not symbols or not symbols <= self._names.keys():
+                continue
+            seen.add(expr)
+            if not _excludes_only_one(expr) and not self._always_holds(expr):
+                yield expr
+
+    def _replacements(self, expr: sympy.Basic) -> dict[sympy.Symbol, sympy.Expr]:
+        return {symbol: self._env._find(symbol) for symbol in expr.free_symbols}
+
+    def _declare(self, symbol: sympy.Symbol) -> None:
+        bounds = self._env.var_to_range[symbol]
+        low, high = _finite(bounds.lower), _finite(bounds.upper)
+        hints = getattr(self._env, "backed_var_to_val", None) or self._env.var_to_val
+        if self._env.is_unbacked_symint(symbol):
+            low = -_INT64_MAX - 1 if low is None else low
+            example = max(low, 1) if high is None else high
+        else:
+            # Tracing treats every size as 2 or more, yet its graphs hold for smaller ones.
+            declared = self._declared.get(symbol, bounds)
+            if low is None or low <= 2:
+                low = 0 if declared.lower <= 0 else 1
+            example = int(hints.get(symbol, max(low, 2)))
+        name = self._names[symbol] = f"s{len(self._names)}"
+        self.table[name] = Symbol(low, high, example)
+
+    def _bound(self, expr: sympy.Expr) -> int:
+        ranges = {}
+        for symbol in expr.free_symbols & self._names.keys():
+            known = self.table[self._names[symbol]]
+            if known.high is None:
+                ranges[symbol] = ValueRanges(known.example, known.example)
+            else:
+                ranges[symbol] = ValueRanges(min(max(known.low, 1), known.high), known.high)
+        return max(_finite(bound_sympy(expr, ranges).upper) or 0, 0)
+
+    def _always_holds(self, expr: sympy.Basic) -> bool:
+        ranges = {}
+        for symbol in expr.free_symbols:
+            known = self.table[self._names[symbol]]
+            ranges[symbol] = ValueRanges(known.low, 2**48 if known.high is None else known.high)
+        return bound_sympy(expr, ranges).lower is sympy.true
+
+
+def _finite(bound: Any) -> int | None:
+    """Torch marks a missing bound with an infinity or with a number near the end of int64."""
+    return int(bound) if abs(bound) < _INT64_MAX // 2 else None
+
+
+def _excludes_only_one(expr: sympy.Basic) -> bool:
+    """Whether a guard says "this size is not 1": torch asks that to pick strides and broadcasts."""
+    if not expr.is_Relational:
+        return False
+    if expr.lhs.is_Integer:
+        expr = expr.reversed
+    return (expr.rel_op, expr.rhs) in (("!=", 1), (">", 1), (">=", 2))

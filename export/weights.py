@@ -1,0 +1,75 @@
+"""Decides how the parameters, buffers and constants of a set of methods are stored."""
+
+from collections.abc import Hashable, Iterable
+from typing import Literal
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from delegate.export.names import dtype_of
+from delegate.schema.errors import InputError, UnsupportedError
+from delegate.schema.graph import TensorInfo
+
+_SMALLEST_HALVED = 256  # elements; below this a cast costs more than it saves
+# Under this magnitude, most of a weight would land among float16's subnormals.
+_FAINTEST_HALVED = 2.0**-12
+
+
+def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
+    """A parameter, buffer or constant by its full name."""
+    tensor = program.state_dict[name] if name in program.state_dict else program.constants[name]
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        raise UnsupportedError(f"{name}: only dense tensors can be stored")
+    if tensor.is_meta:
+        raise InputError(f"{name} is on the meta device and has no data: load the weights first")
+    return tensor
+
+
+def identity(tensor: torch.Tensor) -> Hashable:
+    """Equal for tied weights."""
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+
+
+def constant(tensor: torch.Tensor) -> TensorInfo:
+    dtype = dtype_of(tensor.dtype)
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+    return TensorInfo(dtype, tuple(tensor.shape), data.data)
+
+
+class Weights:
+    """What methods have in common: the precision, and which tensors are state."""
+
+    def __init__(
+        self, programs: Iterable[ExportedProgram], precision: Literal["fp32", "fp16"]
+    ) -> None:
+        self.precision = precision
+        self._halves: dict[Hashable, TensorInfo | None] = {}
+        self._state_names: dict[Hashable, str] = {}
+        for program in programs:
+            for spec in program.graph_signature.output_specs:
+                if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+                    self._add_state(str(spec.target), stored_tensor(program, str(spec.target)))
+
+    def state_name(self, tensor: torch.Tensor) -> str | None:
+        """The name that all methods know a tensor by, if any of them writes it."""
+        return self._state_names.get(identity(tensor))
+
+    def halved(self, tensor: torch.Tensor) -> TensorInfo | None:
+        """A parameter in float16, where that is asked for and loses little."""
+        if self.precision != "fp16" or tensor.dtype != torch.float32:
+            return None
+        if tensor.dim() < 2 or tensor.numel() < _SMALLEST_HALVED:
+            return None
+        key = identity(tensor)
+        if key not in self._halves:
+            low, high = torch.aminmax(tensor.detach())
+            fits = _FAINTEST_HALVED <= torch.maximum(-low, high) <= torch.finfo(torch.half).max
+            self._halves[key] = constant(tensor.half()) if fits else None
+        return self._halves[key]
+
+    def _add_state(self, name: str, tensor: torch.Tensor) -> None:
+        if name in self._state_names.values():  # another module's buffer of the same name
+            name = f"{name}#{len(self._state_names)}"
+        self._state_names.setdefault(identity(tensor), name)

@@ -1,0 +1,1 @@
+"""What ops are written with: sizes, lazy tensors, kernels and the registry."""

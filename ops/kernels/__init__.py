@@ -1,0 +1,1 @@
+"""Kernel families: each picks routes and describes the launches of its templates."""

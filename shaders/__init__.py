@@ -1,0 +1,1 @@
+"""WGSL templates, the maths library and their renderer. Imports nothing else of ours."""

@@ -1,0 +1,48 @@
+"""Renders templates, and completes a shader with the library functions that it calls."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+import jinja2
+
+_FOLDER = Path(__file__).parent
+_NAME = re.compile(r"[A-Za-z_]\w*")
+_DEFINITION = re.compile(r"^(?=fn |const |struct )", re.MULTILINE)
+
+_environment = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_FOLDER),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+
+
+def render(template: str, **variables: object) -> str:
+    return _environment.get_template(f"{template}.wgsl").render(variables)
+
+
+@cache
+def library() -> dict[str, str]:
+    """The functions, constants and structs of `library/`, by name. Each starts a line."""
+    definitions: dict[str, str] = {}
+    for path in sorted((_FOLDER / "library").glob("*.wgsl")):
+        text = re.sub(r" *//.*", "", path.read_text(encoding="utf-8"))
+        for definition in _DEFINITION.split(text)[1:]:
+            name = _NAME.findall(definition)[1]
+            assert name not in definitions, f"{name} is defined twice"
+            definitions[name] = definition.strip()
+    return definitions
+
+
+def with_library(code: str) -> str:
+    """Appends only what `code` needs, since compile time grows with the text."""
+    known = library()
+    needed: dict[str, str] = {}
+    pending = [re.sub(r"//.*", "", code)]
+    while pending:
+        for name in sorted((set(_NAME.findall(pending.pop())) & known.keys()) - needed.keys()):
+            needed[name] = known[name]
+            pending.append(known[name])
+    return "\n".join([code, *needed.values()])

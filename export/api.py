@@ -46,10 +46,10 @@ def export(
 
     captured = capture(model, args, kwargs, dynamic_shapes)
     programs = {name: decompose(program) for name, program in captured.items()}
-    store = Weights(programs.values(), precision)
+    store = Weights([program for program, _ in programs.values()], precision)
     methods, on_host = [], []
-    for name, program in programs.items():
-        method, reports = partition(name, program, store)
+    for name, (program, expansions) in programs.items():
+        method, reports = partition(name, program, expansions, store)
         methods.append(method)
         on_host += reports
 

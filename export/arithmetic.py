@@ -1,5 +1,7 @@
 """Spells a symbolic expression out as number ops, for what a formula or a node cannot say."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal

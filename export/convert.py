@@ -1,6 +1,9 @@
 """Turns a functional `ExportedProgram` into a `Method`."""
 
+from __future__ import annotations
+
 import dataclasses
+import functools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -12,8 +15,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from delegate.export import strides
 from delegate.export.arithmetic import Arithmetic, Kind
-from delegate.export.names import ANNOTATIONS, IDENTITIES, NUMBER_OPS, dtype_of, op_name
+from delegate.export.names import ANNOTATIONS, IDENTITIES, NUMBER_OPS, aten, dtype_of, op_name
 from delegate.export.symbols import Symbols
 from delegate.export.trees import input_names, tree_of
 from delegate.export.weights import Weights, constant, identity, stored_tensor
@@ -21,6 +25,7 @@ from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 from delegate.schema.graph import (
     Argument,
+    Arguments,
     Block,
     Input,
     Method,
@@ -37,6 +42,7 @@ _CONTROL_FLOW = {
     torch.ops.higher_order.while_loop: "while_loop",
 }
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_MEASURES = (aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offset.default)
 _PLACEMENT_TYPES = ("Layout", "Device", "MemoryFormat")
 # ScalarType's numbers, as they appear in the defaults of schemas.
 _DEFAULT_DTYPES = {4: DType.INT64, 6: DType.FLOAT32}
@@ -66,8 +72,8 @@ class Converter:
         self._symbols = Symbols(program)
         self._constants: dict[Hashable, Ref] = {}
         self._states: dict[str, State] = {}
-        # By a node's outputs: the call that it stands for, after those that expanded into it.
-        self.origins: dict[tuple[Ref, ...], tuple[fx.Node, ...]] = {}
+        # The call that a kernel call stands for, after those that expanded into it.
+        self.origins: dict[Node, tuple[fx.Node, ...]] = {}
         self.method = Method(
             name, [], [], [], [], symbols=self._symbols.table, precision=weights.precision
         )
@@ -166,26 +172,53 @@ class Converter:
             return self._run(self._expansions[node], operands, inner)
 
         if op in NUMBER_OPS or op in _CONTROL_FLOW:
-            name, args = NUMBER_OPS.get(op) or _CONTROL_FLOW[op], self._argument(node.args, scope)
-        elif (
-            isinstance(traced, _SYMBOLIC)
-            and not node.meta.get("unbacked_bindings")
-            and (not isinstance(op, OpOverload) or op.__name__.startswith("sym_"))
-        ):
-            return self._arithmetic(scope).compute(traced.node.expr)
-        elif isinstance(op, OpOverload):
-            name, args = op_name(op), self._schema_arguments(op, node, scope)
-        else:
+            name = NUMBER_OPS.get(op) or _CONTROL_FLOW[op]
+            return self._emit(name, self._argument(node.args, scope), traced, node, scope)
+        if isinstance(traced, _SYMBOLIC) and (not isinstance(op, OpOverload) or op in _MEASURES):
+            return self._argument(traced, scope)
+        if not isinstance(op, OpOverload):
             raise UnsupportedError(f"{getattr(op, '__name__', op)} cannot be exported{where(node)}")
+        if op in strides.READERS or op is strides.WRITER:
+            return self._strided(op, node, scope)
+        args = self._schema_arguments(op, node, scope)
+        return self._emit(op_name(op), args, traced if op._schema.returns else (), node, scope)
 
-        result: Any = ()
-        if not isinstance(op, OpOverload) or op._schema.returns:
-            result = self._result(traced)
-        outputs = tuple(pytree.tree_leaves(result))
-        may_fall_back = isinstance(op, OpOverload) and op not in NUMBER_OPS
-        scope.nodes.append(Node(name, args, outputs, kernel_call=may_fall_back))
-        self.origins[outputs] = (*scope.callers, node)
+    def _emit(self, name: str, args: Arguments, traced: Any, node: fx.Node, scope: _Scope) -> Any:
+        result = self._result(traced)
+        may_fall_back = isinstance(node.target, OpOverload) and node.target not in NUMBER_OPS
+        scope.nodes.append(Node(name, args, tuple(pytree.tree_leaves(result)), may_fall_back))
+        if may_fall_back:
+            self.origins[scope.nodes[-1]] = (*scope.callers, node)
         return result
+
+    def _strided(self, op: OpOverload, node: fx.Node, scope: _Scope) -> Ref:
+        """Applies an op that addresses memory to the tensor that holds it, in memory's order."""
+        source: Any = node.args[0]
+        base = source if op is strides.WRITER else strides.owner(source)
+        viewed, stored = source.meta["val"], base.meta["val"]
+        if viewed.dtype != stored.dtype:
+            base, stored = source, viewed
+        order = strides.memory_order(stored)
+        if order is None:
+            raise UnsupportedError(f"{op} on memory with gaps cannot be exported{where(node)}")
+        _, *args, offset = self._schema_arguments(op, node, scope)
+        if offset is None:
+            offset = self._argument(viewed.storage_offset() - stored.storage_offset(), scope)
+        elif stored.storage_offset() != 0:
+            start = self._argument(stored.storage_offset(), scope)
+            offset = self._number(scope, "sub", "int", offset, start)
+
+        def permute(value: Ref, dims: tuple[int, ...], result: torch.Tensor) -> Ref:
+            if list(dims) == sorted(dims):
+                return value
+            return self._emit("aten.permute_copy.default", (value, dims), result, node, scope)
+
+        ordered = stored.permute(order)
+        memory = permute(scope.values[base], order, ordered)
+        if op is not strides.WRITER:
+            return self._emit(op_name(op), (memory, *args, offset), node.meta["val"], node, scope)
+        written = self._emit(op_name(op), (memory, *args, offset), ordered, node, scope)
+        return permute(written, tuple(map(order.index, range(len(order)))), stored)
 
     def _schema_arguments(self, op: OpOverload, node: fx.Node, scope: _Scope) -> tuple[Any, ...]:
         args = []
@@ -257,13 +290,13 @@ class Converter:
         return ref
 
     def _arithmetic(self, scope: _Scope) -> Arithmetic:
-        def emit(name: str, kind: Kind, *args: Argument) -> Ref:
-            result = self._add(NumberInfo(kind))
-            scope.nodes.append(Node(name, args, (result,)))
-            return result
-
         known = [(node.meta.get("val"), value) for node, value in scope.values.items()]
-        return Arithmetic(known, emit)
+        return Arithmetic(known, functools.partial(self._number, scope))
+
+    def _number(self, scope: _Scope, name: str, kind: Kind, *args: Argument) -> Ref:
+        result = self._add(NumberInfo(kind))
+        scope.nodes.append(Node(name, args, (result,)))
+        return result
 
     def _add(self, info: TensorInfo | NumberInfo) -> Ref:
         self.method.values.append(info)

@@ -1,64 +1,138 @@
-"""Rewrites the ops that we lack in terms of those that we have."""
+"""Rewrites the ops that we lack in terms of those that we have.
 
+Calls are expanded one by one, so layers share the work, one refused call does not change the
+others, and strides play no part. Torch's whole-graph pass is several times slower; it runs only
+where it is needed, chiefly to remove mutation.
+"""
+
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
+from torch._decomp import core_aten_decompositions, decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _get_decomp_for_cia, _is_cia_op
 from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from delegate.export import strides
 from delegate.export.names import is_native
+from delegate.export.prims import PRIMS
 from delegate.schema.errors import UnsupportedError
 
-Table = dict[Any, Callable[..., Any]]
+Rule = Callable[..., Any]
+# For a node: the graph that replaces it, whose placeholders are its `all_input_nodes`.
+Expansions = dict[fx.Node, fx.Graph]
+
+# With one of these set, a norm updates its statistics, though its schema does not say so.
+_TRAINING_FLAGS = ("training", "use_input_stats")
 
 
-def decompose(program: ExportedProgram) -> ExportedProgram:
-    """A functional program of our own ops, and Core ATen for the rest."""
-    if all(is_native(node.target) for node in program.graph.nodes if node.op == "call_function"):
-        return program
+def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
+    """A functional program that, once expanded, has our own ops and Core ATen for the rest."""
+    if not any(map(_needs_whole_graph, program.graph.nodes)):
+        expansions = _expand_to_core(program.graph)
+        if expansions is not None:
+            return program, expansions
+    table = torch.export.default_decompositions().materialize()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
-            return program.run_decompositions(_table())
+            return program.run_decompositions(_without_native(table)), {}
     except Exception as error:
         raise UnsupportedError(f"torch cannot decompose the model: {error}") from error
 
 
-def expand(node: fx.Node) -> fx.Graph | None:
-    """One call as a graph of other ops over `node.all_input_nodes`, if torch knows a way."""
+def expand_further(node: fx.Node) -> fx.Graph | None:
+    """Another form of a call that the GPU refused, if torch knows one."""
+    op = node.target
+    if not isinstance(op, OpOverload) or node.meta.get("unbacked_bindings"):
+        return None
+    rule = decomposition_table.get(op) or _composite_rule(op)
+    graph = _trace(node, rule) if rule else None
+    return None if graph is None or graph.find_nodes(op="call_function", target=op) else graph
+
+
+def _needs_whole_graph(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
-        return None
-    rule = decomposition_table.get(op) or (_get_decomp_for_cia(op) if _is_cia_op(op) else None)
-    if rule is None:
-        return None
+        is_subclass = is_traceable_wrapper_subclass(node.meta.get("val"))
+        return is_subclass or isinstance(op, HigherOrderOperator)
+    if op in strides.READERS:  # only that pass tells which of the calls before it are views
+        return True
+    given = zip(op._schema.arguments, node.args)
+    if op._schema.is_mutable or any(arg.name in _TRAINING_FLAGS and value for arg, value in given):
+        return True
+    return bool(node.meta.get("unbacked_bindings")) and not is_native(op)
 
+
+def _expand_to_core(graph: fx.Graph) -> Expansions | None:
+    expansions: Expansions = {}
+    known: dict[str, fx.Graph | None] = {}
+    for node in graph.nodes:
+        op = node.target
+        if not isinstance(op, OpOverload) or is_native(op):
+            continue
+        if rule := _core_rules().get(op) or _composite_rule(op):
+            key = _signature(node)
+            expansion = known[key] = known.get(key) or _trace(node, rule)
+            if expansion is None:
+                return None
+            expansions[node] = expansion
+    return expansions
+
+
+def _signature(node: fx.Node) -> str:
+    """Equal for calls that have the same expansion."""
+
+    def describe(source: fx.Node) -> object:
+        traced = source.meta["val"]
+        form = (traced.dtype, traced.shape) if isinstance(traced, torch.Tensor) else traced
+        return node.all_input_nodes.index(source), form
+
+    return repr((node.target, fx.map_arg((node.args, node.kwargs), describe)))
+
+
+def _trace(node: fx.Node, rule: Rule) -> fx.Graph | None:
     def call(*values: Any) -> Any:
         given = dict(zip(node.all_input_nodes, values))
         args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)
-        return rule(*args, **kwargs)
+        result = rule(*args, **kwargs)
+        if result is NotImplemented:  # the rule leaves this form as it is
+            result = node.target(*args, **kwargs)  # type: ignore[operator]
+        return list(result) if isinstance(result, tuple) else result
 
-    examples = [source.meta["val"] for source in node.all_input_nodes]
-    table = _table()
-    table.pop(op, None)
+    traced = [source.meta["val"] for source in node.all_input_nodes]
+    fake_mode = detect_fake_mode([*traced, node.meta.get("val")])
+    if fake_mode is None:
+        return None
     try:
-        with detect_fake_mode([*examples, node.meta["val"]]):  # type: ignore[union-attr]
+        with fake_mode, enable_python_dispatcher(), torch.no_grad():
+            examples = pytree.tree_map_only(torch.Tensor, lambda x: x.new_empty(x.shape), traced)
             functional = dispatch_functionalize(call, FunctionalTensorMode())
-            graph = make_fx(functional, table)(*examples).graph
+            graph = make_fx(functional, _core_rules())(*examples).graph
     except Exception:  # torch's rules refuse many forms, each in its own way
         return None
     graph.eliminate_dead_code()
-    return None if any(inner.target is op for inner in graph.nodes) else graph
+    return graph
 
 
-def _table() -> Table:
-    table = torch.export.default_decompositions().materialize()
+def _composite_rule(op: OpOverload) -> Rule | None:
+    return _get_decomp_for_cia(op) if _is_cia_op(op) else None
+
+
+@functools.cache
+def _core_rules() -> dict[Any, Rule]:
+    return _without_native(core_aten_decompositions().materialize() | PRIMS)
+
+
+def _without_native(table: dict[Any, Rule]) -> dict[Any, Rule]:
     return {op: rule for op, rule in table.items() if not is_native(op)}

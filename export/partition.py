@@ -1,55 +1,53 @@
 """Decides which nodes run on the GPU, by the runtime's own check."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import fx
 from torch.export import ExportedProgram
 
 from delegate.compiler.trace import trace
 from delegate.export.convert import Converter, where
-from delegate.export.decompose import expand
+from delegate.export.decompose import Expansions, expand_further
 from delegate.export.weights import Weights
-from delegate.schema.graph import Block, Method, Node, Ref
+from delegate.schema.graph import Block, Method, Node
 
 _DEEPEST_EXPANSION = 4
 
 
-def partition(name: str, program: ExportedProgram, weights: Weights) -> tuple[Method, list[str]]:
+def partition(
+    name: str, program: ExportedProgram, expansions: Expansions, weights: Weights
+) -> tuple[Method, list[str]]:
     """The method, and one line for each node of it that is left to the host."""
-    expansions: dict[fx.Node, fx.Graph] = {}
 
-    def attempt() -> tuple[Converter, dict[tuple[Ref, ...], str], list[str]]:
-        converter = Converter(name, program, weights, expansions)
-        fallbacks = trace(converter.method).fallbacks
-        reports = [
-            f"{item.node.name}: {item.reason}{where(converter.origins[item.node.outputs][0])}"
-            for item in fallbacks
-        ]
-        return converter, {item.node.outputs: item.node.name for item in fallbacks}, reports
+    def attempt(further: Expansions) -> tuple[Converter, dict[Node, str]]:
+        converter = Converter(name, program, weights, expansions | further)
+        return converter, {item.node: item.reason for item in trace(converter.method).fallbacks}
 
-    converter, on_host, reports = attempt()
+    further: Expansions = {}
+    converter, on_host = attempt(further)
     for _ in range(_DEEPEST_EXPANSION):
-        refused = [converter.origins[outputs][-1] for outputs in on_host]
-        found = {node: graph for node in refused if (graph := expand(node))}
+        refused = dict.fromkeys(converter.origins[node][-1] for node in on_host)
+        found = {call: graph for call in refused if (graph := expand_further(call))}
         if not found:
             break
-        expansions |= found
-        converter, on_host, reports = attempt()
+        further |= found
+        converter, on_host = attempt(further)
 
     # Where an expansion still needs the host, one call of the original op is better.
-    futile = {converter.origins[outputs][0] for outputs in on_host} & expansions.keys()
-    if futile:
-        for node in futile:
-            del expansions[node]
-        converter, on_host, reports = attempt()
+    futile: set[fx.Node] = {call for node in on_host for call in converter.origins[node]}
+    if futile & further.keys():
+        converter, on_host = attempt({call: further[call] for call in further.keys() - futile})
 
     method = converter.method
     method.nodes = list(_mark(method.nodes, on_host))
-    return method, reports
+    return method, [
+        f"{node.name}: {reason}{where(converter.origins[node][0])}"
+        for node, reason in on_host.items()
+    ]
 
 
-def _mark(nodes: Iterable[Node], on_host: dict[tuple[Ref, ...], str]) -> Iterator[Node]:
+def _mark(nodes: Iterable[Node], on_host: Collection[Node]) -> Iterator[Node]:
     for node in nodes:
         args = tuple(
             dataclasses.replace(arg, nodes=tuple(_mark(arg.nodes, on_host)))
@@ -57,4 +55,4 @@ def _mark(nodes: Iterable[Node], on_host: dict[tuple[Ref, ...], str]) -> Iterato
             else arg
             for arg in node.args
         )
-        yield Node(node.name, args, node.outputs, on_host.get(node.outputs) == node.name)
+        yield Node(node.name, args, node.outputs, node.kernel_call and node in on_host)

@@ -1,5 +1,7 @@
 """Translates torch's symbolic sizes: symbols with their bounds, formulas, and guards."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -95,7 +97,6 @@ class Symbols:
     def _declare(self, symbol: sympy.Symbol) -> None:
         bounds = self._env.var_to_range[symbol]
         low, high = _finite(bounds.lower), _finite(bounds.upper)
-        hints = getattr(self._env, "backed_var_to_val", None) or self._env.var_to_val
         if self._env.is_unbacked_symint(symbol):
             low = -_INT64_MAX - 1 if low is None else low
             example = max(low, 1) if high is None else high
@@ -104,7 +105,7 @@ class Symbols:
             declared = self._declared.get(symbol, bounds)
             if low is None or low <= 2:
                 low = 0 if declared.lower <= 0 else 1
-            example = int(hints.get(symbol, max(low, 2)))
+            example = int(_examples(self._env).get(symbol, max(low, 2)))
         name = self._names[symbol] = f"s{len(self._names)}"
         self.table[name] = Symbol(low, high, example)
 
@@ -124,6 +125,10 @@ class Symbols:
             known = self.table[self._names[symbol]]
             ranges[symbol] = ValueRanges(known.low, 2**48 if known.high is None else known.high)
         return bound_sympy(expr, ranges).lower is sympy.true
+
+
+def _examples(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
+    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
 
 
 def _finite(bound: Any) -> int | None:

@@ -1,0 +1,79 @@
+// int64 as two words, the low one first. Everything wraps.
+
+fn i64_from_i32(x: i32) -> vec2u { return vec2u(bitcast<u32>(x), bitcast<u32>(x >> 31u)); }
+
+fn i64_is_negative(a: vec2u) -> bool { return a.y >= SIGN_BIT; }
+
+fn i64_equal(a: vec2u, b: vec2u) -> bool { return all(a == b); }
+
+fn u64_less(a: vec2u, b: vec2u) -> bool { return select(a.y < b.y, a.x < b.x, a.y == b.y); }
+
+fn i64_less(a: vec2u, b: vec2u) -> bool {
+  return u64_less(a ^ vec2u(0u, SIGN_BIT), b ^ vec2u(0u, SIGN_BIT));
+}
+
+fn i64_max(a: vec2u, b: vec2u) -> vec2u { return select(a, b, i64_less(a, b)); }
+
+fn i64_min(a: vec2u, b: vec2u) -> vec2u { return select(b, a, i64_less(a, b)); }
+
+fn i64_add(a: vec2u, b: vec2u) -> vec2u {
+  let low = a.x + b.x;
+  return vec2u(low, a.y + b.y + u32(low < a.x));
+}
+
+fn i64_sub(a: vec2u, b: vec2u) -> vec2u { return vec2u(a.x - b.x, a.y - b.y - u32(a.x < b.x)); }
+
+fn i64_negate_if(a: vec2u, flip: bool) -> vec2u { return select(a, i64_sub(vec2u(), a), flip); }
+
+fn i64_abs(a: vec2u) -> vec2u { return i64_negate_if(a, i64_is_negative(a)); }
+
+// All 64 bits of the product.
+fn u32_product(a: u32, b: u32) -> vec2u {
+  let x = vec2u(a & 0xffffu, a >> 16u);
+  let y = vec2u(b & 0xffffu, b >> 16u);
+  let first = x.y * y.x + ((x.x * y.x) >> 16u);
+  let second = x.x * y.y + (first & 0xffffu);
+  return vec2u(a * b, x.y * y.y + (first >> 16u) + (second >> 16u));
+}
+
+fn i64_mul(a: vec2u, b: vec2u) -> vec2u {
+  return u32_product(a.x, b.x) + vec2u(0u, a.x * b.y + a.y * b.x);
+}
+
+// These two take any count. WGSL's own shifts take theirs modulo 32.
+fn u64_shift_left(a: vec2u, count: u32) -> vec2u {
+  let near = vec2u(a.x << count, (a.y << count) | ((a.x >> 1u) >> ~count));
+  return select(near, vec2u(0u, select(near.x, 0u, count > 63u)), count > 31u);
+}
+
+fn u64_shift_right(a: vec2u, count: u32) -> vec2u {
+  let near = vec2u((a.x >> count) | ((a.y << 1u) << ~count), a.y >> count);
+  return select(near, vec2u(select(near.y, 0u, count > 63u), 0u), count > 31u);
+}
+
+// a * 2^exponent, truncated.
+fn u64_scale(a: vec2u, exponent: i32) -> vec2u {
+  return u64_shift_right(u64_shift_left(a, u32(max(exponent, 0))), u32(max(-exponent, 0)));
+}
+
+fn u64_leading_zeros(a: vec2u) -> u32 {
+  return select(countLeadingZeros(a.y), 32u + countLeadingZeros(a.x), a.y == 0u);
+}
+
+// The f32 nearest to a * 2^exponent. One bit stands for all that do not fit in a word.
+fn f32_from_u64(a: vec2u, exponent: i32) -> f32 {
+  let zeros = u64_leading_zeros(a);
+  let top = u64_shift_left(a, zeros);
+  return float_from_parts(top.y | u32(top.x != 0u), exponent + 32 - i32(zeros));
+}
+
+fn f32_from_i64(a: vec2u) -> f32 {
+  return negate_if(f32_from_u64(i64_abs(a), 0), i64_is_negative(a));
+}
+
+// Out of range gives the lowest integer, as on x86.
+fn i64_from_f32(x: f32) -> vec2u {
+  let parts = float_parts(x);
+  let whole = i64_negate_if(u64_scale(vec2u(parts.digits, 0u), parts.exponent), has_sign(x));
+  return select(whole, vec2u(0u, SIGN_BIT), parts.exponent >= 40);
+}

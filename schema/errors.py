@@ -19,3 +19,7 @@ class UnsupportedError(DelegateError):
 
 class DeviceError(DelegateError):
     """There is no usable GPU, or it failed."""
+
+
+class MissingData(FormatError):
+    """The program needs weights from a .ptd file that was not given."""

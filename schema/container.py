@@ -1,0 +1,159 @@
+"""The outer layer of .pte, .ptd and VH00 files: headers, segments and named data."""
+
+import math
+import struct
+from collections.abc import Sequence
+
+from delegate.schema.dtypes import DType
+from delegate.schema.errors import FormatError, MissingData
+from delegate.schema.flat import PTD, PTE, VK, Table
+from delegate.schema.limits import cut, pick
+from delegate.schema.recognise import is_data_file
+
+# Each starts with a magic word and its own length; then come the sizes and offsets of the parts.
+PTE_HEADER = struct.Struct("<4sIQQQ")  # at byte 8: flatbuffer size, segment base, segment size
+PTD_HEADER = struct.Struct("<4sIQQQ")  # at byte 8: flatbuffer offset and size, segment base
+VK_HEADER = struct.Struct("<4x4sHIIIQ")  # flatbuffer offset and size, data offset and size
+NAMED = 2**64 - 1  # the offset of a VK00 constant that is found by its key
+
+SCALAR_TYPES = {
+    0: DType.UINT8,
+    1: DType.INT8,
+    2: DType.INT16,
+    3: DType.INT32,
+    4: DType.INT64,
+    5: DType.FLOAT16,
+    6: DType.FLOAT32,
+    7: DType.FLOAT64,
+    11: DType.BOOL,
+    15: DType.BFLOAT16,
+}
+VK_DATATYPES = {
+    0: DType.BOOL,
+    1: DType.UINT8,
+    2: DType.INT8,
+    3: DType.INT32,
+    4: DType.FLOAT16,
+    5: DType.FLOAT32,
+    6: DType.FLOAT64,
+    7: DType.INT64,
+}
+
+
+def byte_size(dtype: DType, shape: Sequence[int]) -> int:
+    return (math.prod(shape) * dtype.bits + 7) // 8
+
+
+class Weights:
+    """Finds stored bytes. Equal ranges come back as one object, so they are uploaded once."""
+
+    def __init__(self, data_files: Sequence[memoryview]) -> None:
+        self.named: dict[str, memoryview] = {}
+        self._ranges: dict[tuple[int, int, int], tuple[memoryview, memoryview]] = {}
+        for number, content in enumerate(data_files):
+            try:
+                self._add_data_file(content.cast("B"))
+            except FormatError as error:
+                raise FormatError(f"data file {number}: {error}") from None
+
+    def _add_data_file(self, content: memoryview) -> None:
+        if not is_data_file(bytes(content[:8])):
+            raise FormatError(f"this is not a .ptd file: it starts with {bytes(content[:12])!r}")
+        magic, _, offset, size, base = PTD_HEADER.unpack(
+            cut(content, 8, PTD_HEADER.size, "the header")
+        )
+        if magic != b"FH01":
+            raise FormatError(f"expected the header FH01 at byte 8, found {magic!r}")
+        root = PTD.decode(cut(content, 0, offset + size, "the flatbuffer"))
+        self.add_named(root, read_segments(root, content, base))
+
+    def add_named(self, root: Table, segments: list[memoryview]) -> None:
+        for entry in root.named_data:
+            self.named[entry.key] = pick(segments, entry.segment, "segment")
+
+    def by_key(self, key: str, size: int) -> memoryview:
+        if key not in self.named:
+            raise MissingData(f"the weights {key[:80]!r} are in a .ptd file that was not given")
+        return self.within(self.named[key], 0, size)
+
+    def within(self, store: memoryview, offset: int, size: int) -> memoryview:
+        place = (id(store), offset, size)
+        if place not in self._ranges:  # the store is kept, so that its id stays its own
+            self._ranges[place] = store, cut(store, offset, size, "a constant")
+        return self._ranges[place][1]
+
+
+def read_segments(root: Table, content: memoryview, base: int) -> list[memoryview]:
+    if root.version != 0:
+        raise FormatError(f"the container's version is {root.version}, not 0: upgrade delegate")
+    if not base and any(segment.size for segment in root.segments):
+        raise FormatError("the file lists segments, but no header says where they start")
+    return [
+        cut(content, base + segment.offset, segment.size, f"segment {index}")
+        if segment.size
+        else content[:0]
+        for index, segment in enumerate(root.segments)
+    ]
+
+
+def read_graph(blob: memoryview) -> tuple[Table, memoryview]:
+    """A VK00 graph and its inline constants, from a blob with or without the VH00 header."""
+    if blob[4:8] != b"VH00":
+        return VK.decode(blob), blob[:0]
+    _, length, offset, size, data_offset, data_size = VK_HEADER.unpack(
+        cut(blob, 0, VK_HEADER.size, "the VH00 header")
+    )
+    if not VK_HEADER.size <= length <= offset or data_offset < offset + size:
+        raise FormatError("the VH00 header is damaged: the parts that it lists overlap")
+    graph = VK.decode(cut(blob, offset, size, "the VK00 flatbuffer"))
+    if not data_size:
+        return graph, blob[data_offset:]
+    return graph, cut(blob, data_offset, data_size, "the graph's data")
+
+
+class Container:
+    """An opened .pte file."""
+
+    def __init__(self, content: memoryview, weights: Weights) -> None:
+        self.content = content
+        self.weights = weights
+        size, self.segment_base = len(content), 0
+        if content[8:12] == b"eh00":
+            size, self.segment_base = struct.unpack("<QQ", cut(content, 16, 16, "the header"))
+            if 0 < self.segment_base < size:
+                raise FormatError("the header is damaged: the segments start inside the flatbuffer")
+        self.program = PTE.decode(cut(content, 0, size, "the program"))
+        self.segments = read_segments(self.program, content, self.segment_base)
+        self.named: dict[str, int] = {e.key: e.segment for e in self.program.named_data}
+        weights.add_named(self.program, self.segments)
+        self._graphs: dict[Table, tuple[Table, memoryview]] = {}
+
+    def graph(self, delegate: Table) -> tuple[Table, memoryview]:
+        place = delegate.blob
+        if place is None or place.in_segment not in (0, 1):
+            raise FormatError("the delegate does not say where its graph is")
+        if place not in self._graphs:
+            if place.in_segment:
+                blob = pick(self.segments, place.position, "segment")
+            else:
+                blob = pick(self.program.blobs, place.position, "delegate blob").data
+            self._graphs[place] = read_graph(blob or self.content[:0])
+        return self._graphs[place]
+
+    def tensor_bytes(self, tensor: Table, size: int) -> memoryview | None:
+        """The stored bytes of a constant, or of a mutable buffer's initial value."""
+        program, extra = self.program, tensor.extra
+        if extra is not None and extra.external == 1:
+            return self.weights.by_key(extra.name, size)
+        if not tensor.buffer:
+            return None
+        if tensor.allocation is not None:
+            part = extra.mutable_segment if extra else 0
+            table = pick(program.mutable_data, part, "mutable data segment")
+        elif program.constants is not None and program.constants.offsets:
+            table = program.constants
+        else:
+            buffer = pick(program.constant_buffers, tensor.buffer, "constant buffer").data
+            return self.weights.within(buffer or self.content[:0], 0, size)
+        segment = pick(self.segments, table.segment, "segment")
+        return self.weights.within(segment, pick(table.offsets, tensor.buffer, "constant"), size)

@@ -65,7 +65,7 @@ class Schema:
         for name, fields in self.fields.items():
             names, defaults = [f.name for f in fields], [f.default for f in fields]
             table: Any = namedtuple(name, names, defaults=defaults)  # type: ignore[misc]
-            table.kind = name
+            table.kind = name  # type: ignore[attr-defined]
             setattr(self, name, table)
 
     def __getattr__(self, name: str) -> Any:

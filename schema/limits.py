@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Budget:
-    """Bounds the work of reading by the file's size, however often its parts refer to each other."""
+    """Bounds the work of reading by the file's size, however often its parts are referred to."""
 
     def __init__(self, file_size: int) -> None:
         self.left = 200_000 + 4 * file_size

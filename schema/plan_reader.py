@@ -49,9 +49,10 @@ def check_backends(program: Table) -> None:
             if backend == record.BACKEND:
                 raise FormatError("the file is damaged: its record is missing")
             if backend != "VulkanBackend":
+                name = _OTHER_BACKENDS.get(backend, "another backend")
                 raise UnsupportedError(
-                    f"the file was exported for the {_OTHER_BACKENDS.get(backend, 'other')} backend "
-                    f"({backend!r}), whose data only that backend can read. Export the model again "
+                    f"the file was exported for {name} ({backend!r}), "
+                    "whose data only that backend can read. Export the model again "
                     "with delegate.export.export, or with ExecuTorch's VulkanPartitioner, "
                     "WebGPUPartitioner or no partitioner."
                 )
@@ -66,6 +67,7 @@ class PlanReader:
         self.instructions: list[Table] = []
         self.rows: dict[int, list[Argument]] = {}  # of the results that loops are stacking
         self.delegate_calls = 0
+        self.input_counts: dict[Table, int] = {}
 
     def read(self) -> Method:
         method, plan = self.builder.method, self.plan
@@ -84,21 +86,23 @@ class PlanReader:
             method.output_tree = output_tree
             method.mutated_inputs = len(method.outputs) - count_leaves(output_tree)
 
-        # An integer input that nothing reads was baked in at export.
+        # A SymInt input is written as an Int or a Null; one that nothing reads was baked in.
         used = set(refs([*(node.args for node in method.nodes), *method.outputs]))
         for name, index, value in zip(
             input_names(method.input_tree, len(given)), plan.inputs, given
         ):
             stored = self.values.at(index)
-            fixed = stored.kind == "Int" and value not in used
-            method.inputs.append(Input(name, stored.value if fixed else value))
+            if stored.kind in ("Int", "Null") and value not in used:
+                value = stored.value if stored.kind == "Int" else None
+            method.inputs.append(Input(name, value))
         return method
 
     def _input(self, position: int, index: int) -> Argument:
         value, info = self.values.at(index), self.values.describe(index)
-        if info is None and value.kind != "Int":
+        if info is None and value.kind not in ("Int", "Null"):
             if value.kind.endswith("List"):
                 raise FormatError(f"input {position} is a list")
+            self.values.write(index, value.value)
             return self.values.read(index)
         if info is not None and value.dynamism == 2:
             names = tuple(f"input_{position}_dim_{dim}" for dim in range(len(info.shape)))
@@ -127,7 +131,7 @@ class PlanReader:
             position += 1
 
     def _jump(self, position: int, start: int, end: int, depth: int) -> int:
-        """Follows a jump whose condition is known, or else reads both branches. Says where to go."""
+        """Follows a jump whose condition is known, or reads both branches. Says where to go."""
         jump = self.instructions[position]
         condition, target = self.values.read(jump.condition), int(jump.destination)
         if not start <= target <= end or not isinstance(condition, bool | Ref):
@@ -195,7 +199,9 @@ class PlanReader:
         )
         reader.widen_integers = narrowed and (DType.INT64 in dtypes or DType.INT32 not in dtypes)
 
-        inputs = self._count_inputs(call.args, infos, reader)
+        if call not in self.input_counts:  # in a loop's next step, the outputs have content too
+            self.input_counts[call] = self._count_inputs(call.args, infos, reader)
+        inputs = self.input_counts[call]
         results = reader.call(infos, lambda position: values.read(call.args[position]), inputs)
         changed = [values.address(index) for index in call.args[:inputs]]
         for index, result in zip(call.args[inputs:], results):
@@ -213,16 +219,8 @@ class PlanReader:
             count += 1
         if count > len(args):
             return min(len(graph.inputs), len(args))  # the graph's reader says what does not fit
-        given = [i for i, index in enumerate(args, 1) if self._is_given(index)]
+        given = [i for i, index in enumerate(args, 1) if self.values.has_content(index)]
         return max([count, *given])
-
-    def _is_given(self, index: int) -> bool:
-        """Whether a value can only be an input: it was supplied or written, or is a constant."""
-        values = self.values
-        value = values.at(index)
-        if value.kind != "Tensor":
-            return index in self.plan.inputs or value.kind != "Int"
-        return bool(value.buffer) or (index in values.current and not self.rows)
 
     def _kernel(self, call: Table) -> None:
         name, overload = pick(self.plan.operators, call.operator, "operator")
@@ -291,7 +289,7 @@ class PlanReader:
         result: Argument
         if name in _FOLDED and len(numbers) == len(args) == 2:
             result = _FOLDED[name](*numbers)
-            if abs(result) >= 2**63:  # type: ignore[arg-type]
+            if abs(result) >= 2**63:
                 raise FormatError("the call's result does not fit in 64 bits")
         elif name == "sym_size.int" and source and not source.sizes and numbers == [0]:
             result = pick(source.shape, 0, "dim")

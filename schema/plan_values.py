@@ -78,6 +78,11 @@ class PlanValues(ValueTable):
             data = memoryview(b"")
         return TensorInfo(info.dtype, info.shape, data)
 
+    def has_content(self, index: int) -> bool:
+        """Whether the value was supplied, written or stored in the file."""
+        value = self.at(index)
+        return index in self.current or (value.kind == "Tensor" and bool(value.buffer))
+
     def read_item(self, index: int, value: Table) -> Argument:
         address = self._address(value)
         if address is not None:

@@ -43,6 +43,9 @@ class GraphReader(ValueTable):
         self.name = name
         # The exporter relabels int64 as int32; computing in int64 again keeps results exact.
         self.widen_integers = False
+        self.forced_half = any(v.kind == "Tensor" and _is_forced_half(v) for v in self.values)
+        if self.forced_half:
+            builder.method.precision = "fp16"
         self.bound: dict[int, Argument] = {}
         self.states: set[Ref] = set()
         self.mutated: set[int] = set()  # values that an op changes in place
@@ -68,8 +71,8 @@ class GraphReader(ValueTable):
     def dtype(self, tensor: Table) -> DType:
         """The dtype that the model had, as far as the file shows."""
         dtype = graph_dtype(tensor.datatype)
-        if dtype is DType.FLOAT16 and VK_DATATYPES.get(tensor.staging_datatype) is DType.FLOAT32:
-            self.builder.method.precision = "fp16"
+        is_forced = tensor.constant >= 0 or _is_forced_half(tensor)  # constants have no staging
+        if dtype is DType.FLOAT16 and self.forced_half and is_forced:
             return DType.FLOAT32
         return DType.INT64 if dtype is DType.INT32 and self.widen_integers else dtype
 
@@ -207,8 +210,8 @@ class GraphReader(ValueTable):
             extra = set(range(len(given))).difference(chosen)
             if any(self._is_lost_update(given[position]) for position in extra):
                 warnings.warn(
-                    f"{self.name} updates a buffer, but its exporter did not record which, so every "
-                    "call starts from the buffer's initial value. Export it again with the "
+                    f"{self.name} updates a buffer, but its exporter did not record which, so "
+                    "every call starts from the buffer's initial value. Export it again with the "
                     "partitioner's compile option alias_buffer_mutations=True.",
                     stacklevel=2,
                 )
@@ -241,6 +244,11 @@ class GraphReader(ValueTable):
                 for value in values
             ]
         )
+
+
+def _is_forced_half(tensor: Table) -> bool:
+    dtypes = VK_DATATYPES.get(tensor.datatype), VK_DATATYPES.get(tensor.staging_datatype)
+    return dtypes == (DType.FLOAT16, DType.FLOAT32)
 
 
 def _describe(infos: Sequence[TensorInfo | None]) -> str:

@@ -1,13 +1,16 @@
 """Gets one `ExportedProgram` for each method from whatever `export` was given."""
 
+import contextlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from delegate.export.recurrent import any_length
+from delegate.export.size_one import NEVER_ONE, symbols_wrong_at_one, watch_branches
 from delegate.schema.errors import InputError, UnsupportedError
 
 
@@ -58,12 +61,41 @@ def _capture_module(
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
     # One tensor given twice would be traced as one input, whatever later calls pass.
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
+    with torch.no_grad(), _without_caches(model, kwargs), quietly():
+        try:
+            with any_length(), watch_branches() as branches:
+                program = torch.export.export(
+                    model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
+                )
+        except Exception as error:
+            raise UnsupportedError(
+                f"torch.export cannot capture {type(model).__name__}: {error}"
+            ) from error
+        program.graph_module.meta[NEVER_ONE] = symbols_wrong_at_one(model, program, branches)
+    return program
+
+
+@contextlib.contextmanager
+def _without_caches(model: torch.nn.Module, kwargs: Mapping[str, Any]) -> Iterator[None]:
+    """By default transformers' decoders also return a cache object, which is not made of tensors."""
+    modules = (
+        model.modules() if hasattr(model, "config") and "past_key_values" not in kwargs else ()
+    )
+    configs = [getattr(module, "config", None) for module in modules]
+    caching: list[Any] = [config for config in configs if getattr(config, "use_cache", 0) is True]
+    for config in caching:
+        config.use_cache = False
     try:
-        with torch.no_grad():
-            return torch.export.export(
-                model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
-            )
-    except Exception as error:
-        raise UnsupportedError(
-            f"torch.export cannot capture {type(model).__name__}: {error}"
-        ) from error
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides what torch says about its own internals."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
+        yield

@@ -6,7 +6,6 @@ where it is needed, chiefly to remove mutation.
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +23,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from delegate.export import strides
+from delegate.export.capture import quietly
 from delegate.export.names import is_native
 from delegate.export.prims import PRIMS
+from delegate.export.recurrent import RECURRENT, any_length
 from delegate.schema.errors import UnsupportedError
 
 Rule = Callable[..., Any]
@@ -43,12 +44,14 @@ def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
         if expansions is not None:
             return program, expansions
     table = torch.export.default_decompositions().materialize()
+    for op in RECURRENT:  # left whole, for our own rules below
+        del table[op]
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # torch's, about its own internals
-            return program.run_decompositions(_without_native(table)), {}
+        with any_length(), quietly():
+            program = program.run_decompositions(_without_native(table))
     except Exception as error:
         raise UnsupportedError(f"torch cannot decompose the model: {error}") from error
+    return program, _expand_to_core(program.graph) or {}
 
 
 def expand_further(node: fx.Node) -> fx.Graph | None:
@@ -56,7 +59,7 @@ def expand_further(node: fx.Node) -> fx.Graph | None:
     op = node.target
     if not isinstance(op, OpOverload) or node.meta.get("unbacked_bindings"):
         return None
-    rule = decomposition_table.get(op) or _composite_rule(op)
+    rule = RECURRENT.get(op) or decomposition_table.get(op) or _composite_rule(op)
     graph = _trace(node, rule) if rule else None
     return None if graph is None or graph.find_nodes(op="call_function", target=op) else graph
 
@@ -131,7 +134,7 @@ def _composite_rule(op: OpOverload) -> Rule | None:
 
 @functools.cache
 def _core_rules() -> dict[Any, Rule]:
-    return _without_native(core_aten_decompositions().materialize() | PRIMS)
+    return _without_native(core_aten_decompositions().materialize() | PRIMS | RECURRENT)
 
 
 def _without_native(table: dict[Any, Rule]) -> dict[Any, Rule]:

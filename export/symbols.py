@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from delegate.export.size_one import NEVER_ONE
 from delegate.schema.graph import Formula, Symbol
 
 _INT64_MAX = 2**63 - 1
@@ -43,6 +44,7 @@ class Symbols:
     def __init__(self, program: ExportedProgram) -> None:
         self.table: dict[str, Symbol] = {}
         self._declared = program.range_constraints
+        self._never_one = program.graph_module.meta.get(NEVER_ONE, ())
         self._env: Any = None
         self._names: dict[sympy.Symbol, str] = {}
         self._sizes: dict[sympy.Expr, tuple[int, Formula | None]] = {}
@@ -103,7 +105,7 @@ class Symbols:
         else:
             # Tracing treats every size as 2 or more, yet its graphs hold for smaller ones.
             declared = self._declared.get(symbol, bounds)
-            if low is None or low <= 2:
+            if low is None or (low <= 2 and symbol not in self._never_one):
                 low = 0 if declared.lower <= 0 else 1
             example = int(_examples(self._env).get(symbol, max(low, 2)))
         name = self._names[symbol] = f"s{len(self._names)}"

@@ -55,7 +55,7 @@ def cast(x: Operand, dtype: DType) -> Tensor:
         return fill(x, dtype)
     if x.dtype is dtype:
         return x
-    value = _held(x)
+    value = held_value(x)
     if value is not None and (dtype.is_float or _fits(value, dtype)):
         return fill(value, dtype, x.shape)
     return compute(_code(x.dtype, dtype), x, dtype=dtype, name="cast", cheap=True)
@@ -88,7 +88,7 @@ def _convert(code: str, source: DType, target: DType) -> str:
     return code if source is DType.BOOL else narrowed(code, target)
 
 
-def _held(x: Tensor) -> Scalar | None:
+def held_value(x: Tensor) -> Scalar | None:
     """The number that every element of `x` is exactly, if there is one."""
     value = filled_with(x)
     if value is None or isinstance(value, complex):

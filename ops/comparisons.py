@@ -1,8 +1,6 @@
 """Comparisons. Floats are compared on their bits, since GPUs mishandle NaN and subnormals."""
 
-from delegate.ops.core.registry import op
-from delegate.ops.core.tensor import Operand, Tensor
-from delegate.ops.formula import Formula
+from delegate.ops.formula import Formula, register
 
 
 def _equality(name: str, prefix: str) -> Formula:
@@ -31,39 +29,28 @@ def _order(name: str, sign: str, i64: str) -> Formula:
     )
 
 
-_EQ = _equality("eq", "")
-_NE = _equality("ne", "!")
-_LT = _order("lt", "<", "i64_less({a}, {b})")
-_LE = _order("le", "<=", "!i64_less({b}, {a})")
-_GT = _order("gt", ">", "i64_less({b}, {a})")
-_GE = _order("ge", ">=", "!i64_less({a}, {b})")
+eq = _equality("eq", "")
+ne = _equality("ne", "!")
+lt = _order("lt", "<", "i64_less({a}, {b})")
+le = _order("le", "<=", "!i64_less({b}, {a})")
+gt = _order("gt", ">", "i64_less({b}, {a})")
+ge = _order("ge", ">=", "!i64_less({a}, {b})")
+
+for _formula in (eq, ne, lt, le, gt, ge):
+    register(_formula, 2, "Tensor", "Scalar")
 
 
-@op("aten.eq.Tensor", "aten.eq.Scalar")
-def eq(a: Operand, b: Operand) -> Tensor:
-    return _EQ(a, b)
+def _test_for(name: str, f32: str, f64: str) -> Formula:
+    """A property of floats. A complex number has it if either part does."""
+    c64, c128 = f"{f32}(a.x) | {f32}(a.y)", f"{f64}(a.xy) | {f64}(a.zw)"
+    no = "false"
+    return Formula(name, f"{f32}(a)", no, no, no, c64, f"{f64}(a)", c128, predicate=True)
 
 
-@op("aten.ne.Tensor", "aten.ne.Scalar")
-def ne(a: Operand, b: Operand) -> Tensor:
-    return _NE(a, b)
-
-
-@op("aten.lt.Tensor", "aten.lt.Scalar")
-def lt(a: Operand, b: Operand) -> Tensor:
-    return _LT(a, b)
-
-
-@op("aten.le.Tensor", "aten.le.Scalar")
-def le(a: Operand, b: Operand) -> Tensor:
-    return _LE(a, b)
-
-
-@op("aten.gt.Tensor", "aten.gt.Scalar")
-def gt(a: Operand, b: Operand) -> Tensor:
-    return _GT(a, b)
-
-
-@op("aten.ge.Tensor", "aten.ge.Scalar")
-def ge(a: Operand, b: Operand) -> Tensor:
-    return _GE(a, b)
+_NEGATIVE = "i64_is_negative(a)"
+for _formula in (
+    _test_for("isnan", "is_nan", "f64_is_nan"),
+    _test_for("isinf", "is_infinite", "f64_is_infinite"),
+    Formula("signbit", "has_sign(a)", "a < 0", _NEGATIVE, "false", f64=_NEGATIVE, predicate=True),
+):
+    register(_formula, 1)

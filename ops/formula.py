@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from delegate.ops.casts import cast, narrowed
 from delegate.ops.core.build import compute
+from delegate.ops.core.registry import op
 from delegate.ops.core.tensor import Operand, Tensor
 from delegate.ops.core.tracing import supported
 from delegate.ops.promotion import float_dtype, result_dtype
@@ -52,3 +53,16 @@ class Formula:
             DType.COMPLEX64: self.c64,
             DType.COMPLEX128: self.c128,
         }.get(dtype, self.f32 if dtype.is_float else self.i32)
+
+
+def register(formula: Formula, arity: int, *overloads: str) -> None:
+    """Makes a formula of one or two operands the ATen op of its name."""
+
+    def unary(x: Tensor) -> Tensor:
+        return formula(x)
+
+    def binary(a: Operand, b: Operand) -> Tensor:
+        return formula(a, b)
+
+    names = [f"aten.{formula.name}.{overload}" for overload in overloads or ["default"]]
+    op(*names)(unary if arity == 1 else binary)

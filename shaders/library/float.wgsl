@@ -106,3 +106,26 @@ fn round_to_bf16(x: f32) -> f32 {
 fn i32_from_f32(x: f32) -> i32 {
   return select(i32(-0x80000000), i32(x), magnitude_bits(x) < 0x4f000000u);
 }
+
+fn f32_sign(x: f32) -> f32 { return select(f32(clamp(f32_rank(x), -1, 1)), 0.0, is_nan(x)); }
+
+// x * 2^count, with no overflow on the way.
+fn f32_ldexp(x: f32, count: i32) -> f32 {
+  let parts = float_parts(x);
+  let size = float_from_parts(parts.digits, parts.exponent + clamp(count, -512, 512));
+  return select(x, copy_sign(size, x), is_finite(x));
+}
+
+// The n such that |x| / 2^n is in [0.5, 1); 0 where there is none.
+fn f32_exponent(x: f32) -> i32 {
+  return select(0, float_parts(x).exponent + 24, is_finite(x) & !is_zero(x));
+}
+
+fn f32_next_after(a: f32, b: f32) -> f32 {
+  let rank = f32_rank(a) + select(-1, 1, f32_rank(a) < f32_rank(b));
+  let next = copy_sign(bitcast<f32>(abs(rank)), select(a, b, is_zero(a)));
+  return select(select(next, b, f32_equal(a, b)), not_a_number(), either_nan(a, b));
+}
+
+// x, in a form that the compiler cannot see through. `zero` must be run-time data.
+fn hidden(x: f32, zero: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ bitcast<u32>(zero)); }

@@ -6,6 +6,8 @@ fn f64_is_zero(a: vec2u) -> bool { return all(f64_magnitude(a) == vec2u()); }
 
 fn f64_is_nan(a: vec2u) -> bool { return u64_less(vec2u(0u, 0x7ff00000u), f64_magnitude(a)); }
 
+fn f64_is_infinite(a: vec2u) -> bool { return all(f64_magnitude(a) == vec2u(0u, 0x7ff00000u)); }
+
 // An int64 that orders as the number does. Both zeros give 0.
 fn f64_rank(a: vec2u) -> vec2u { return i64_negate_if(f64_magnitude(a), i64_is_negative(a)); }
 

@@ -77,3 +77,33 @@ fn i64_from_f32(x: f32) -> vec2u {
   let whole = i64_negate_if(u64_scale(vec2u(parts.digits, 0u), parts.exponent), has_sign(x));
   return select(whole, vec2u(0u, SIGN_BIT), parts.exponent >= 40);
 }
+
+// As in PyTorch, a negative count is as good as one that is too large.
+fn i64_shift_count(count: vec2u) -> u32 { return select(count.x, 64u, count.y != 0u); }
+
+fn i64_shift_right(a: vec2u, count: u32) -> vec2u {
+  let sign = vec2u(bitcast<u32>(bitcast<i32>(a.y) >> 31u));
+  return u64_shift_right(a ^ sign, count) ^ sign;
+}
+
+fn i64_sign(a: vec2u) -> vec2u {
+  return i64_from_i32(select(i32(any(a != vec2u())), -1, i64_is_negative(a)));
+}
+
+// A negative exponent gives 0, unless the base is 1 or -1.
+fn i64_pow(base: vec2u, exponent: vec2u) -> vec2u {
+  if i64_is_negative(exponent) & !i64_equal(i64_abs(base), vec2u(1u, 0u)) { return vec2u(); }
+  var result = vec2u(1u, 0u);
+  var square = base;
+  for (var rest = i64_abs(exponent); any(rest != vec2u()); rest = u64_shift_right(rest, 1u)) {
+    result = select(result, i64_mul(result, square), (rest.x & 1u) == 1u);
+    square = i64_mul(square, square);
+  }
+  return result;
+}
+
+fn i64_gcd(a: vec2u, b: vec2u) -> vec2u {
+  var pair = vec4u(i64_abs(a), i64_abs(b));
+  while any(pair.zw != vec2u()) { pair = vec4u(pair.zw, u64_divide(pair.xy, pair.zw).rest); }
+  return pair.xy;
+}

@@ -1,7 +1,7 @@
 """`export`: from a model to a program."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -45,6 +45,7 @@ def export(
         raise UnsupportedError(f"weights={weights!r}: export cannot quantize weights yet")
 
     captured = capture(model, args, kwargs, dynamic_shapes)
+    dynamic = [dim for program in captured.values() for dim in _dynamic_dims(program)]
     programs = {name: decompose(program) for name, program in captured.items()}
     store = Weights([program for program, _ in programs.values()], precision)
     methods, on_host = [], []
@@ -53,12 +54,23 @@ def export(
         methods.append(method)
         on_host += reports
 
+    for label, size in dynamic:
+        if size.node.expr.is_number:
+            message = f"{label} is fixed at {size}: an op of the model is only traced at one size"
+            warnings.warn(message, stacklevel=2)
     if on_host:
         listing = "".join(f"\n  {report}" for report in dict.fromkeys(on_host))
         if not fallback:
             raise UnsupportedError(f"these ops cannot run on the GPU, and fallback=False:{listing}")
         warnings.warn(f"these ops will run in torch on the host:{listing}", stacklevel=2)
     return Program.from_pieces(write_methods(methods))
+
+
+def _dynamic_dims(program: ExportedProgram) -> Iterator[tuple[str, torch.SymInt]]:
+    for node in program.graph.find_nodes(op="placeholder"):
+        for dim, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
+            if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
+                yield f"dim {dim} of {node.name}", size
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

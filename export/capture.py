@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from delegate.export.recurrent import any_length
@@ -35,7 +37,30 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str
             "dynamic_shapes: an ExportedProgram's shapes are already decided; "
             "pass them to torch.export.export instead"
         )
+    for program in programs.values():
+        _restore_guards(program)
     return dict(programs)
+
+
+def _restore_guards(program: ExportedProgram) -> None:
+    """A program loaded from a file has its guards only as code; running that records them."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    traced = [
+        node.meta.get("val")
+        for node, spec in zip(placeholders, program.graph_signature.input_specs)
+        if spec.kind == InputKind.USER_INPUT
+    ]
+    mode = detect_fake_mode(traced)
+    if not program._guards_code or mode is None or not mode.shape_env or mode.shape_env.guards:
+        return
+    with quietly():
+        check = getattr(program.module(), "_guards_fn", None)
+    if check is None:
+        raise UnsupportedError(
+            "the ExportedProgram makes assumptions about sizes that cannot be read without its "
+            "example inputs; save it with them"
+        )
+    check(*traced)
 
 
 def _capture_module(
@@ -77,7 +102,7 @@ def _capture_module(
 
 @contextlib.contextmanager
 def _without_caches(model: torch.nn.Module, kwargs: Mapping[str, Any]) -> Iterator[None]:
-    """By default transformers' decoders also return a cache object, which is not made of tensors."""
+    """By default transformers' decoders also return a cache object, which is no tensor."""
     modules = (
         model.modules() if hasattr(model, "config") and "past_key_values" not in kwargs else ()
     )

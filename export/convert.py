@@ -17,7 +17,15 @@ from torch.utils import _pytree as pytree
 
 from delegate.export import strides
 from delegate.export.arithmetic import Arithmetic, Kind
-from delegate.export.names import ANNOTATIONS, IDENTITIES, NUMBER_OPS, aten, dtype_of, op_name
+from delegate.export.names import (
+    ANNOTATIONS,
+    IDENTITIES,
+    NUMBER_OPS,
+    TORCH_FOLDER,
+    aten,
+    dtype_of,
+    op_name,
+)
 from delegate.export.symbols import Symbols
 from delegate.export.trees import input_names, tree_of
 from delegate.export.weights import Weights, constant, identity, stored_tensor
@@ -306,7 +314,7 @@ class Converter:
 def where(node: fx.Node) -> str:
     """The line of the user's model that a node came from, as the end of a message."""
     frames = node.meta.get("stack_trace", "").split('File "')[1:]
-    own = [frame for frame in frames if not frame.startswith(torch.__path__[0])] or frames
+    own = [frame for frame in frames if not frame.startswith(TORCH_FOLDER)] or frames
     if not own:
         return ""
     place, _, source = own[-1].partition("\n")

@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import os
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 
 aten = torch.ops.aten
+TORCH_FOLDER = torch.__path__[0] + os.sep
 
 NUMBER_OPS: dict[Any, str] = {
     aten.sym_size.int: "sym_size.int",

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 from torch.nn.functional import dropout, linear
 
 from delegate.export.names import aten
@@ -114,13 +115,13 @@ def any_length() -> Iterator[None]:
     """Makes torch's tracer infer these layers' shapes from the loops."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
 
-    def install(rules: dict[Any, Any]) -> None:
+    def install(rules: dict[Any, tuple[Any, Any]]) -> None:
         for op, rule in rules.items():
-            op.py_kernels[key] = rule
+            op.py_kernels[key], decomposition_table[op] = rule
             op._dispatch_cache.clear()
 
-    original = {op: op.py_kernels[key] for op in RECURRENT}
-    install(RECURRENT)
+    original = {op: (op.py_kernels[key], decomposition_table[op]) for op in RECURRENT}
+    install({op: (rule, rule) for op, rule in RECURRENT.items()})
     try:
         yield
     finally:

@@ -6,8 +6,9 @@ branches are shortcuts with the same result, so the graph is tried against the m
 
 import contextlib
 import copy
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -27,13 +28,14 @@ def watch_branches() -> Iterator[list[torch.SymBool]]:
     conditions: list[torch.SymBool] = []
     decide = torch.SymBool.__bool__
 
-    def record(condition: torch.SymBool) -> bool:
+    # As a property this has returned before torch decides, and notes who asked.
+    def record(condition: torch.SymBool) -> Callable[[], bool]:
         module = sys._getframe(1).f_globals.get("__name__", "")
         if module.partition(".")[0] not in _TRUSTED_PACKAGES:
             conditions.append(condition)
-        return decide(condition)
+        return functools.partial(decide, condition)
 
-    torch.SymBool.__bool__ = record  # type: ignore[method-assign, assignment]
+    torch.SymBool.__bool__ = property(record)  # type: ignore[method-assign, assignment]
     try:
         yield conditions
     finally:

@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from delegate.export.names import TORCH_FOLDER
 from delegate.export.size_one import NEVER_ONE
 from delegate.schema.graph import Formula, Symbol
 
@@ -89,8 +90,8 @@ class Symbols:
             symbols = expr.free_symbols
             if expr in seen or not symbols or not symbols <= self._names.keys():
                 continue
-            seen.add(expr)
-            if not _excludes_only_one(expr) and not self._always_holds(expr):
+            if not _is_about_layout(expr, guard.sloc.framework_loc) and self._may_fail(expr):
+                seen.add(expr)
                 yield expr
 
     def _replacements(self, expr: sympy.Basic) -> dict[sympy.Symbol, sympy.Expr]:
@@ -121,12 +122,12 @@ class Symbols:
                 ranges[symbol] = ValueRanges(min(max(known.low, 1), known.high), known.high)
         return max(_finite(bound_sympy(expr, ranges).upper) or 0, 0)
 
-    def _always_holds(self, expr: sympy.Basic) -> bool:
+    def _may_fail(self, expr: sympy.Basic) -> bool:
         ranges = {}
         for symbol in expr.free_symbols:
             known = self.table[self._names[symbol]]
             ranges[symbol] = ValueRanges(known.low, 2**48 if known.high is None else known.high)
-        return bound_sympy(expr, ranges).lower is sympy.true
+        return bound_sympy(expr, ranges).lower is not sympy.true
 
 
 def _examples(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
@@ -138,10 +139,15 @@ def _finite(bound: Any) -> int | None:
     return int(bound) if abs(bound) < _INT64_MAX // 2 else None
 
 
-def _excludes_only_one(expr: sympy.Basic) -> bool:
-    """Whether a guard says "this size is not 1": torch asks that to pick strides and broadcasts."""
-    if not expr.is_Relational:
+def _is_about_layout(expr: sympy.Basic, origin: Any) -> bool:
+    """Whether torch made a guard to pick strides or a broadcast, which no value depends on."""
+    file, function = getattr(origin, "filename", ""), getattr(origin, "name", "")
+    if not file.startswith(TORCH_FOLDER) or not expr.is_Relational or expr.rel_op == "==":
         return False
+    if function in ("_call_impl", "forward"):  # blamed for the code they call, if it has no file
+        return False
+    if "_prims_common" in file or "reshape_view" in function:
+        return True
     if expr.lhs.is_Integer:
         expr = expr.reversed
     return (expr.rel_op, expr.rhs) in (("!=", 1), (">", 1), (">=", 2))

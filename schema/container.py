@@ -10,10 +10,11 @@ from delegate.schema.flat import PTD, PTE, VK, Table
 from delegate.schema.limits import cut, pick
 from delegate.schema.recognise import is_data_file
 
-# Each starts with a magic word and its own length; then come the sizes and offsets of the parts.
-PTE_HEADER = struct.Struct("<4sIQQQ")  # at byte 8: flatbuffer size, segment base, segment size
-PTD_HEADER = struct.Struct("<4sIQQQ")  # at byte 8: flatbuffer offset and size, segment base
-VK_HEADER = struct.Struct("<4x4sHIIIQ")  # flatbuffer offset and size, data offset and size
+# After a magic word and its own length, each header holds what its comment lists.
+_PTE_HEADER = struct.Struct("<4sIQQQ")  # at byte 8: flatbuffer size, segment base, segment size
+_PTD_HEADER = struct.Struct("<4sIQQQ")  # at byte 8: flatbuffer offset and size, segment base
+_VK_HEADER = struct.Struct("<4x4sHIIIQ")  # flatbuffer offset and size, data offset and size
+ALIGNMENT = 128  # of the segments that we write
 NAMED = 2**64 - 1  # the offset of a VK00 constant that is found by its key
 
 SCALAR_TYPES = {
@@ -59,8 +60,8 @@ class Weights:
     def _add_data_file(self, content: memoryview) -> None:
         if not is_data_file(bytes(content[:8])):
             raise FormatError(f"this is not a .ptd file: it starts with {bytes(content[:12])!r}")
-        magic, _, offset, size, base = PTD_HEADER.unpack(
-            cut(content, 8, PTD_HEADER.size, "the header")
+        magic, _, offset, size, base = _PTD_HEADER.unpack(
+            cut(content, 8, _PTD_HEADER.size, "the header")
         )
         if magic != b"FH01":
             raise FormatError(f"expected the header FH01 at byte 8, found {magic!r}")
@@ -100,15 +101,35 @@ def read_graph(blob: memoryview) -> tuple[Table, memoryview]:
     """A VK00 graph and its inline constants, from a blob with or without the VH00 header."""
     if blob[4:8] != b"VH00":
         return VK.decode(blob), blob[:0]
-    _, length, offset, size, data_offset, data_size = VK_HEADER.unpack(
-        cut(blob, 0, VK_HEADER.size, "the VH00 header")
+    _, length, offset, size, data_offset, data_size = _VK_HEADER.unpack(
+        cut(blob, 0, _VK_HEADER.size, "the VH00 header")
     )
-    if not VK_HEADER.size <= length <= offset or data_offset < offset + size:
+    if not _VK_HEADER.size <= length <= offset or data_offset < offset + size:
         raise FormatError("the VH00 header is damaged: the parts that it lists overlap")
     graph = VK.decode(cut(blob, offset, size, "the VK00 flatbuffer"))
     if not data_size:
         return graph, blob[data_offset:]
     return graph, cut(blob, data_offset, data_size, "the graph's data")
+
+
+def pack_graph(graph: Table) -> bytes:
+    """A blob with the VH00 header and no inline constants."""
+    flatbuffer = VK.encode(graph)
+    start = _VK_HEADER.size + 2
+    end = start + len(flatbuffer) + -len(flatbuffer) % 16
+    header = _VK_HEADER.pack(b"VH00", _VK_HEADER.size, start, len(flatbuffer), end, 0)
+    return (header.ljust(start, b"\0") + flatbuffer).ljust(end, b"\0")
+
+
+def pack_program(program: Table, segment_size: int) -> bytes:
+    """A .pte file up to its segments. The header goes inside the flatbuffer."""
+    flatbuffer = PTE.encode(program)
+    root = int.from_bytes(flatbuffer[:4], "little") + _PTE_HEADER.size
+    size = len(flatbuffer) + _PTE_HEADER.size
+    base = size + -size % ALIGNMENT
+    header = _PTE_HEADER.pack(b"eh00", _PTE_HEADER.size, size, base, segment_size)
+    parts = (root.to_bytes(4, "little"), flatbuffer[4:8], header, flatbuffer[8:])
+    return b"".join(parts).ljust(base, b"\0")
 
 
 class Container:

@@ -10,12 +10,13 @@ from typing import Any
 from delegate.schema import record
 from delegate.schema.building import is_zero
 from delegate.schema.container import (
+    ALIGNMENT,
     NAMED,
-    PTE_HEADER,
     SCALAR_TYPES,
     VK_DATATYPES,
-    VK_HEADER,
     byte_size,
+    pack_graph,
+    pack_program,
 )
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
@@ -23,7 +24,6 @@ from delegate.schema.flat import PTE, VK, Schema, Table
 from delegate.schema.graph import Argument, Block, Method, Node, NumberInfo, Ref, TensorInfo
 from delegate.schema.walk import leaves, refs
 
-_ALIGNMENT = 128
 _SCALAR_TYPE_CODES = {dtype: code for code, dtype in SCALAR_TYPES.items()}
 _DATATYPE_CODES = {dtype: code for code, dtype in VK_DATATYPES.items()}
 
@@ -40,7 +40,7 @@ def write_methods(methods: Sequence[Method]) -> list[bytes | memoryview]:
     keys = [record.RECORD_KEY, record.CHECKSUM_KEY, *store.weights]
     segments, end = [], 0
     for content in contents:
-        segments.append(PTE.Segment(end + -end % _ALIGNMENT, len(content)))
+        segments.append(PTE.Segment(end + -end % ALIGNMENT, len(content)))
         end = segments[-1].offset + len(content)
     program = PTE.Program(
         plans=plans,
@@ -49,7 +49,7 @@ def write_methods(methods: Sequence[Method]) -> list[bytes | memoryview]:
         named_data=[PTE.Named(key, index) for index, key in enumerate(keys, len(store.blobs))],
     )
 
-    pieces: list[bytes | memoryview] = [_with_header(PTE.encode(program), end)]
+    pieces: list[bytes | memoryview] = [pack_program(program, end)]
     written = 0
     for index, (segment, content) in enumerate(zip(segments, contents)):
         pieces.append(bytes(segment.offset - written))
@@ -58,16 +58,6 @@ def write_methods(methods: Sequence[Method]) -> list[bytes | memoryview]:
         pieces.append(content)
         written = segment.offset + segment.size
     return [piece for piece in pieces if len(piece)]
-
-
-def _with_header(flatbuffer: bytearray, segment_size: int) -> bytes:
-    """Puts the header inside the flatbuffer, after its identifier, and pads up to the segments."""
-    root = int.from_bytes(flatbuffer[:4], "little") + PTE_HEADER.size
-    size = len(flatbuffer) + PTE_HEADER.size
-    base = size + -size % _ALIGNMENT
-    header = PTE_HEADER.pack(b"eh00", PTE_HEADER.size, size, base, segment_size)
-    parts = (root.to_bytes(4, "little"), flatbuffer[4:8], header, flatbuffer[8:])
-    return b"".join(parts).ljust(base, b"\0")
 
 
 class _Store:
@@ -86,14 +76,6 @@ class _Store:
             key = self._keys[id(info.data)] = hashlib.sha256(data).hexdigest()
             self.weights.setdefault(key, data)
         return self._keys[id(info.data)]
-
-    def add_graph(self, graph: Table) -> int:
-        flatbuffer = VK.encode(graph)
-        start = VK_HEADER.size + 2
-        end = start + len(flatbuffer) + -len(flatbuffer) % 16
-        header = VK_HEADER.pack(b"VH00", VK_HEADER.size, start, len(flatbuffer), end, 0)
-        self.blobs.append((header.ljust(start, b"\0") + flatbuffer).ljust(end, b"\0"))
-        return len(self.blobs) - 1
 
 
 class _ValueWriter:
@@ -341,7 +323,8 @@ class _PlanWriter(_ValueWriter):
             written.update(dict.fromkeys(node.outputs))
         outputs = [ref for ref in written if mentions[ref] > 1]
         graph = _GraphWriter(self.method, self.store, self.states)
-        segment = self.store.add_graph(graph.write(nodes, list(inputs), outputs))
+        segment = len(self.store.blobs)
+        self.store.blobs.append(pack_graph(graph.write(nodes, list(inputs), outputs)))
         self.delegates.append(PTE.Delegate(record.BACKEND, PTE.BlobReference(1, segment)))
         self.graph_notes.append(graph.notes)
         args = [self.index(ref) for ref in (*inputs, *outputs)]

@@ -1,4 +1,4 @@
-"""Methods that use everything a file can hold, and helpers for comparing and damaging files."""
+"""Methods that use everything a file can hold, and a way to compare methods."""
 
 import dataclasses
 import math
@@ -95,7 +95,9 @@ def step_by_hand(total, x):
 
 def exotic_method():
     """Every dtype and every kind of argument, in a delegate and in a kernel call."""
-    tensors = [TensorInfo(dtype, (2,), memoryview(bytes(range(dtype.bits // 4)))) for dtype in DType]
+    tensors = [
+        TensorInfo(dtype, (2,), memoryview(bytes(range(dtype.bits // 4)))) for dtype in DType
+    ]
     values = [
         TensorInfo(F32, (4, 5), sizes=(None, ("add", ("mul", 2, "n"), 1))),
         NumberInfo("int", "n"),
@@ -127,7 +129,9 @@ def exotic_method():
         {"n": Symbol(0, None, 2)},
         [("or", ("not", ("lt", "n", 2)), ("eq", ("mod", "n", 2), 0))],
         mutated_inputs=1,
-        output_tree=Tree("record", (Tree("tuple", (LEAF,) * 6), Tree("none")), ("a", "b"), "Result"),
+        output_tree=Tree(
+            "record", (Tree("tuple", (LEAF,) * 6), Tree("none")), ("a", "b"), "Result"
+        ),
         precision="fp16",
     )
 

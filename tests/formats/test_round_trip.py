@@ -3,7 +3,8 @@ import os
 
 import numpy as np
 import pytest
-from sample_methods import (
+from formats.damage import first_graph, open_container
+from formats.sample_methods import (
     canonical,
     chain,
     constant,
@@ -14,14 +15,9 @@ from sample_methods import (
 )
 
 from delegate.schema.atomic import write_atomically
-from delegate.schema.container import Container, Weights
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 from delegate.schema.graph import Node, Ref, State
-
-
-def open_container(method):
-    return Container(memoryview(to_bytes(method)), Weights([]))
 
 
 def arguments_after_saving(method):
@@ -42,13 +38,14 @@ def test_the_same_methods_give_the_same_bytes():
 
 
 def test_runs_of_nodes_become_delegates():
-    instructions = open_container(step_method()).program.plans[0].chains[0].instructions
+    instructions = open_container(to_bytes(step_method())).program.plans[0].chains[0].instructions
     assert [item.value.kind for item in instructions] == ["DelegateCall", "KernelCall"] * 2
 
 
 def test_an_integer_argument_shares_a_double():
-    container = open_container(chain(("aten.clamp.default", 0.0, 1.0), ("aten.select.int", 1, 1)))
-    graph, _ = container.graph(container.program.plans[0].delegates[0])
+    graph = first_graph(
+        to_bytes(chain(("aten.clamp.default", 0.0, 1.0), ("aten.select.int", 1, 1)))
+    )
     clamp, select = graph.chain
     assert select.args[1] == select.args[2] == clamp.args[2]
     assert graph.values[select.args[1]].value.kind == "Double"

@@ -59,11 +59,12 @@ def export(
             message = f"{label} is fixed at {size}: an op of the model is only traced at one size"
             warnings.warn(message, stacklevel=2)
     if on_host:
-        listing = "".join(f"\n  {report}" for report in dict.fromkeys(on_host))
+        listing = "".join(f"\n  {op}: {why}" for op, why in dict.fromkeys(on_host))
         if not fallback:
             raise UnsupportedError(f"these ops cannot run on the GPU, and fallback=False:{listing}")
         warnings.warn(f"these ops will run in torch on the host:{listing}", stacklevel=2)
-    return Program.from_pieces(write_methods(methods))
+    content = memoryview(b"".join(write_methods(methods)))
+    return Program(content, custom_ops={report.op for report in on_host})
 
 
 def _dynamic_dims(program: ExportedProgram) -> Iterator[tuple[str, torch.SymInt]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -15,10 +16,15 @@ from delegate.schema.graph import Block, Method, Node
 _DEEPEST_EXPANSION = 4
 
 
+class Report(NamedTuple):
+    op: str
+    reason: str
+
+
 def partition(
     name: str, program: ExportedProgram, expansions: Expansions, weights: Weights
-) -> tuple[Method, list[str]]:
-    """The method, and one line for each node of it that is left to the host."""
+) -> tuple[Method, list[Report]]:
+    """The method, and the nodes of it that are left to the host."""
 
     def attempt(further: Expansions) -> tuple[Converter, dict[Node, str]]:
         converter = Converter(name, program, weights, expansions | further)
@@ -42,7 +48,7 @@ def partition(
     method = converter.method
     method.nodes = list(_mark(method.nodes, on_host))
     return method, [
-        f"{node.name}: {reason}{where(converter.origins[node][0])}"
+        Report(node.name, reason + where(converter.origins[node][0]))
         for node, reason in on_host.items()
     ]
 

@@ -21,6 +21,8 @@ def tree_of(spec: TreeSpec) -> Tree:
     keys = _keys(kind, context, len(children))
     if keys is None:
         return Tree("tuple", children)
+    if issubclass(kind, tuple):  # a named tuple still has to unpack as one
+        return Tree("tuple", children, keys, kind.__name__)
     if issubclass(kind, Mapping) and not hasattr(kind, "__dataclass_fields__"):
         return Tree("dict", children, keys)
     absent = (Tree("none"),) * (len(keys) - len(children))

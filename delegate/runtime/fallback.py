@@ -23,18 +23,18 @@ _IMPURE_PARTS = (
 )
 
 
+def check_available(names: Collection[str], allowed: Collection[str] = ()) -> None:
+    """Raises `UnsupportedError` unless all of these ops can run on the host."""
+    for name in names:
+        _resolve(_import_torch(names), name, allowed)
+
+
 def host_function(name: str, *, allowed: Collection[str] = ()) -> Callable[[tuple], list]:
     """The op as a function from a node's arguments, with arrays for tensors, to its flat results.
 
     A file can name any op, so only pure ATen ops resolve, and the custom ops in `allowed`.
     """
-    try:
-        import torch
-    except ImportError:
-        raise UnsupportedError(
-            f"{name} does not run on the GPU, so this program needs torch: pip install torch"
-        ) from None
-
+    torch = _import_torch([name])
     op = _resolve(torch, name, allowed)
     declared = op._schema.arguments
 
@@ -60,6 +60,17 @@ def host_function(name: str, *, allowed: Collection[str] = ()) -> Callable[[tupl
     return call
 
 
+def _import_torch(names: Collection[str]) -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise UnsupportedError(
+            f"this program needs torch (pip install torch) for ops that do not run on the GPU: "
+            f"{', '.join(names)}"
+        ) from None
+    return torch
+
+
 def _resolve(torch: Any, name: str, allowed: Collection[str]) -> Any:
     parts = name.split(".")
     if len(parts) != 3 or not all(part.isidentifier() for part in parts):
@@ -67,7 +78,10 @@ def _resolve(torch: Any, name: str, allowed: Collection[str]) -> Any:
     namespace, base, overload = parts
     is_custom = namespace != "aten"
     if is_custom and name not in allowed and f"{namespace}.{base}" not in allowed:
-        raise UnsupportedError(f"{name} is a custom op, which runs only if the caller allows it")
+        raise UnsupportedError(
+            f"{name} has no GPU kernel. As a custom op it runs in torch only if you allow it: "
+            f"load(..., custom_ops=[{name!r}])"
+        )
     op = getattr(getattr(getattr(torch.ops, namespace, None), base, None), overload, None)
     if not isinstance(op, torch._ops.OpOverload):
         hint = "import the module that defines it" if is_custom else "it may need a newer torch"

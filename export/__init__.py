@@ -10,5 +10,6 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from delegate.export.api import export
+from delegate.export.compiled import backend
 
-__all__ = ["export"]
+__all__ = ["backend", "export"]

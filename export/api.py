@@ -41,13 +41,11 @@ def export(
     _check_choice("precision", precision, ("fp32", "fp16"))
     _check_choice("weights", weights, (None, "int8", "int4"))
     _check_choice("fallback", fallback, (True, False))
-    if weights is not None:
-        raise UnsupportedError(f"weights={weights!r}: export cannot quantize weights yet")
 
     captured = capture(model, args, kwargs, dynamic_shapes)
     dynamic = [dim for program in captured.values() for dim in _dynamic_dims(program)]
     programs = {name: decompose(program) for name, program in captured.items()}
-    store = Weights([program for program, _ in programs.values()], precision)
+    store = Weights([program for program, _ in programs.values()], precision, weights)
     methods, on_host = [], []
     for name, (program, expansions) in programs.items():
         method, reports = partition(name, program, expansions, store)

@@ -26,6 +26,7 @@ from delegate.export.names import (
     dtype_of,
     op_name,
 )
+from delegate.export.quantized_layers import as_layer, emit_layer
 from delegate.export.symbols import Symbols
 from delegate.export.trees import input_names, tree_of
 from delegate.export.weights import Weights, constant, identity, stored_tensor
@@ -54,6 +55,13 @@ _MEASURES = (aten.sym_numel.default, aten.sym_stride.int, aten.sym_storage_offse
 _PLACEMENT_TYPES = ("Layout", "Device", "MemoryFormat")
 # ScalarType's numbers, as they appear in the defaults of schemas.
 _DEFAULT_DTYPES = {4: DType.INT64, 6: DType.FLOAT32}
+
+
+@dataclasses.dataclass
+class _Parameter:
+    """Stored only once something reads it, since a layer may take it quantized instead."""
+
+    tensor: torch.Tensor
 
 
 @dataclasses.dataclass
@@ -111,7 +119,10 @@ class Converter:
                 )
             elif node.users or spec.target in written:
                 tensor = stored_tensor(program, str(spec.target))
-                operands.append(self._stored(tensor, spec.kind == InputKind.PARAMETER))
+                is_weight = spec.kind == InputKind.PARAMETER and not self._weights.state_name(
+                    tensor
+                )
+                operands.append(_Parameter(tensor) if is_weight else self._stored(tensor))
             else:
                 operands.append(None)
         names = input_names(program, list(given))
@@ -174,6 +185,8 @@ class Converter:
             return sequence[index]
         if op in IDENTITIES:
             return self._argument(node.args[0], scope)
+        if quantized := self._quantized(node, scope):
+            return quantized
         if node in self._expansions:
             operands = [scope.values[source] for source in node.all_input_nodes]
             inner = _Scope(scope.nodes, callers=(*scope.callers, node))
@@ -199,6 +212,19 @@ class Converter:
             self.origins[scope.nodes[-1]] = (*scope.callers, node)
         return result
 
+    def _quantized(self, node: fx.Node, scope: _Scope) -> Ref | None:
+        layer = as_layer(node)
+        weight = scope.values[layer.weight] if layer else None
+        if layer is None or not isinstance(weight, _Parameter):
+            return None
+        packed = self._weights.packed(weight.tensor.t() if layer.is_transposed else weight.tensor)
+        if packed is None:
+            return None
+        operand, bias = self._argument((layer.operand, layer.bias), scope)
+        emit = functools.partial(self._emit, node=node, scope=scope)
+        layer = layer._replace(operand=operand, bias=bias)
+        return emit_layer(layer, packed, node.meta["val"], self._stored, emit)
+
     def _strided(self, op: OpOverload, node: fx.Node, scope: _Scope) -> Ref:
         """Applies an op that addresses memory to the tensor that holds it, in memory's order."""
         source: Any = node.args[0]
@@ -222,7 +248,7 @@ class Converter:
             return self._emit("aten.permute_copy.default", (value, dims), result, node, scope)
 
         ordered = stored.permute(order)
-        memory = permute(scope.values[base], order, ordered)
+        memory = permute(self._argument(base, scope), order, ordered)
         if op is not strides.WRITER:
             return self._emit(op_name(op), (memory, *args, offset), node.meta["val"], node, scope)
         written = self._emit(op_name(op), (memory, *args, offset), ordered, node, scope)
@@ -246,7 +272,8 @@ class Converter:
 
     def _argument(self, value: Any, scope: _Scope) -> Any:
         if isinstance(value, fx.Node):
-            return scope.values[value]
+            found = scope.values[value]
+            return self._stored(found.tensor, True) if isinstance(found, _Parameter) else found
         if isinstance(value, list | tuple):
             return tuple(self._argument(item, scope) for item in value)
         if isinstance(value, _SYMBOLIC):

@@ -1,5 +1,6 @@
 """Decides how the parameters, buffers and constants of a set of methods are stored."""
 
+import functools
 from collections.abc import Hashable, Iterable
 from typing import Literal
 
@@ -8,10 +9,13 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from delegate.export.names import dtype_of
+from delegate.export.quantize import GROUP, quantize
 from delegate.schema.errors import InputError, UnsupportedError
 from delegate.schema.graph import TensorInfo
 
 _SMALLEST_HALVED = 256  # elements; below this a cast costs more than it saves
+_SMALLEST_QUANTIZED = 1024  # elements
+_QUANTIZABLE = (torch.float32, torch.float16, torch.bfloat16)
 # Under this magnitude, most of a weight would land among float16's subnormals.
 _FAINTEST_HALVED = 2.0**-12
 
@@ -38,13 +42,32 @@ def constant(tensor: torch.Tensor) -> TensorInfo:
     return TensorInfo(dtype, tuple(tensor.shape), data.data)
 
 
+class Packed:
+    """A quantized matrix [outputs, inputs] in the layouts that the ops take."""
+
+    def __init__(self, weight: torch.Tensor, bits: int) -> None:
+        quantized = quantize(weight, bits)
+        self.bits, self.scales = bits, quantized.scales
+        self.levels = quantized.nibbles() if bits == 4 else quantized.levels
+
+    @functools.cached_property
+    def scales_by_group(self) -> torch.Tensor:
+        """[groups, outputs rounded up to a multiple of 4]"""
+        return torch.nn.functional.pad(self.scales.t(), (0, -len(self.scales) % 4)).contiguous()
+
+
 class Weights:
-    """What methods have in common: the precision, and which tensors are state."""
+    """What methods have in common: the forms of their weights, and which tensors are state."""
 
     def __init__(
-        self, programs: Iterable[ExportedProgram], precision: Literal["fp32", "fp16"]
+        self,
+        programs: Iterable[ExportedProgram],
+        precision: Literal["fp32", "fp16"],
+        quantization: Literal["int8", "int4"] | None,
     ) -> None:
         self.precision = precision
+        self._quantization = quantization
+        self._packed: dict[Hashable, Packed | None] = {}
         self._halves: dict[Hashable, TensorInfo | None] = {}
         self._state_names: dict[Hashable, str] = {}
         for program in programs:
@@ -68,6 +91,17 @@ class Weights:
             fits = _FAINTEST_HALVED <= torch.maximum(-low, high) <= torch.finfo(torch.half).max
             self._halves[key] = constant(tensor.half()) if fits else None
         return self._halves[key]
+
+    def packed(self, weight: torch.Tensor) -> Packed | None:
+        """A layer's weight [outputs, inputs] quantized, where that is asked for and possible."""
+        if self._quantization is None or weight.dim() != 2 or weight.numel() < _SMALLEST_QUANTIZED:
+            return None
+        key = identity(weight)
+        if key not in self._packed:
+            bits = 4 if self._quantization == "int4" and weight.shape[1] % GROUP == 0 else 8
+            fits = weight.dtype in _QUANTIZABLE and bool(weight.isfinite().all())
+            self._packed[key] = Packed(weight, bits) if fits else None
+        return self._packed[key]
 
     def _add_state(self, name: str, tensor: torch.Tensor) -> None:
         if name in self._state_names.values():  # another module's buffer of the same name

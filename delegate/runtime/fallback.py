@@ -43,7 +43,7 @@ def host_function(name: str, *, allowed: Collection[str] = ()) -> Callable[[tupl
             raise UnsupportedError(f"{name} takes {len(declared)} arguments, found {len(args)}")
         positional, keywords = [], {}
         for parameter, arg in zip(declared, args):
-            value = _to_torch(torch, arg)
+            value = to_torch(torch, arg)
             if value is None and parameter.has_default_value():
                 value = None if "Optional" in str(parameter.type) else parameter.default_value
             if parameter.kwarg_only:
@@ -98,9 +98,9 @@ def _is_pure(torch: Any, op: Any, base: str) -> bool:
     return bool(torch._C._dispatch_has_kernel(op.name()))
 
 
-def _to_torch(torch: Any, value: Any) -> Any:
+def to_torch(torch: Any, value: Any) -> Any:
     if isinstance(value, tuple):
-        return [_to_torch(torch, item) for item in value]
+        return [to_torch(torch, item) for item in value]
     if isinstance(value, DType):
         return getattr(torch, value.value)
     if isinstance(value, np.ndarray):

@@ -1,0 +1,62 @@
+"""Rounds a weight matrix to 8 or 4 bits, symmetrically, with the scales that lose least."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+GROUP = 32  # how many 4-bit weights of a row share a scale
+_CHUNK = 2**18  # elements rounded at a time, which keeps the search in the cache
+
+# A candidate scale sends the weight of largest magnitude to one of these levels. Going past the
+# last level clips that weight, and rounds all the others more finely.
+_PEAK_LEVELS = {
+    4: (-8.0, -7.0, -7.4, -7.7, -8.3, -8.6, -9.0, -9.5, 7.0, 7.5),
+    8: (127.0, 129.0, 132.0, 136.0),
+}
+
+
+class Quantized(NamedTuple):
+    """A matrix [rows, columns] as `levels` times one scale for each group of a row."""
+
+    levels: Tensor  # int8
+    scales: Tensor  # [rows, groups]; may be negative
+
+    def nibbles(self) -> Tensor:
+        """4-bit levels plus 8, two to a byte, the even column in the low half."""
+        unsigned = (self.levels + 8).view(torch.uint8)
+        return unsigned[:, 0::2] | (unsigned[:, 1::2] << 4)
+
+
+def quantize(weight: Tensor, bits: int) -> Quantized:
+    """4-bit rows go in groups of `GROUP`, which must divide them; an 8-bit row is one group."""
+    rows, columns = weight.shape
+    groups = weight.detach().cpu().reshape(-1, GROUP if bits == 4 else columns)
+    chunks = groups.split(max(1, _CHUNK // groups.shape[1]))
+    scales = torch.cat([_best_scales(chunk.float(), bits) for chunk in chunks])
+    halved = scales.half()
+    if bits == 4 and (halved - scales).abs().max() <= scales.abs().max() * 2**-9:
+        scales = halved
+    levels = [
+        _round(chunk.float(), part.float(), bits).to(torch.int8)
+        for chunk, part in zip(chunks, scales.split(len(chunks[0])))
+    ]
+    return Quantized(torch.cat(levels).reshape(rows, columns), scales.reshape(rows, -1))
+
+
+def _best_scales(groups: Tensor, bits: int) -> Tensor:
+    peak = groups.gather(1, groups.abs().argmax(1, keepdim=True))
+    unit = (groups / peak).nan_to_num_(0)  # so that no square overflows or vanishes
+    best, least = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
+    for level in _PEAK_LEVELS[bits]:
+        levels = _round(unit, torch.tensor(1 / level), bits)
+        # The least-squares scale for these levels.
+        scale = (levels * unit).sum(1, True) / levels.square().sum(1, True).clamp_min(1)
+        error = (levels * scale - unit).square_().sum(1, True)
+        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
+    return best * peak
+
+
+def _round(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
+    top = 2 ** (bits - 1)
+    return (groups / scales).nan_to_num_(0).round_().clamp_(-top, top - 1)

@@ -1,0 +1,92 @@
+"""`torch.compile(model, backend=backend)`."""
+
+import copy
+
+import pytest
+import torch
+from modules import Holder
+from torch import nn
+
+import delegate
+from delegate.export import backend
+
+
+@pytest.fixture(autouse=True)
+def programs(monkeypatch):
+    """The programs that have run, each once."""
+    seen, run = {}, delegate.run
+
+    def watched(program, inputs):
+        seen[program] = None
+        return run(program, inputs)
+
+    monkeypatch.setattr(delegate, "run", watched)
+    torch._dynamo.reset()
+    with torch.no_grad():
+        yield seen
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend=backend, options={"fallback": False, **options})
+
+
+def assert_close(found, expected):
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_shapes_change_without_an_export_for_each(programs):
+    model = Holder(lambda self, x: self.f(x).view(x.shape[0], 2, -1).relu(), f=nn.Linear(4, 6))
+    fast = compiled(model)
+    for rows in (3, 5, 9, 2, 40):
+        x = torch.randn(rows, 4)
+        assert_close(fast(x), model(x))
+    assert len(programs) == 2  # torch first compiles for the size that it sees
+
+
+def test_graph_breaks(programs):
+    def function(x, scale):
+        y = x.sin() * scale
+        return y.exp() if y.sum() > 0 else -y
+
+    fast = compiled(function)
+    for x, scale in [(torch.ones(3), 2.0), (-torch.ones(3), 2.0), (torch.ones(3), 0.5)]:
+        assert_close(fast(x, scale), function(x, scale))
+    assert len(programs) >= 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight.mul_(2),
+        lambda layer: layer.weight.data[0, 0].fill_(9),
+        lambda layer: setattr(layer.bias, "data", torch.ones(6)),
+        lambda layer: setattr(layer, "bias", nn.Parameter(torch.ones(6))),
+        lambda layer: layer.load_state_dict(nn.Linear(4, 6).state_dict()),
+    ],
+    ids=["in place", "through data", "new data", "new parameter", "state dict"],
+)
+def test_changed_weights_are_noticed(change, programs):
+    model, x = Holder(lambda self, x: self.f(x), f=nn.Linear(4, 6)), torch.randn(2, 4)
+    fast = compiled(model)
+    for _ in range(2):
+        assert_close(fast(x), model(x))
+        assert_close(fast(x), model(x))
+        assert len(programs) <= 2
+        change(model.f)
+
+
+def test_inputs_and_buffers_are_written_back(programs):
+    model = Holder(lambda self, x: self.total.add_(x.mul_(2)) + 1, total=torch.zeros(3))
+    reference, ours, theirs = copy.deepcopy(model), torch.ones(3), torch.ones(3)
+    fast = compiled(model)
+    for _ in range(3):
+        assert_close((fast(ours), ours, model.total), (reference(theirs), theirs, reference.total))
+    assert len(programs) == 1
+
+
+def test_a_bad_index_is_an_error_and_the_next_call_works():
+    model = Holder(lambda self, ids: self.f(ids), f=nn.Embedding(5, 2))
+    fast = compiled(model)
+    with pytest.raises(delegate.InputError):
+        fast(torch.tensor([5]))
+    assert_close(fast(torch.tensor([4])), model.f.weight[4:])

@@ -153,3 +153,28 @@ ARCHITECTURES = {
         Inputs(image, [(2, 16, 24), (3, 28, 12), (1, 8, 8)]),
     ),
 }
+
+ARCHITECTURES |= {
+    "roberta": (hub("roberta"), TEXT),
+    "distilbert": (hub("distilbert", hidden_dim=48), TEXT),
+    "albert": (hub("albert"), TEXT),
+    "mistral": (causal("mistral", sliding_window=4), TEXT),
+    "gemma2": (causal("gemma2", sliding_window=4), TEXT),
+    "gpt_neox": (causal("gpt_neox"), TEXT),
+    "bart": (seq2seq("bart"), TRANSLATION),
+    "deit": (hub("deit"), SQUARE_IMAGE),
+    "regnet": (classifier("regnet", **RESNET, groups_width=8), ANY_IMAGE),
+    "hubert": (hub("hubert", **WAV2VEC), WAVE),
+}
+ARCHITECTURES |= {
+    "electra": (hub("electra"), TEXT),
+    "mpnet": (hub("mpnet"), TEXT),
+    "deberta_v2": (hub("deberta-v2", relative_attention=True, pos_att_type=["c2p", "p2c"]), TEXT),
+    "phi3": (causal("phi3"), TEXT),
+    "opt": (causal("opt", word_embed_proj_dim=16), TEXT),
+    "bloom": (causal("bloom"), TEXT),
+    "marian": (seq2seq("marian", decoder_vocab_size=99), TRANSLATION),
+    "beit": (hub("beit", use_relative_position_bias=True), SQUARE_IMAGE),
+    "clip_vision": (hub("clip_vision_model"), SQUARE_IMAGE),
+    "poolformer": (classifier("poolformer", **RESNET), ANY_IMAGE),
+}

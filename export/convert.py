@@ -255,7 +255,7 @@ class Converter:
         return permute(written, tuple(map(order.index, range(len(order)))), stored)
 
     def _schema_arguments(self, op: OpOverload, node: fx.Node, scope: _Scope) -> tuple[Any, ...]:
-        args = []
+        args: list[Argument] = []
         for position, declared in enumerate(op._schema.arguments):
             type_name = str(declared.real_type).removeprefix("Optional[").removesuffix("]")
             if position < len(node.args):

@@ -96,7 +96,7 @@ def _expand_to_core(graph: fx.Graph) -> Expansions | None:
 def _signature(node: fx.Node) -> str:
     """Equal for calls that have the same expansion."""
 
-    def describe(source: fx.Node) -> object:
+    def describe(source: fx.Node) -> Any:
         traced = source.meta["val"]
         form = (traced.dtype, traced.shape) if isinstance(traced, torch.Tensor) else traced
         return node.all_input_nodes.index(source), form

@@ -33,7 +33,7 @@ def _iota(length: int, *, start: int, step: int, dtype: torch.dtype, **_: Any) -
     return torch.arange(length, dtype=dtype) * step + start
 
 
-def _sum(x: Tensor, dims: Sequence[int], *, output_dtype: torch.dtype | None = None) -> Tensor:
+def _sum(x: Tensor, dims: list[int], *, output_dtype: torch.dtype | None = None) -> Tensor:
     return x.sum(dims, dtype=output_dtype or x.dtype) if dims else x.clone()
 
 

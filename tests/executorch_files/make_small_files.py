@@ -1,0 +1,426 @@
+"""Makes the small files in files/ with ExecuTorch's exporter."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from executorch.backends.vulkan import custom_ops_lib  # noqa: F401 (registers torch.ops.et_vk)
+from executorch.exir.passes import MemoryPlanningPass
+from exporting import Case, Model, main
+from torch import nn, randint, randn
+from torch.export import Dim
+
+ROWS = Dim("rows", min=1, max=9)
+
+
+def _rows(*counts, width=6):
+    return [(randn(count, width),) for count in counts]
+
+
+def _mlp(width=8):
+    return nn.Sequential(nn.Linear(width, 16), nn.ReLU(), nn.Linear(16, 8))
+
+
+def _convolutions():
+    layers = nn.Conv2d(4, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8)
+    return nn.Sequential(*layers, nn.Conv2d(8, 4, 1))
+
+
+# The container
+
+
+def delegates_around_kernels() -> Case:
+    return Case(lambda x: (x.relu().erf() + x).cumsum(1).tanh(), _rows(4, 9, 1), ({0: ROWS},))
+
+
+def kernels_with_irregular_names() -> Case:
+    def model(x):
+        reduced = x.sum(), x.mean(1), x.prod(0), x.var(1), x.max(), (x > 0).any(1), x.cumsum(0)
+        return *reduced, *x.min(1), *x.topk(2), torch.div(x, 0.3, rounding_mode="floor")
+
+    return Case(model, _rows(4), options=None)
+
+
+def kernels_that_make_tensors() -> Case:
+    def model(x):
+        made = torch.arange(1, 13, 2), torch.full((2, 3), 7), torch.full_like(x, 2.5)
+        return *made, x.to(torch.int32), (x > 0).sum(1, dtype=torch.float32), x.clone() * 2
+
+    return Case(model, _rows(4), options=None)
+
+
+def kernels_with_lists() -> Case:
+    def model(x, index):
+        return *x.split([1, 5], 1), torch.cat([x, x.exp()]), x[:, index], *x.split([4], 0)
+
+    return Case(model, [(randn(4, 6), torch.tensor([5, 0, -1]))], options=None)
+
+
+def views_by_address() -> Case:
+    def model(x):
+        y = x.view(6, 4).erf()
+        return y.view(2, 12).cumsum(1), y.view(24).atan().view(3, 8), y
+
+    return Case(model, _rows(4), options=None)
+
+
+def views_of_varying_size() -> Case:
+    def model(x):
+        return x.view(x.shape[0] * 2, 3).erf().view(-1)[: x.shape[0] + 1], x.shape[0] * 3
+
+    return Case(model, _rows(4, 9, 2), ({0: Dim("rows", min=2, max=9)},), options=None)
+
+
+def unplanned_inputs_and_outputs() -> Case:
+    planning = MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False)
+    return Case(
+        lambda x: x.view(24).erf().view(3, 8).sigmoid(),
+        _rows(4),
+        config={"memory_planning_pass": planning},
+    )
+
+
+def branches() -> Case:
+    def model(self, x):
+        def inner(y):
+            return torch.cond(y.mean() > 1, lambda z: z.erf(), lambda z: z * 3, (y,))
+
+        return torch.cond(x.sum() > 0, inner, lambda y: self.linear(y).relu(), (x.tanh() * 2,)) + 1
+
+    steps = [(randn(4, 6) + shift,) for shift in (3, -3, 0.4)]
+    return Case(Model(model, linear=nn.Linear(6, 6)), steps)
+
+
+def map_loop() -> Case:
+    from torch._higher_order_ops.map import map as map_rows
+
+    return Case(lambda x: map_rows(lambda row: row.sin().cumsum(0), x) * 2, _rows(3, 3))
+
+
+def scan_loop() -> Case:
+    from torch._higher_order_ops.scan import scan
+
+    def step(total, row):
+        return total * 0.5 + row, (total - row).tanh()
+
+    return Case(lambda x: scan(step, torch.ones(6), x), _rows(3, 3), options=None)
+
+
+def item_as_size() -> Case:
+    def model(x, count):
+        n = count.item()
+        torch._check(n >= 1)
+        torch._check(n <= 4)
+        return x[:n].erf()
+
+    return Case(model, [(randn(4, 6), torch.tensor([n])) for n in (2, 4, 1)], options=None)
+
+
+def channels_last() -> Case:
+    model = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    x = randn(2, 3, 5, 6).to(memory_format=torch.channels_last)
+    return Case(model, [(x,)], options=None)
+
+
+def _accumulator(initial):
+    return Model(lambda self, x: self.total.add_(x) * 2, total=initial)
+
+
+def buffer_outside_delegates() -> Case:
+    return Case(_accumulator(torch.zeros(4, 6)), _rows(4, 4, 4), options=None)
+
+
+def buffer_with_initial_value() -> Case:
+    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+
+    config = {"passes": [InitializedMutableBufferPass(["total"])]}
+    return Case(_accumulator(randn(4, 6)), _rows(4, 4, 4), options=None, config=config)
+
+
+def buffer_read_through_a_view() -> Case:
+    def model(self, x):
+        before = self.total.view(24).erf()
+        self.total.add_(x)
+        return before, self.total.view(2, 12).atan()
+
+    return Case(Model(model, total=torch.zeros(4, 6)), _rows(4, 4, 4), options=None)
+
+
+def buffer_updated_in_place() -> Case:
+    def model(self, x, position):
+        self.cache[position] = x
+        return self.cache.sum(0)
+
+    steps = [(randn(1, 6), torch.tensor([position])) for position in (0, 3, 0)]
+    model = Model(model, cache=torch.zeros(4, 6))
+    return Case(model, steps, options=None, config={"run_reinplace_pass": True})
+
+
+def buffer_aliased_in_delegate() -> Case:
+    return Case(_accumulator(randn(4, 6)), _rows(4, 4, 4), options={"alias_buffer_mutations": True})
+
+
+def buffer_update_lost() -> Case:
+    return Case(_accumulator(randn(4, 6)), _rows(4))
+
+
+def mutated_input() -> Case:
+    return Case(lambda x: x.mul_(2).relu(), _rows(4), mutated=(0,))
+
+
+def nested_values_and_getters() -> Case:
+    def model(pair, scale):
+        return {"sum": pair[0] + pair[1], "rest": [pair[0] * scale, 7]}
+
+    getters = {"get_size": 12, "get_ids": [1, 2], "get_table": torch.arange(3.0), "is_on": True}
+    return Case(model, [([randn(2, 3), randn(2, 3)], 2.5)], getters=getters)
+
+
+def integer_input() -> Case:
+    return Case(lambda x, n: -x[:n], [(randn(9, 2), n) for n in (5, 9, 2)], (None, Dim.DYNAMIC))
+
+
+def merged_outputs() -> Case:
+    def model(x):
+        y = x.relu()
+        return y, y.clone(), x.sum(1)
+
+    return Case(model, _rows(4))
+
+
+def unused_input_of_a_delegate() -> Case:
+    return Case(lambda x, y: torch.ones_like(x).sum(1) + y, [(randn(4, 6), randn(4))])
+
+
+def weights_in_a_data_file() -> Case:
+    return Case(_mlp(6), _rows(4), options=None, config={"external_constants": True})
+
+
+def int64_past_32_bits() -> Case:
+    x = torch.tensor([2**40 + 1, -(2**35), 70_000])
+    return Case(lambda x, y: x + y * y, [(x, torch.tensor([3, 100_000, 70_000]))])
+
+
+def float64_boundary() -> Case:
+    return Case(lambda x: (x * x).tanh(), [(randn(4, 6).double(),)])
+
+
+def forced_fp16() -> Case:
+    return Case(_mlp(6), _rows(4), options={"force_fp16": True}, atol=1e-2)
+
+
+def doubles_as_integers() -> Case:
+    return Case(lambda x: x.clamp(-2.0, 1.0).select(1, 1)[1:], [(randn(4, 6, 2),)])
+
+
+def clamps_around_arithmetic() -> Case:
+    return Case(lambda x, y: ((x + y).relu() * y).clamp(-1, 2) - x, [(randn(4, 6), randn(4, 6))])
+
+
+def convolutions() -> Case:
+    return Case(_convolutions(), [(randn(1, 4, 7, 6),)])
+
+
+def embedding_and_norm() -> Case:
+    model = nn.Sequential(nn.Embedding(11, 8), nn.LayerNorm(8), _mlp(), nn.Softmax(-1))
+    return Case(model, [(randint(11, (1, n)),) for n in (4, 9, 1)], ({1: ROWS},))
+
+
+# Language models
+
+
+def _load_llama_ops():
+    """An older wheel's compiled ops do not load beside a newer torch, so those get Python ones."""
+    try:
+        import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+    except (ImportError, OSError):
+        import llama_ops  # noqa: F401
+
+
+def _attention(mask=None, causal=True):
+    _load_llama_ops()
+
+    def model(self, q, k, v, position):
+        start = position[0].item()
+        torch._check(start >= 0)
+        torch._check(start <= 12)
+        torch.ops.llama.update_cache(k, self.keys, start)
+        torch.ops.llama.update_cache(v, self.values, start)
+        rows = None if mask is None else self.mask.narrow(0, start, q.shape[1])
+        return torch.ops.llama.custom_sdpa(
+            q, self.keys, self.values, start, rows, 0.0, causal
+        )
+
+    caches = {name: torch.zeros(1, 16, 2, 8) for name in ("keys", "values")}
+    steps = [
+        (randn(1, n, 4, 8), randn(1, n, 2, 8), randn(1, n, 2, 8), torch.tensor([start]))
+        for start, n in ((0, 3), (3, 1), (4, 4), (2, 2))
+    ]
+    length = {1: Dim("length", min=1, max=4)}
+    return Model(model, mask=mask, **caches), steps, (length, length, length, None)
+
+
+def cached_attention() -> Case:
+    return Case(*_attention())
+
+
+def cached_attention_as_kernels() -> Case:
+    return Case(*_attention(), options=None)
+
+
+def cached_attention_with_mask() -> Case:
+    mask = randn(16, 16) + torch.full((16, 16), -torch.inf).triu(2)
+    return Case(*_attention(mask, causal=False), options=None)
+
+
+def cached_attention_not_causal() -> Case:
+    return Case(*_attention(causal=False))
+
+
+def rotary_forms() -> Case:
+    def model(q, k, cos, sin, table):
+        vk = torch.ops.et_vk
+        return (
+            *vk.apply_rotary_emb(q, k, cos[:, :4] * 1, sin[:, :4] * 1),
+            *vk.apply_rotary_emb_hf(q, k, cos, sin, 0),
+            vk.apply_rotary_emb_interleaved(q[0].transpose(0, 1) * 1, table),
+        )
+
+    return Case(model, [(randn(1, 3, 4, 8), randn(1, 3, 2, 8), *randn(3, 3, 8).clone().unbind())])
+
+
+def rms_norm() -> Case:
+    def model(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5) * self.weight
+
+    return Case(Model(model, weight=randn(6)), _rows(4, 9, 1), ({0: ROWS},))
+
+
+def _torchao(model, activations=False, kind=nn.Linear):
+    from torchao import quantization as q
+
+    weights = q.granularity.PerGroup(32)
+    if activations:
+        config = q.Int8DynamicActivationIntxWeightConfig(torch.int4, weights)
+    else:
+        config = q.IntxWeightOnlyConfig(torch.int4, weights)
+    q.quantize_(model, config, lambda module, _: isinstance(module, kind))
+    return model
+
+
+def linear_4bit() -> Case:
+    model = _torchao(nn.Sequential(nn.Linear(64, 12)))
+    return Case(model, _rows(4, 9, 1, width=64), ({0: ROWS},))
+
+
+def linear_4bit_int8_activations() -> Case:
+    model = _torchao(nn.Sequential(nn.Linear(64, 12)), activations=True)
+    return Case(model, _rows(4, 9, 1, width=64), ({0: ROWS},), atol=3e-3)
+
+
+def embedding_4bit() -> Case:
+    model = _torchao(nn.Sequential(nn.Embedding(11, 64)), kind=nn.Embedding)
+    return Case(model, [(randint(11, (n,)),) for n in (4, 9, 1)], ({0: ROWS},))
+
+
+# 8 bits
+
+
+def quantized(model, example, quantizer):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    prepared = prepare_pt2e(torch.export.export(model.eval(), example).module(), quantizer)
+    prepared(*example)
+    return convert_pt2e(prepared)
+
+
+def static_int8():
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    return xnnpack.XNNPACKQuantizer().set_global(config)
+
+
+def _weight_only(bits):
+    from executorch.backends.vulkan.quantizer import vulkan_quantizer as vulkan
+
+    config = vulkan.get_symmetric_quantization_config(weight_bits=bits)
+    return vulkan.VulkanQuantizer().set_global(config)
+
+
+def linear_8bit_weights() -> Case:
+    return Case(quantized(_mlp(), (randn(4, 8),), _weight_only(8)), _rows(4, width=8))
+
+
+def linear_4bit_per_channel() -> Case:
+    return Case(quantized(_mlp(), (randn(4, 8),), _weight_only(4)), _rows(4, width=8))
+
+
+def int8_linear() -> Case:
+    steps = _rows(4, width=8)
+    return Case(quantized(_mlp(), steps[0], static_int8()), steps, atol=1e-2, relative=True)
+
+
+def int8_convolutions() -> Case:
+    steps = [(randn(1, 4, 7, 6),)]
+    model = quantized(_convolutions(), steps[0], static_int8())
+    return Case(model, steps, atol=1e-2, relative=True)
+
+
+def int8_add() -> Case:
+    steps = [(randn(1, 4, 3, 4), randn(1, 4, 3, 4))]
+    model = quantized(Model(lambda _, x, y: x + y), steps[0], static_int8())
+    return Case(model, steps, atol=1e-2, relative=True)
+
+
+def int8_as_kernels() -> Case:
+    import executorch.kernels.quantized  # noqa: F401 (registers the out variants)
+
+    steps = _rows(4, width=8)
+    model = quantized(_mlp(), steps[0], static_int8())
+    return Case(model, steps, options=None, atol=1e-2, relative=True)
+
+
+def int8_dynamic_as_kernels() -> Case:
+    import executorch.kernels.quantized  # noqa: F401
+
+    def model(x):
+        ops, limits = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+        rows = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
+        whole = ops.choose_qparams.tensor(x, -128, 127, 1e-5, torch.int8)
+        codes = ops.quantize_per_token(x, *rows, *limits)
+        back = ops.dequantize_per_token(codes, *rows, *limits, torch.float32)
+        return *rows, *whole, back, ops.quantize_per_tensor.tensor(x, *whole, *limits)
+
+    return Case(model, _rows(4), options=None)
+
+
+def embeddings_as_kernels() -> Case:
+    import executorch.kernels.quantized  # noqa: F401
+
+    def model(self, indices):
+        ops = torch.ops.quantized_decomposed
+        return (
+            ops.embedding_byte(self.codes, self.scales, self.zeros, -128, 127, indices),
+            ops.embedding_4bit(self.packed, self.scales, None, -8, 7, indices),
+        )
+
+    codes = randint(-128, 128, (5, 8), dtype=torch.int8)
+    tables = {"scales": torch.rand(5, 2), "zeros": randint(-3, 3, (5, 2)).float()}
+    model = Model(model, codes=codes, packed=codes.view(torch.uint8).clone(), **tables)
+    return Case(model, [(randint(5, (2, 3)),)], options=None)
+
+
+# Training
+
+
+def loss_and_weight_gradient() -> Case:
+    def model(x, weight, labels):
+        loss, gradient = torch.ops.et_vk.fused_ce(F.linear(x, weight), labels, 3.0)
+        return loss, torch.ops.et_vk.linear_dW(gradient, x)
+
+    return Case(model, [(randn(4, 6), randn(5, 6), torch.tensor([1, -100, 4, 0]))])
+
+
+if __name__ == "__main__":
+    main(globals(), Path(__file__).with_name("files"))

@@ -60,6 +60,14 @@ def checked(index: Tensor, size: Size, wraps: bool = False, problem: str = "") -
     return clamped(integers("select(a + b, a, a >= 0)", index, size) if wraps else index, size)
 
 
+def linear_index(indices: Sequence[Tensor], sizes: Sequence[Size]) -> Tensor:
+    """The row-major position of the coordinates `indices` in `sizes`."""
+    total = indices[0]
+    for index, size in zip(indices[1:], sizes[1:]):
+        total = integers("a * b + c", total, size, index)
+    return total
+
+
 def take_at(x: Tensor, dim: int, *indices: Tensor) -> Tensor:
     """Replaces the dims from `dim` on, one for each index, with the indices' broadcast shape."""
     end = dim + len(indices)

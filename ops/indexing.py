@@ -8,7 +8,7 @@ from delegate.ops.core.build import fill
 from delegate.ops.core.layout import Shape
 from delegate.ops.core.registry import op
 from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import need, need_equal
+from delegate.ops.core.tracing import need, need_equal, supported
 from delegate.ops.core.view import axis, narrow, permute, reshape
 from delegate.ops.masks import coordinates_of
 from delegate.schema.dtypes import DType
@@ -59,6 +59,14 @@ def is_mask(index: Tensor) -> bool:
     return index.dtype in (DType.BOOL, DType.UINT8)
 
 
+def fitted_mask(mask: Tensor, x: Tensor, dim: int) -> Tensor:
+    """`mask` with the sizes of the dims of `x` that it covers, from `dim` on."""
+    covered = x.shape[dim : dim + mask.rank]
+    for size, wanted in zip(mask.shape, covered):
+        need_equal(size, wanted, "the mask's and the tensor's sizes")
+    return reshape(mask, covered)
+
+
 def subscripts(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], int]:
     """Safe int32 indices by dim, and how many of the other dims precede theirs in `x[indices]`."""
     found: dict[int, Tensor] = {}
@@ -67,10 +75,8 @@ def subscripts(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[dict[int, T
         count = index.rank if index is not None and is_mask(index) else 1
         need(dim + count <= x.rank, "there are too many indices for {}", x)
         if index is not None and is_mask(index):
-            need(count > 0, "a mask must not be a scalar")
-            for size, wanted in zip(index.shape, x.shape[dim:]):
-                need_equal(size, wanted, "the mask's and the tensor's sizes")
-            found.update(enumerate(coordinates_of(index), dim))
+            supported(count > 0, "cannot index with a scalar mask")
+            found.update(enumerate(coordinates_of(fitted_mask(index, x, dim)), dim))
         elif index is not None:
             found[dim] = checked(index, x.shape[dim], wraps=True)
         dim += count

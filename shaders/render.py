@@ -1,7 +1,7 @@
 """Renders templates, and completes a shader with the library functions that it calls."""
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import jinja2
@@ -20,6 +20,18 @@ _environment = jinja2.Environment(
 
 
 def render(template: str, **variables: object) -> str:
+    return _render(template, _Variables(variables))
+
+
+class _Variables(dict[str, object]):
+    """Hashable by its text, so that a model's repeated layers are rendered once."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+
+@lru_cache(maxsize=1024)
+def _render(template: str, variables: _Variables) -> str:
     return _environment.get_template(f"{template}.wgsl").render(variables)
 
 

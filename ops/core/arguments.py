@@ -111,6 +111,24 @@ def call(
     return function(*values, **dict.fromkeys(keywords, result_dtype))
 
 
+def with_whole_numbers(name: str, args: tuple[Argument, ...]) -> tuple[Argument, ...]:
+    """The arguments of a number op with an integer result, whose own Doubles must be integers."""
+    if name in ("sym_int", "trunc", "floor", "ceil", "round"):
+        return args
+    return tuple(
+        _whole(f"operand {position}", arg) if isinstance(arg, float) else arg
+        for position, arg in enumerate(args)
+    )
+
+
+def _whole(name: str, value: float) -> int:
+    if not _is_whole(value):
+        raise FormatError(
+            f"argument '{name}' must be a whole number in [-2^63, 2^63), but it is {value!r}"
+        )
+    return int(value)
+
+
 def _is_whole(value: float) -> bool:
     return math.isfinite(value) and value.is_integer() and -(2.0**63) <= value < 2.0**63
 
@@ -132,11 +150,7 @@ def _read(name: str, kind: _Kind, argument: Any, resolve: Callable[[Ref], Any]) 
     if type(value) is int and float in accepted:
         return float(value)
     if type(value) is float and int in accepted:
-        if not _is_whole(value):
-            raise FormatError(
-                f"argument '{name}' must be a whole number in [-2^63, 2^63), but it is {value!r}"
-            )
-        return int(value)
+        return _whole(name, value)
     found = "a list" if isinstance(value, tuple) else repr(value)[:80]
     raise FormatError(f"argument '{name}' must be {kind}, but it is {found}")
 

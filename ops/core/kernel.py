@@ -106,3 +106,8 @@ def wgsl_type(dtype: DType) -> str:
     if dtype.bits <= 32:
         return "f32" if dtype.is_float else "i32"
     return {DType.COMPLEX64: "vec2f", DType.COMPLEX128: "vec4u"}.get(dtype, "vec2u")
+
+
+def vector_type(dtype: DType) -> str:
+    scalar = wgsl_type(dtype)
+    return f"vec4<{scalar}>" if dtype.bits <= 32 else f"array<{scalar}, 4>"

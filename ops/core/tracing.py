@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -29,7 +29,8 @@ class Check:
 class HostCall:
     """Python code that runs between two GPU segments, on values read back."""
 
-    function: Callable[..., Sequence[Any]]  # takes the tensors as arrays, then the numbers
+    # Takes the tensors as arrays, then the numbers; or is one of `delegate.compiler.host`.
+    function: Any
     tensors: tuple[Tensor, ...]
     numbers: tuple[Number, ...]
     source: str
@@ -95,10 +96,18 @@ def supported(condition: bool, reason: str) -> None:
         raise UnsupportedError(reason)
 
 
+class Varies(UnsupportedError):
+    """A size varies between calls where an op needs a fixed one."""
+
+    size: Size
+
+
 def fixed(size: Size, what: str) -> int:
     """Declines a size that varies between calls."""
     if isinstance(size, Expr):
-        raise UnsupportedError(f"{what} must not vary between calls")
+        error = Varies(f"{what} must not vary between calls")
+        error.size = size
+        raise error
     return size
 
 

@@ -1,0 +1,191 @@
+"""Generates a port's `load_*` or `store_*`: its indexing, and the pointwise work fused into it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from delegate.compiler import terms
+from delegate.compiler.plan import Port
+from delegate.compiler.terms import Apply, Load, Produced, Term, Uniform
+from delegate.ops.core.kernel import vector_type, wgsl_type
+from delegate.ops.core.layout import Runs
+from delegate.ops.core.primitives import Require
+from delegate.ops.core.sizes import Size, divides, product
+from delegate.schema.dtypes import DType
+
+if TYPE_CHECKING:
+    from delegate.compiler.shader import ShaderWriter
+
+_LANES = 4
+
+
+def accessor(writer: ShaderWriter, name: str, port: Port) -> str:
+    function = _Function(writer, port)
+    dtype, wide = port.access.tensor.dtype, port.access.vector is not None
+    kind = vector_type(dtype) if wide else wgsl_type(dtype)
+    coordinates = [f"i{dim}: u32" for dim in range(len(port.shape))]
+    if port.target is None:
+        function.load()
+        head = f"fn load_{name}({', '.join(coordinates)}) -> {kind}"
+    else:
+        function.store(port.target)
+        head = f"fn store_{name}({', '.join([*coordinates, f'value: {kind}'])})"
+    return "\n  ".join([head + " {", *function.lines]) + "\n}"
+
+
+class _Function:
+    """A value is a list of names: one for each lane, or one that all lanes share."""
+
+    def __init__(self, writer: ShaderWriter, port: Port) -> None:
+        self.writer = writer
+        self.port = port
+        self.axis = port.access.vector
+        self.lines: list[str] = []
+        self.values: dict[int, list[str]] = {}
+        self.names: dict[str, str] = {}
+        self.extent: Size = _LANES if self.axis is None else port.shape[self.axis]
+        self.ragged = not divides(_LANES, self.extent)
+        # Lanes past the end may hold anything, unless a check would look at them.
+        self.may_overread = port.term is None or not terms.can_fail(port.term)
+
+    def load(self) -> None:
+        assert self.port.term is not None
+        lanes, dtype = self._value(self.port.term), self.port.access.tensor.dtype
+        if self.axis is None:
+            self.lines.append(f"return {lanes[0]};")
+            return
+        lanes = _spread(lanes)
+        if self.ragged:
+            padding = self.writer.literal(self.port.access.padding, dtype)
+            lanes[1:] = [f"select({padding}, {lanes[n]}, {self._inside(n)})" for n in (1, 2, 3)]
+        self.lines.append(f"return {vector_type(dtype)}({', '.join(lanes)});")
+
+    def store(self, target: Load) -> None:
+        assert target.storage is not None
+        lanes = self._value(self.port.term or Produced(target.dtype))
+        binding = self.writer.binding(target, writable=True)
+        binding.update = self.port.access.update
+        # A last vector may spill into the padding behind the storage, but nowhere else.
+        spills_safely = self.extent == target.storage.count
+        if self._is_aligned(target) and (not self.ragged or spills_safely):
+            binding.vector = True
+            value = f"{vector_type(target.dtype)}({', '.join(_spread(lanes))})"
+            self.lines.append(f"put4_{binding.number}({self._offset(target, None)}, {value});")
+            return
+        binding.scalar = True
+        for lane, value in enumerate(lanes if self.axis is None else _spread(lanes)):
+            put = f"put_{binding.number}({self._offset(target, lane)}, {value});"
+            self.lines.append(f"if ({self._inside(lane)}) {{ {put} }}" if self.ragged else put)
+
+    def _inside(self, lane: int) -> str:
+        return f"i{self.axis} + {lane}u < {self.writer.size(self.extent)}"
+
+    def _let(self, code: str) -> str:
+        if code not in self.names:
+            self.names[code] = f"t{len(self.names)}"
+            self.lines.append(f"let {self.names[code]} = {code};")
+        return self.names[code]
+
+    def _value(self, term: Term) -> list[str]:
+        if id(term) not in self.values:
+            match term:
+                case Uniform():
+                    lanes = [self._let(self.writer.literal(term.value, term.dtype))]
+                case Produced():
+                    lanes = ["value"] if self.axis is None else [f"value[{n}]" for n in range(4)]
+                case Apply():
+                    lanes = self._apply(term)
+                case Load():
+                    lanes = self._load(term)
+            self.values[id(term)] = lanes
+        return self.values[id(term)]
+
+    def _apply(self, term: Apply) -> list[str]:
+        args = [self._value(child) for child in term.children]
+        lanes = list(zip(*map(_spread, args)))[: max(map(len, args))]
+        if isinstance(term.primitive, Require):
+            code = self.writer.failure_code(term)
+            for value, valid in lanes:
+                found = "vec2u()"
+                if term.dtype is DType.INT64:
+                    found = value
+                elif term.dtype.is_integer:
+                    found = f"bitcast<vec2u>(vec2i({value}, {value} >> 31u))"
+                self.lines.append(f"if (!{valid}) {{ failure = vec4u({found}, {code}, 0u); }}")
+            return args[0]
+        function = self.writer.function(term)
+        return [self._let(f"{function}({', '.join(lane)})") for lane in lanes]
+
+    def _load(self, load: Load) -> list[str]:
+        runs = () if self.axis is None else load.layout.dims[self.axis]
+        same = all(stride == 0 for _, stride in runs) or (
+            runs[-1][1] == 0 and divides(_LANES, runs[-1][0])
+        )
+        lanes = range(1 if same and self._picks_agree(load) else _LANES)
+        if load.storage is None:
+            return [self._let(f"i32({self._offset(load, lane)})") for lane in lanes]
+        binding = self.writer.binding(load, writable=False)
+        if len(lanes) > 1 and self._is_aligned(load) and (not self.ragged or self.may_overread):
+            binding.vector = True
+            vector = self._let(f"get4_{binding.number}({self._offset(load, None)})")
+            return [f"{vector}[{lane}]" for lane in lanes]
+        binding.scalar = True
+        return [self._let(f"get_{binding.number}({self._offset(load, n)})") for n in lanes]
+
+    def _picks_agree(self, load: Load) -> bool:
+        return all(len(self._value(index)) == 1 for index in load.children)
+
+    def _is_aligned(self, load: Load) -> bool:
+        """Whether the four lanes are one aligned vector in memory."""
+        if self.axis is None or load.element.bits > 32 or not load.layout.dims[self.axis]:
+            return False
+        *outer, (size, stride) = load.layout.dims[self.axis]
+        others = [*outer, *(run for _, runs in load.picks for run in runs)]
+        others += [run for d, runs in enumerate(load.layout.dims) if d != self.axis for run in runs]
+        return (
+            stride == 1
+            and (not outer or divides(_LANES, size))
+            and all(divides(_LANES, n) for n in (load.layout.offset, *(s for _, s in others)))
+            and self._picks_agree(load)
+        )
+
+    def _offset(self, load: Load, lane: int | None) -> str:
+        """Where a lane lies, in elements; for no lane, where the vector lies, in vectors."""
+        unit = _LANES if lane is None else 1
+        parts: list[str] = []
+        step = ""
+        for dim, runs in enumerate(load.layout.dims):
+            coordinate = f"i{dim}"
+            if dim == self.axis and runs:
+                size, stride = runs[-1]
+                if lane is None:
+                    coordinate, runs = f"(i{dim} / 4u)", (*runs[:-1], (size // _LANES, _LANES))
+                elif lane and divides(_LANES, size):  # the lanes stay within one run
+                    step = f" + {self.writer.size(stride * lane)}"
+                elif lane:
+                    last = self.writer.size(self.extent - 1)
+                    coordinate = self._let(f"min(i{dim} + {lane}u, {last})")
+            parts += self._addends(coordinate, runs, unit)
+        for index, runs in load.picks:
+            parts += self._addends(f"u32({_spread(self._value(index))[lane or 0]})", runs, unit)
+        if load.layout.offset != 0 or not parts:
+            parts.append(self.writer.size(load.layout.offset // unit))
+        return self._let(" + ".join(parts)) + step
+
+    def _addends(self, coordinate: str, runs: Runs, unit: int) -> list[str]:
+        size, addends = self.writer.size, []
+        for position, (count, stride) in enumerate(runs):
+            if stride == 0:
+                continue
+            index = coordinate
+            inner = product(n for n, _ in runs[position + 1 :])
+            if inner != 1:
+                index = f"{index} / {size(inner)}"
+            if position:
+                index = f"{index} % {size(count)}"
+            addends.append(index if stride == unit else f"{index} * {size(stride // unit)}")
+        return addends
+
+
+def _spread(lanes: list[str]) -> list[str]:
+    return lanes * (_LANES // len(lanes))

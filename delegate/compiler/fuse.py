@@ -1,0 +1,174 @@
+"""Passes over a schedule that save dispatches and memory traffic."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from delegate.compiler import terms
+from delegate.compiler.schedule import binding_budget, bindings_for
+from delegate.compiler.steps import Job, Schedule, Step
+from delegate.compiler.terms import Load, Produced, Storage, Term
+from delegate.ops.core.kernel import Caps, Kernel
+from delegate.ops.core.layout import Layout, inverse, permuted, reshaped
+from delegate.ops.core.sizes import Size, product
+from delegate.schema.dtypes import DType
+
+
+def _outputs(schedule: Schedule) -> list[Storage]:
+    return terms.storages(*filter(None, schedule.outputs))
+
+
+def fuse_epilogues(schedule: Schedule, caps: Caps) -> None:
+    """Moves pointwise work into the store of the kernel whose result only it reads."""
+    readers = Counter(storage for step in schedule.steps for storage in step.reads)
+    readers.update(_outputs(schedule))
+    producers: dict[Storage, Job] = {}
+    fused: set[Step] = set()
+    for position, step in enumerate(schedule.steps):
+        if not isinstance(step, Job):
+            continue
+        if step.node is not None:
+            kernel = step.node.primitive
+            if isinstance(kernel, Kernel) and kernel.stores_once and not kernel.updates_first:
+                producers[step.written] = step
+            continue
+        for storage in step.reads:
+            if storage in producers and readers[storage] == 1:
+                joined = _joined(producers[storage], step)
+                if joined and bindings_for(joined.reads, caps) <= binding_budget(caps) + 1:
+                    fused.add(producers[storage])
+                    schedule.steps[position] = joined
+                    break
+    schedule.steps = [step for step in schedule.steps if step not in fused]
+
+
+def _joined(producer: Job, consumer: Job) -> Job | None:
+    storage = producer.written
+    (term,) = consumer.operands
+    loads = [t for t in terms.walk(term) if isinstance(t, Load) and t.storage is storage]
+    if any(t.picks or t.reinterpreted or t.layout != loads[0].layout for t in loads):
+        return None
+    view = _view_back(loads[0].layout, producer)
+    layout = view(consumer.target.layout) if view else None
+    if view is None or layout is None:
+        return None
+    produced = Produced(loads[0].dtype)
+
+    def change(load: Load) -> Term | None:
+        if load.storage is storage:
+            return produced
+        moved = view(load.layout)
+        load.layout = moved or load.layout
+        return load if moved else None
+
+    epilogue = terms.transformed(term, change)
+    if epilogue is None:
+        return None
+    target = Load(consumer.written, layout, consumer.target.dtype)
+    node, operands, shape = producer.node, producer.operands, producer.shape
+    return Job(node, operands, shape, target, epilogue, producer.narrow, producer.source)
+
+
+def _view_back(layout: Layout, producer: Job) -> Callable[[Layout], Layout | None] | None:
+    """If `layout` shows each of the producer's results once, the view that undoes it."""
+    assert producer.node is not None
+    runs = [run for dim in layout.dims for run in dim]
+    inner_first: list[int] = []
+    stride: Size = 1
+    while len(inner_first) < len(runs):
+        fitting = (i for i, run in enumerate(runs) if run[1] == stride and i not in inner_first)
+        found = next(fitting, None)
+        if found is None:
+            return None
+        inner_first.append(found)
+        stride = stride * runs[found][0]
+    if layout.offset != 0 or stride != producer.written.count:
+        return None
+    order = producer.node.order
+    as_stored = tuple(producer.shape[dim] for dim in order)
+
+    def view(old: Layout) -> Layout | None:
+        split = reshaped(old, tuple(size for size, _ in runs))
+        flat = split and reshaped(permuted(split, tuple(reversed(inner_first))), as_stored)
+        return flat and permuted(flat, inverse(order))
+
+    return view
+
+
+def update_in_place(schedule: Schedule) -> None:
+    """Drops a whole copy whose source is not read again, so that updates go to the source."""
+    last_read = {s: position for position, step in enumerate(schedule.steps) for s in step.reads}
+    last_read.update(dict.fromkeys(_outputs(schedule), len(schedule.steps)))
+    merged: dict[Storage, Storage] = {}
+
+    def final(storage: Storage) -> Storage:
+        while storage in merged:
+            storage = merged[storage]
+        return storage
+
+    copies = [(i, step, _copied(step)) for i, step in enumerate(schedule.steps)]
+    dropped: set[Step] = set()
+    # Temporaries go first: a chain of updates must be one storage before it can become a state.
+    for role in ("temporary", "state"):
+        feeds = {
+            (final(old), job.written) for _, job, old in copies if old and isinstance(job, Job)
+        }
+        for position, job, source in copies:
+            if source is None or not isinstance(job, Job) or job in dropped:
+                continue
+            source, target = final(source), final(job.written)
+            if source is not target:
+                if source.role != role or target.role != "temporary":
+                    continue
+                if last_read[source] > position or (
+                    role == "state" and (target, source) not in feeds
+                ):
+                    continue
+                merged[target] = source
+                source.exact |= target.exact
+                last_read[source] = last_read.get(target, position)
+            dropped.add(job)
+    schedule.steps = [step for step in schedule.steps if step not in dropped]
+    roots: list[Term] = [term for step in schedule.steps for term in step.terms]
+    roots += [step.target for step in schedule.steps if isinstance(step, Job)]
+    for term in terms.walk(*roots, *filter(None, schedule.outputs)) if merged else ():
+        if isinstance(term, Load) and term.storage:
+            term.storage = final(term.storage)
+
+
+def _copied(step: Step) -> Storage | None:
+    """The storage that a step copies whole and as it lies."""
+    if not isinstance(step, Job) or step.node is not None:
+        return None
+    (source,) = step.operands
+    if not isinstance(source, Load) or source.storage is None or source.children:
+        return None
+    whole = source.storage.count == step.written.count == product(step.shape)
+    same = source.layout == step.target.layout and source.storage.dtype is step.written.dtype
+    return source.storage if whole and same else None
+
+
+def narrow_storage(schedule: Schedule) -> None:
+    """Keeps the float32 results of heavy kernels, and what is made of them, as float16.
+
+    Masks, statistics and other values that do not stem from those stay float32: they are small,
+    and often beyond float16's range.
+    """
+    narrowed: set[Storage] = set()
+    from_half: set[Storage] = (
+        set()
+    )  # the exporter leaves weights beyond float16's range as they are
+    for job in schedule.at_load:
+        if any(s.dtype is DType.FLOAT16 or s in from_half for s in job.reads):
+            from_half.add(job.written)
+            if job.narrow and job.node is None:
+                narrowed.add(job.written)
+    for step in schedule.steps:
+        if isinstance(step, Job) and step.written.role == "temporary":
+            inherits = step.node is None and not narrowed.isdisjoint(step.reads)
+            if (step.narrow or inherits) and step.written.dtype is DType.FLOAT32:
+                narrowed.add(step.written)
+            elif step.node is not None:  # such a kernel may add to the storage in place
+                narrowed.discard(step.written)
+    for storage in narrowed:
+        if storage.dtype is DType.FLOAT32 and not storage.exact:
+            storage.dtype = DType.FLOAT16

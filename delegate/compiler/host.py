@@ -1,0 +1,74 @@
+"""The host calls that the runtime completes: ops that fall back to torch, branches and loops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from delegate.ops.core.sizes import Expr, Number, Real
+from delegate.ops.core.tensor import Tensor
+from delegate.schema.errors import InputError
+
+if TYPE_CHECKING:
+    from delegate.compiler.trace import Trace
+
+Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+
+MOST_LOOP_ITERATIONS = 1_000_000
+
+
+@dataclass(frozen=True)
+class HostOp:
+    """A call whose tensors and run-time numbers arrive flat, and go back into their places."""
+
+    name: str
+    args: tuple[Any, ...]
+    places: dict[int, int]  # id of a tensor or number: its position among the flat values
+
+    @staticmethod
+    def of(name: str, args: tuple[Any, ...]) -> tuple[HostOp, list[Tensor], list[Number]]:
+        leaves = list({id(leaf): leaf for leaf in _leaves(args)}.values())
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        numbers: list[Number] = [leaf for leaf in leaves if isinstance(leaf, Expr | Real)]
+        places = {id(leaf): place for place, leaf in enumerate([*tensors, *numbers])}
+        return HostOp(name, args, places), tensors, numbers
+
+    def arguments(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        def filled(arg: Any) -> Any:
+            if isinstance(arg, tuple):
+                return tuple(map(filled, arg))
+            return values[self.places[id(arg)]] if id(arg) in self.places else arg
+
+        return tuple(map(filled, self.args))
+
+
+@dataclass(frozen=True)
+class Branch:
+    call: HostOp  # the predicate, then the operands
+    blocks: tuple[Trace, ...]  # true, false
+
+    def run(self, runners: Sequence[Runner], *values: Any) -> list[Any]:
+        predicate, *operands = self.call.arguments(values)
+        return runners[0 if np.all(predicate) else 1](operands)
+
+
+@dataclass(frozen=True)
+class Loop:
+    call: HostOp  # the carried values, then the others
+    blocks: tuple[Trace, ...]  # condition, body
+    carried: int
+
+    def run(self, runners: Sequence[Runner], *values: Any) -> list[Any]:
+        operands = list(self.call.arguments(values))
+        for _ in range(MOST_LOOP_ITERATIONS):
+            if not np.all(runners[0](operands)[0]):
+                return operands[: self.carried]
+            operands[: self.carried] = runners[1](operands)
+        raise InputError(f"while_loop did not end within {MOST_LOOP_ITERATIONS:,} iterations")
+
+
+def _leaves(arg: Any) -> list[Any]:
+    return [leaf for item in arg for leaf in _leaves(item)] if isinstance(arg, tuple) else [arg]

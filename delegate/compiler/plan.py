@@ -1,0 +1,168 @@
+"""A method as data: launches whose sizes are expressions, in segments parted by host calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from delegate.compiler import fuse, terms
+from delegate.compiler.rewrite import Canonical, rewrite
+from delegate.compiler.schedule import schedule
+from delegate.compiler.steps import HostStep, Job
+from delegate.compiler.terms import Apply, Load, Storage, Term
+from delegate.compiler.trace import Trace
+from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch
+from delegate.ops.core.layout import Layout, Shape, dense, memory_order, permuted, reshaped
+from delegate.ops.core.sizes import Condition, all_of, ceil_div, divides, product
+from delegate.ops.core.tensor import Tensor
+from delegate.ops.core.tracing import Check, recording
+
+
+@dataclass(frozen=True)
+class Port:
+    """A launch's access to a tensor, with the term that it loads or the epilogue that it stores."""
+
+    access: Access
+    term: Term | None
+    target: Load | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.access.tensor.shape
+
+
+@dataclass(eq=False)
+class Dispatch:
+    launch: Launch
+    when: Condition
+    ports: dict[str, Port]
+    source: str
+    reads: list[Storage]
+    writes: list[Storage]
+
+    @property
+    def ops(self) -> list[str]:
+        """The ops that this dispatch does the work of."""
+        roots = [port.term for port in self.ports.values() if port.term]
+        fused = [term.source for term in terms.walk(*roots) if isinstance(term, Apply)]
+        return list(dict.fromkeys([self.source, *reversed(fused)]))
+
+
+@dataclass
+class Segment:
+    """One submit: uploads, dispatches, a read-back, and then a host call or the method's end."""
+
+    uploads: list[Storage | None]  # for each input, or each result of the last host call
+    dispatches: list[Dispatch] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    # What the host gets: a tensor with the load that finds it, a number, or a fixed value.
+    results: list[tuple[Any, Load | None]] = field(default_factory=list)
+    host: HostStep | None = None
+
+
+@dataclass
+class Plan:
+    trace: Trace
+    at_load: list[Dispatch]
+    segments: list[Segment]
+
+
+def make_plan(trace: Trace, caps: Caps, constants: Canonical) -> Plan:
+    calls = trace.tracing.host_calls
+    outputs = [output if isinstance(output, Tensor) else None for output in trace.outputs]
+    roots = [t for call in calls for t in call.tensors] + [*filter(None, outputs)]
+    roots += [t for pair in trace.states for t in pair]
+    with recording(trace.tracing):
+        new = dict(zip(roots, rewrite(roots, constants, caps.fuse)))
+    steps = schedule(
+        caps,
+        [(call, [new[t] for t in call.tensors]) for call in calls],
+        [output and new[output] for output in outputs],
+        [(new[old], new[update]) for old, update in trace.states],
+    )
+    if caps.fuse:
+        fuse.fuse_epilogues(steps, caps)
+    fuse.update_in_place(steps)
+    if trace.tracing.half_precision:
+        fuse.narrow_storage(steps)
+
+    inputs = {s.name: s for s in steps.stored.values() if s.role == "input"}
+    segments = [Segment([inputs.get(name) for name, _ in trace.inputs])]
+    for step in steps.steps:
+        if isinstance(step, Job):
+            segments[-1].dispatches += _dispatches(step, caps)
+        else:
+            segments[-1].host = step
+            segments[-1].results = [*zip(step.call.tensors, step.operands)]
+            segments[-1].results += [(number, None) for number in step.call.numbers]
+            segments.append(Segment(step.results))
+    segments[-1].results = list(zip(trace.outputs, steps.outputs))
+    bound = [trace.input_symbols, *(call.symbols_after for call in calls)]
+    for check in trace.tracing.checks.values():
+        ready = (s for s, count in zip(segments, bound) if check.condition.last_symbol < count)
+        next(ready).checks.append(check)
+    return Plan(trace, [d for job in steps.at_load for d in _dispatches(job, caps)], segments)
+
+
+def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:
+    if job.node is None:
+        yield _pointwise(job)
+        return
+    kernel = job.node.primitive
+    assert isinstance(kernel, Kernel)
+    operands: dict[Tensor | Scratch, Term] = dict(zip(job.node.args, job.operands))
+    has_results = product(job.shape) > 0
+
+    def term(tensor: Tensor | Scratch) -> Term:
+        if tensor not in operands:
+            assert isinstance(tensor, Scratch)
+            role = job.written.role if job.written.role == "constant" else "temporary"
+            storage = Storage(role, tensor.dtype, product(tensor.shape), job.source, tensor)
+            storage.reserve = tensor.capacity
+            operands[tensor] = Load(storage, dense(tensor.shape), tensor.dtype)
+        return operands[tensor]
+
+    for launch in kernel.launches(caps, job.node, *job.node.args):
+        ports = {name: Port(access, term(access.tensor)) for name, access in launch.reads.items()}
+        for name, access in launch.writes.items():
+            target = job.target if access.tensor is job.node else term(access.tensor)
+            assert isinstance(target, Load)
+            ports[name] = Port(access, job.epilogue if target is job.target else None, target)
+        when = all_of(launch.when, has_results)
+        if when is not False:
+            yield _dispatch(launch, when, ports, job.source)
+
+
+def _pointwise(job: Job) -> Dispatch:
+    """A flat walk over the result in memory order, four elements a thread where they adjoin."""
+    count = product(job.shape)
+    order = memory_order(job.target.layout)
+
+    def flat(layout: Layout) -> Layout | None:
+        return reshaped(permuted(layout, order), (count,))
+
+    term, target = terms.viewed(job.operands[0], flat), terms.viewed(job.target, flat)
+    assert term is not None and isinstance(target, Load)
+    runs = target.layout.dims[0]
+    adjoin = bool(runs) and runs[-1][1] == 1 and divides(4, runs[-1][0])
+    width = 4 if (adjoin or job.written.count == count) and target.dtype.bits <= 32 else 1
+    access = Access(Scratch((count,), target.dtype), 0 if width == 4 else None)
+    threads = ceil_div(count, width)
+    launch = Launch(
+        "pointwise",
+        "pointwise",
+        {},
+        {},
+        groups=ceil_div(threads, 256),
+        options={"width": width},
+        sizes={"threads": threads},
+    )
+    ports = {"x": Port(access, term), "y": Port(access, None, target)}
+    return _dispatch(launch, count > 0, ports, job.source)
+
+
+def _dispatch(launch: Launch, when: Condition, ports: dict[str, Port], source: str) -> Dispatch:
+    reads = terms.storages(*(port.term for port in ports.values() if port.term))
+    writes = terms.storages(*(port.target for port in ports.values() if port.target))
+    return Dispatch(launch, when, ports, source, reads, writes)

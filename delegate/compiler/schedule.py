@@ -1,0 +1,257 @@
+"""Decides what reaches memory. Views and pointwise work stay terms until something needs them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from delegate.compiler import terms
+from delegate.compiler.rewrite import in_order
+from delegate.compiler.steps import HostStep, Job, Schedule
+from delegate.compiler.terms import Apply, Load, Storage, Term, Uniform
+from delegate.ops.core import primitives
+from delegate.ops.core.kernel import Caps, Kernel
+from delegate.ops.core.layout import Layout, dense, restrided
+from delegate.ops.core.primitives import Pointwise, Stored
+from delegate.ops.core.sizes import highest
+from delegate.ops.core.tensor import Tensor
+from delegate.ops.core.tracing import HostCall
+
+_MOST_FUSED_TERMS = 96
+_MOST_FUSED_STORAGES = 12
+_RESERVED_BINDINGS = 3  # the result, scratch memory and the failure flag
+_IDENTITY = Pointwise("a", cheap=True)
+
+
+def bindings_for(read: Sequence[Storage], caps: Caps) -> int:
+    """The bindings that these take; a large weight takes several."""
+    sizes = (s.nbytes if isinstance(s.nbytes, int) else 1 for s in read)
+    return sum(max(1, -(-highest(size) // caps.binding_bytes)) for size in sizes)
+
+
+def binding_budget(caps: Caps) -> int:
+    return min(caps.storage_bindings - _RESERVED_BINDINGS, _MOST_FUSED_STORAGES)
+
+
+def schedule(
+    caps: Caps,
+    calls: Sequence[tuple[HostCall, Sequence[Tensor]]],
+    outputs: Sequence[Tensor | None],
+    states: Sequence[tuple[Tensor, Tensor]],
+) -> Schedule:
+    """`calls` pairs each host call with the tensors that it reads."""
+    results = [*filter(None, outputs), *(t for pair in states for t in pair)]
+    scheduler = _Scheduler(caps, [*(t for _, tensors in calls for t in tensors), *results])
+    plan = scheduler.result
+    for call, tensors in calls:
+        scheduler.compute(tensors)
+        operands = [scheduler.for_host(tensor) for tensor in tensors]
+        made = [scheduler.stored(r) if isinstance(r, Tensor) else None for r in call.results]
+        plan.steps.append(HostStep(call, operands, made))
+    scheduler.compute(results)
+    plan.outputs = [None if x is None else scheduler.snapshot(x) for x in outputs]
+    updates = [(old, scheduler.snapshot(new)) for old, new in states if old is not new]
+    for old, new in updates:
+        target = Load(scheduler.stored(old), dense(old.shape), old.dtype)
+        plan.steps.append(Job(None, [new], old.shape, target, source="state update"))
+    return plan
+
+
+class _Scheduler:
+    def __init__(self, caps: Caps, roots: Sequence[Tensor]) -> None:
+        self.caps = caps
+        self.result = Schedule()
+        self.terms: dict[Tensor, Term] = {}
+        self.copies: dict[tuple[Tensor, Layout], Load] = {}
+        # A tensor's readers, where a connected run of pointwise ops counts as one.
+        self.readers: dict[Tensor, set[Tensor | None]] = {root: {None} for root in roots}
+        for node in reversed(in_order(roots, ())):
+            reader: Tensor | None = node
+            if isinstance(node.primitive, Pointwise) and len(self.readers[node]) == 1:
+                (only,) = self.readers[node]
+                reader = only if only and isinstance(only.primitive, Pointwise) else node
+            for arg in node.args:
+                self.readers.setdefault(arg, set()).add(reader)
+
+    def compute(self, roots: Sequence[Tensor]) -> None:
+        for node in in_order(roots, self.terms):
+            if not node.is_constant and not isinstance(node.primitive, primitives.Inline):
+                for arg in node.args:
+                    if arg.is_constant:
+                        self.settle(arg)
+            self.terms[node] = self._term(node)
+            if not self.caps.fuse and isinstance(node.primitive, Pointwise | primitives.Take):
+                self.terms[node] = self.in_memory(node, node.order)
+            elif len(self.readers[node]) > 1:
+                self.settle(node)
+
+    def stored(self, node: Tensor) -> Storage:
+        source = node.primitive
+        assert isinstance(source, Stored)
+        key = (source.role, source.identity, node.dtype, node.numel)
+        if key not in self.result.stored:
+            storage = Storage(source.role, node.dtype, node.numel, source.name, key, source.data)
+            self.result.stored[key] = storage
+        return self.result.stored[key]
+
+    def settle(self, node: Tensor) -> None:
+        """Makes the tensor cheap to read again."""
+        term = self.terms[node]
+        if not terms.is_cheap(term) and not self._feeds_inline(node):
+            self.terms[node] = self.in_memory(node, node.order)
+
+    def in_memory(self, node: Tensor, order: tuple[int, ...] | None, narrow: bool = False) -> Load:
+        term, layout = self.terms[node], dense(node.shape, order)
+        if isinstance(term, Load) and terms.is_plain(term) and term.layout == layout:
+            return term
+        if (node, layout) not in self.copies:
+            self.copies[node, layout] = self._copy(node, layout, narrow)
+        return self.copies[node, layout]
+
+    def for_host(self, node: Tensor) -> Load:
+        """The tensor as the host can read it: row-major, unless it is part of an input."""
+        term = self.terms[node]
+        if isinstance(term, Load) and term.storage and term.storage.role == "input":
+            simple = all(len(runs) <= 1 for runs in term.layout.dims)
+            if simple and not term.picks and not term.reinterpreted:
+                return term
+        load = self.in_memory(node, None)
+        assert load.storage is not None
+        load.storage.exact = True
+        return load
+
+    def snapshot(self, node: Tensor) -> Load:
+        """The tensor, row-major, where the updates of states leave it alone."""
+        load = self.in_memory(node, None)
+        if load.storage is None or load.storage.role == "state":
+            load = self._copy(node, dense(node.shape))
+        assert load.storage is not None
+        load.storage.exact = True
+        return load
+
+    def _feeds_inline(self, node: Tensor) -> bool:
+        """Whether the tensor is a step in unpacking a weight that has to stay packed."""
+        reader: Tensor | None = node
+        while reader is not None and reader.is_constant and len(self.readers[reader]) == 1:
+            (reader,) = self.readers[reader]
+        return reader is not None and isinstance(reader.primitive, primitives.Inline)
+
+    def _copy(self, node: Tensor, layout: Layout, narrow: bool = False) -> Load:
+        target = self._allocate(node, layout)
+        job = Job(None, [self.terms[node]], node.shape, target, narrow=narrow, source=node.source)
+        return self._add(node, job)
+
+    def _allocate(self, node: Tensor, layout: Layout) -> Load:
+        storage = Storage("constant" if node.is_constant else "temporary", node.dtype, node.numel)
+        storage.name, storage.identity = node.source, (node, layout)
+        return Load(storage, layout, node.dtype)
+
+    def _add(self, node: Tensor, job: Job) -> Load:
+        if 0 not in job.shape:
+            (self.result.at_load if node.is_constant else self.result.steps).append(job)
+        return replace(job.target)
+
+    def _term(self, node: Tensor) -> Term:
+        primitive = node.primitive
+        match primitive:
+            case Stored():
+                return Load(self.stored(node), dense(node.shape), node.dtype)
+            case primitives.Fill():
+                return Uniform(primitive.value, node.dtype)
+            case primitives.Iota():
+                return Load(None, dense(node.shape), node.dtype)
+            case Pointwise():
+                return Apply(primitive, tuple(self._within_limits(node)), node.dtype, node.source)
+            case primitives.View():
+                return self._view(node, primitive)
+            case primitives.Take():
+                return self._take(node)
+            case primitives.Buffered():
+                return self.in_memory(node.args[0], primitive.order, primitive.narrow)
+            case primitives.Inline():
+                return Apply(_IDENTITY, (self.terms[node.args[0]],), node.dtype, node.source, True)
+            case primitives.Reinterpret():
+                storage = self.in_memory(node.args[0], None).storage
+                assert storage is not None
+                storage.exact = True
+                return Load(storage, dense(node.shape), node.dtype, reinterpreted=True)
+            case primitives.Assemble():
+                return self._assemble(node, primitive)
+        assert isinstance(primitive, Kernel), primitive
+        return self._kernel(node, primitive)
+
+    def _within_limits(self, node: Tensor) -> list[Term]:
+        """The terms of the arguments, once enough of them are in memory to fit in one shader."""
+
+        def load(arg: Tensor) -> tuple[int, int]:
+            found = list(terms.walk(self.terms[arg]))
+            return len(terms.storages(*found)), len(found)
+
+        def fits() -> bool:
+            found = list(terms.walk(*(self.terms[arg] for arg in node.args)))
+            bindings = bindings_for(terms.storages(*found), self.caps)
+            return len(found) <= _MOST_FUSED_TERMS and bindings <= binding_budget(self.caps)
+
+        if not fits():
+            for arg in sorted(node.args, key=load, reverse=True):
+                if self.terms[arg].children and not fits():
+                    self.terms[arg] = self.in_memory(arg, arg.order)
+        return [self.terms[arg] for arg in node.args]
+
+    def _view(self, node: Tensor, view: primitives.View) -> Term:
+        (arg,) = node.args
+        # Checking an index again for each element of the row that it picks saves a dispatch.
+        picks_rows = isinstance(view, primitives.Expand) and all(
+            reader and isinstance(reader.primitive, primitives.Take) and reader.args[0] is not node
+            for reader in self.readers[node]
+        )
+        if view.repeats() and not (picks_rows and len(terms.storages(self.terms[arg])) <= 1):
+            self.settle(arg)
+        term = terms.viewed(self.terms[arg], lambda layout: view.apply(layout, node.shape))
+        if term is None:
+            term = terms.viewed(self.in_memory(arg, None), lambda old: view.apply(old, node.shape))
+        assert term is not None
+        return term
+
+    def _take(self, node: Tensor) -> Term:
+        self.settle(node.args[0])
+        source, *indices = self._within_limits(node)
+
+        def pick(load: Load) -> Load:
+            picked, rest = load.layout.dims[: len(indices)], load.layout.dims[len(indices) :]
+            load.picks += tuple((index, runs) for index, runs in zip(indices, picked) if runs)
+            load.layout = Layout(rest, load.layout.offset)
+            return load
+
+        term = terms.transformed(source, pick)
+        assert term is not None
+        if any(terms.can_fail(index) for index in indices) and not terms.can_fail(term):
+            # The value does not depend on the index, which must be checked all the same.
+            term = Apply(Pointwise("a"), (term, *indices), node.dtype, node.source)
+        return term
+
+    def _assemble(self, node: Tensor, primitive: primitives.Assemble) -> Load:
+        whole = self._allocate(node, node.layout)
+        for piece, place in zip(node.args, primitive.places):
+            layout: Layout | None = whole.layout
+            for dim, (start, step) in enumerate(place):
+                assert layout is not None
+                layout = restrided(layout, dim, start, ((piece.shape[dim], step),))
+            assert layout is not None
+            target = replace(whole, layout=layout)
+            self._add(node, Job(None, [self.terms[piece]], piece.shape, target, source=node.source))
+        return whole
+
+    def _kernel(self, node: Tensor, kernel: Kernel) -> Load:
+        if not kernel.streams:
+            for arg in node.args:
+                self.settle(arg)
+        operands = self._within_limits(node)
+        target = self._allocate(node, node.layout)
+        if kernel.updates_first:
+            self._add(
+                node, Job(None, operands[:1], node.shape, replace(target), source=node.source)
+            )
+            operands[0] = Uniform(0, node.dtype)
+        job = Job(node, operands, node.shape, target, narrow=kernel.narrow, source=node.source)
+        return self._add(node, job)

@@ -1,0 +1,63 @@
+"""The steps of a scheduled method: jobs for the GPU, and calls on the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from delegate.compiler.terms import Load, Storage, Term, storages
+from delegate.ops.core.layout import Shape
+from delegate.ops.core.tensor import Tensor
+from delegate.ops.core.tracing import HostCall
+
+
+@dataclass(eq=False)
+class Job:
+    """A kernel on its operands; without a kernel, a pointwise copy of its one operand."""
+
+    node: Tensor | None
+    operands: list[Term]
+    shape: Shape
+    target: Load
+    epilogue: Term | None = None
+    narrow: bool = False
+    source: str = ""
+
+    @property
+    def terms(self) -> list[Term]:
+        return [*self.operands, *([self.epilogue] if self.epilogue else [])]
+
+    @property
+    def reads(self) -> list[Storage]:
+        return storages(*self.terms)
+
+    @property
+    def written(self) -> Storage:
+        assert self.target.storage is not None
+        return self.target.storage
+
+
+@dataclass(eq=False)
+class HostStep:
+    call: HostCall
+    operands: list[Load]
+    results: list[Storage | None]  # None for a number
+
+    @property
+    def terms(self) -> list[Term]:
+        return list(self.operands)
+
+    @property
+    def reads(self) -> list[Storage]:
+        return storages(*self.operands)
+
+
+Step: TypeAlias = Job | HostStep
+
+
+@dataclass
+class Schedule:
+    at_load: list[Job] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    stored: dict[object, Storage] = field(default_factory=dict)  # by `Stored` primitive
+    outputs: list[Load | None] = field(default_factory=list)  # None where it is no tensor

@@ -1,0 +1,88 @@
+"""`load` and `run`: from whatever the caller has to a program and its results."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+from delegate.program import Program
+from delegate.schema.errors import FormatError, MissingData
+from delegate.schema.reader import is_data_file
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
+
+
+def load(
+    source: Source | Program,
+    data: Sequence[Source] | Source | None = None,
+    device: str | int | None = None,
+    *,
+    custom_ops: Collection[str] = (),
+) -> Program:
+    """Reads and checks a .pte file, ours or ExecuTorch's, and opens the device.
+
+    `data` are its .ptd files; by default they are looked for beside it. `device` is an adapter's
+    index or part of its name. `custom_ops` names the custom torch ops that the file may call.
+    """
+    if isinstance(source, Program):
+        return source
+    custom_ops = (custom_ops,) if isinstance(custom_ops, str) else tuple(custom_ops)
+    content = _content(source)
+    given = () if data is None else data if isinstance(data, list | tuple) else [data]
+    try:
+        program = Program(content, [_content(item) for item in given], device, custom_ops)
+    except MissingData as error:
+        if data is not None or not isinstance(source, str | os.PathLike):
+            raise
+        folder = Path(source).parent
+        beside = [path for path in sorted(folder.glob("*.ptd")) if _is_data(path)]
+        try:
+            program = Program(content, [_content(path) for path in beside], device, custom_ops)
+        except MissingData:
+            tried = ", ".join(path.name for path in beside) or "no .ptd file"
+            raise MissingData(f"{error}; found {tried} in {folder}") from None
+    program._open()
+    return program
+
+
+def run(
+    program: Source | Program, inputs: Sequence[Any] | Mapping[str, Any], method: str = "forward"
+) -> list[Any]:
+    """Calls a method on its flat inputs, a list or a dict by name, and returns its flat outputs."""
+    if isinstance(program, Program):
+        return program._run(inputs, method)
+    with load(program) as loaded:
+        return loaded._run(inputs, method)
+
+
+def _is_data(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return is_data_file(file.read(16))
+
+
+def _content(source: Any) -> memoryview:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return memoryview(bytes(source))  # a copy, unless it is immutable
+    if isinstance(source, str | os.PathLike):
+        if os.path.isdir(source):
+            raise FormatError(f"{os.fspath(source)} is a folder; pass the .pte file itself")
+        with open(source, "rb") as file:
+            try:
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            except (ValueError, OSError):  # an empty file, or a pipe
+                return memoryview(file.read())
+    if not hasattr(source, "read"):
+        kind = type(source).__name__
+        raise FormatError(f"expected a path, bytes or a file object, not {kind}")
+    try:
+        content = source.read()
+    except UnicodeDecodeError:
+        content = ""
+    if not isinstance(content, bytes):
+        raise FormatError("the file was opened as text; open it with mode 'rb'")
+    return memoryview(content)

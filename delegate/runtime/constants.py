@@ -1,0 +1,56 @@
+"""Computes a plan's constants, such as packed weights, once and on the GPU."""
+
+from collections.abc import Collection
+
+from delegate.compiler.plan import Dispatch, Plan
+from delegate.compiler.terms import Storage
+from delegate.ops.core.sizes import highest
+from delegate.runtime.linker import Linker
+from delegate.runtime.memory import Residents
+from delegate.runtime.resize import check_limits
+
+_BATCH_BYTES = 128 << 20  # what is uploaded before inputs that are done with are freed
+
+
+def compute_constants(plan: Plan, residents: Residents, needed: Collection[Storage]) -> None:
+    """Leaves `needed` resident, and frees the weights that they were made from."""
+    wanted = {storage for storage in needed if storage not in residents}
+    dispatches: list[Dispatch] = []
+    for dispatch in reversed(plan.at_load):
+        if wanted.intersection(dispatch.writes):
+            dispatches.insert(0, dispatch)
+            wanted.update(storage for storage in dispatch.reads if storage not in residents)
+    if not dispatches:
+        return
+    device, gpu = residents.device, residents.device.gpu
+    part = device.caps.binding_bytes
+    last_use = {s: d for d in dispatches for s in d.reads + d.writes if s in wanted}
+    # Sizes stay out of these shaders: each runs once, and a few then serve every weight.
+    linker = Linker(
+        device, residents.__getitem__, lambda s: -(-highest(s.nbytes) // part) or 1, False
+    )
+    try:
+        linker.compile(dispatches)
+        gpu.write(linker.parameters, memoryview(linker.parameter_image(dispatches, ())))
+        batch: list[Dispatch] = []
+        batch_bytes = 0
+        for dispatch in dispatches:
+            check_limits(device, dispatch, highest(dispatch.launch.loops))
+            batch.append(dispatch)
+            batch_bytes += sum(highest(storage.nbytes) for storage in dispatch.reads)
+            if batch_bytes >= _BATCH_BYTES or dispatch is dispatches[-1]:
+                commands = linker.commands(batch, [highest(d.launch.groups) for d in batch])
+                gpu.submit(gpu.record([], commands, []))
+                for done in batch:
+                    for storage in done.reads:
+                        if last_use.get(storage) is done and storage not in needed:
+                            residents.drop(storage)
+                batch, batch_bytes = [], 0
+        if linker.can_fail(dispatches):
+            linker.raise_failure(gpu.read(linker.failure))
+    except BaseException:
+        for storage in wanted:  # half-made constants must not pass for finished ones
+            residents.drop(storage)
+        raise
+    finally:
+        linker.close()

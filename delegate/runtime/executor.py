@@ -1,0 +1,243 @@
+"""Runs one method's plan: binds the inputs, resizes, and takes each segment to the GPU and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from delegate.compiler.host import Branch, HostOp, Loop
+from delegate.compiler.plan import Plan, Segment, make_plan
+from delegate.compiler.rewrite import Canonical
+from delegate.compiler.terms import Load, Storage
+from delegate.compiler.trace import Trace
+from delegate.ops.core.evaluation import evaluator
+from delegate.runtime import fallback
+from delegate.runtime.constants import compute_constants
+from delegate.runtime.devices import Device
+from delegate.runtime.inputs import Binder
+from delegate.runtime.linker import FAILURE_BYTES, Linker
+from delegate.runtime.memory import Block, Pool, Residents
+from delegate.runtime.profile import Profile, describe
+from delegate.runtime.resize import Resizer, Sizes
+from delegate.runtime.transfer import Cargo, Transfer, Trip
+
+_KEPT_SHAPES = 64
+_MOST_PLANNED_STAGING = 256 << 20
+_PARAMETER_ROOM = 1 << 16
+
+
+class Shared:
+    """What the methods of one program have in common."""
+
+    def __init__(self, device: Device, custom_ops: Collection[str]) -> None:
+        self.device = device
+        self.custom_ops = custom_ops
+        self.residents = Residents(device)
+        self.constants: Canonical = {}
+        self.seeds = Random()
+
+    def executor(self, trace: Trace) -> Executor:
+        return Executor(trace, self)
+
+
+@dataclass(slots=True)
+class _Resized:
+    sizes: Sizes
+    trip: Trip
+    parameters: np.ndarray[Any, Any]
+    can_fail: bool
+    generation: int
+
+
+@dataclass
+class _Stage:
+    """A segment, with what the executor keeps for it."""
+
+    segment: Segment
+    binder: Binder
+    resizer: Resizer
+    uploads: list[Storage]  # with those that earlier stages put off
+    downloads: list[Storage | None]  # for each result; None if the host has it already
+    transfer: Transfer | None  # None if there is nothing to do on the GPU
+    host: Callable[..., Sequence[Any]] | None
+    recent: dict[tuple[Any, ...], _Resized] = field(default_factory=dict)
+
+
+class Executor:
+    def __init__(self, trace: Trace, shared: Shared) -> None:
+        self._shared = shared
+        self.plan: Plan = make_plan(trace, shared.device.caps, shared.constants)
+        self._children: list[Executor] = []
+        self._parts: dict[Storage, int] = {}
+        segments = self.plan.segments
+        used = {s for seg in segments for d in seg.dispatches for s in d.reads + d.writes}
+        used.update(s for segment in segments for s in _downloads(segment) if s)
+        lasting = [s for s in used if s.role in ("weight", "constant", "state")]
+        compute_constants(self.plan, shared.residents, set(lasting))
+        for storage in lasting:
+            self._parts[storage] = len(shared.residents[storage].buffers)
+        self.pool = Pool(shared.device, self.plan)
+        self._linker = Linker(shared.device, self._block, lambda s: self._parts.get(s, 1), True)
+        self._stages = self._make_stages(used)
+        self._advice = "; the state may have changed, so call reset()" if trace.states else ""
+
+    def run(self, inputs: Sequence[Any], profile: Profile | None = None) -> list[Any]:
+        tracing = self.plan.trace.tracing
+        symbols = list(tracing.planning_values)
+        if tracing.random_ops:
+            symbols[0] = self._shared.seeds.getrandbits(31)
+        arrays: dict[Storage | None, Any] = {}
+        values = inputs
+        for stage in self._stages:
+            arrays.update(zip(stage.segment.uploads, stage.binder.bind(values, symbols)))
+            results = self._run_stage(stage, symbols, arrays, profile)
+            if stage.host is not None:
+                values = stage.host(*results)
+        return results
+
+    def close(self) -> None:
+        for stage in self._stages:
+            stage.recent.clear()
+            if stage.transfer is not None:
+                stage.transfer.close()
+        for child in self._children:
+            child.close()
+        self._linker.close()
+        self.pool.close()
+
+    def _block(self, storage: Storage) -> Block:
+        return (
+            self.pool[storage] if storage in self.pool.slot_of else self._shared.residents[storage]
+        )
+
+    def _make_stages(self, used: set[Storage]) -> list[_Stage]:
+        trace, device = self.plan.trace, self._shared.device
+        slots, first_symbol = [(f"input '{name}'", value) for name, value in trace.inputs], 1
+        stages: list[_Stage] = []
+        uploads: list[Storage] = []
+        for segment in self.plan.segments:
+            uploads = uploads + [s for s in segment.uploads if s is not None and s in used]
+            downloads = _downloads(segment)
+            written = [s for dispatch in segment.dispatches for s in dispatch.writes]
+            sized = [s for s in dict.fromkeys(uploads + written) if s in self.pool.slot_of]
+            transfer = None
+            if segment.dispatches or any(downloads):
+                up, down = (self._planned_bytes(group) for group in (uploads, downloads))
+                transfer = Transfer(device.gpu, up + _PARAMETER_ROOM, down + FAILURE_BYTES)
+            binder, resizer = Binder(slots, first_symbol), Resizer(device, segment, sized)
+            host = segment.host and self._host_function(segment.host.call.function)
+            stages.append(_Stage(segment, binder, resizer, uploads, downloads, transfer, host))
+            uploads = [] if transfer else uploads
+            if segment.host is not None:
+                call = segment.host.call
+                slots = [(f"result {i} of {call.source}", r) for i, r in enumerate(call.results)]
+                before = stages[-2].segment.host if len(stages) > 1 else None
+                first_symbol = before.call.symbols_after if before else trace.input_symbols
+        return stages
+
+    def _planned_bytes(self, storages: Sequence[Storage | None]) -> int:
+        evaluate = evaluator([storage.nbytes + 64 for storage in storages if storage])
+        total: int = sum(evaluate(self.plan.trace.tracing.planning_values))
+        return total if total <= _MOST_PLANNED_STAGING else 0
+
+    def _host_function(self, function: Any) -> Callable[..., Sequence[Any]]:
+        if isinstance(function, Branch | Loop):
+            children = [Executor(block, self._shared) for block in function.blocks]
+            self._children += children
+            return partial(function.run, [child.run for child in children])
+        if not isinstance(function, HostOp):
+            plain: Callable[..., Sequence[Any]] = function
+            return plain
+        in_torch = fallback.host_function(function.name, allowed=self._shared.custom_ops)
+        return lambda *values: in_torch(function.arguments(values))
+
+    def _run_stage(
+        self,
+        stage: _Stage,
+        symbols: list[Any],
+        arrays: dict[Storage | None, Any],
+        profile: Profile | None,
+    ) -> list[Any]:
+        key = tuple(symbols)
+        resized = stage.recent.get(key)
+        if resized is None or resized.generation != self._linker.generation:
+            if len(stage.recent) >= _KEPT_SHAPES:
+                del stage.recent[next(iter(stage.recent))]
+            resized = stage.recent[key] = self._resize(stage, symbols)
+        results = list(resized.sizes.results)
+        wanted = []
+        for position, (value, load) in enumerate(stage.segment.results):
+            if stage.downloads[position]:
+                results[position] = np.empty(results[position], value.dtype.numpy)
+                wanted.append(results[position])
+            elif load is not None:
+                results[position] = _part_of(arrays[load.storage], load, results[position], symbols)
+        if stage.transfer is None:
+            return results
+        if resized.can_fail:
+            wanted.append(np.empty(FAILURE_BYTES, np.uint8))
+        timer = profile and partial(describe, profile, resized.sizes.dispatches, list(symbols))
+        try:
+            uploads = [*map(arrays.__getitem__, stage.uploads), resized.parameters]
+            stage.transfer.run(resized.trip, uploads, wanted, timer)
+        except KeyboardInterrupt:
+            self._linker.clear_failure()
+            raise
+        if resized.can_fail:
+            self._linker.raise_failure(wanted[-1], self._advice)
+        return results
+
+    def _resize(self, stage: _Stage, symbols: list[Any]) -> _Resized:
+        sizes, linker = stage.resizer(symbols), self._linker
+        nbytes = {s: n * s.dtype.bits // 8 for s, n in zip(stage.resizer.storages, sizes.counts)}
+        self._make_room(nbytes)
+        linker.compile(sizes.dispatches)
+        image = linker.parameter_image(sizes.dispatches, symbols)
+        can_fail = linker.can_fail(sizes.dispatches)
+        up, down = Cargo(), Cargo()
+        for upload in stage.uploads:
+            up.add(self.pool[upload], nbytes[upload])
+        up.add_buffer(linker.parameters, len(image))
+        for storage, shape, (value, _) in zip(
+            stage.downloads, sizes.results, stage.segment.results
+        ):
+            if storage is not None:
+                count = int(np.prod(shape, dtype=np.int64))
+                down.add(self._block(storage), count * value.dtype.numpy.itemsize)
+        if can_fail:
+            down.add_buffer(linker.failure, FAILURE_BYTES)
+        trip = Trip(up, linker.commands(sizes.dispatches, sizes.groups), down)
+        return _Resized(sizes, trip, np.frombuffer(image, np.uint8), can_fail, linker.generation)
+
+    def _make_room(self, nbytes: dict[Storage, int]) -> None:
+        pool, part = self.pool, self._shared.device.caps.binding_bytes
+        for storage, needed in nbytes.items():
+            slot = pool.slot_of[storage]
+            if needed > pool.blocks[slot].nbytes:
+                for stage in self._stages:
+                    if stage.transfer is not None:
+                        stage.transfer.forget()
+                self._linker.forget_buffers()
+                pool.grow(slot, needed)
+            if needed > part * self._parts.get(storage, 1):
+                self._linker.forget_shaders()
+                self._parts[storage] = -(-needed // part)
+
+
+def _downloads(segment: Segment) -> list[Storage | None]:
+    """A host call takes parts of the caller's inputs from the caller's own arrays."""
+    found = [load and load.storage for _, load in segment.results]
+    return [None if s and s.role == "input" and segment.host else s for s in found]
+
+
+def _part_of(array: Any, load: Load, shape: tuple[int, ...], symbols: list[Any]) -> Any:
+    numbers = [load.layout.offset, *(runs[0][1] if runs else 0 for runs in load.layout.dims)]
+    offset, *strides = evaluator(numbers)(symbols)
+    flat = np.ascontiguousarray(array).reshape(-1)[offset:]
+    strides = [stride * flat.itemsize for stride in strides]
+    return np.lib.stride_tricks.as_strided(flat, shape, strides, writeable=False).copy()

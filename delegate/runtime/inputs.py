@@ -1,0 +1,128 @@
+"""Checks and converts the caller's values, and solves for the symbols in their shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from delegate.ops.core.evaluation import evaluator
+from delegate.ops.core.sizes import Expr, Real, Size, as_linear
+from delegate.ops.core.tensor import Tensor
+from delegate.schema.dtypes import DType
+from delegate.schema.errors import InputError
+
+
+class Binder:
+    """Takes values for a list of tensors, run-time numbers and values that were fixed at export."""
+
+    def __init__(self, slots: Sequence[tuple[str, Any]], first_symbol: int) -> None:
+        """`slots` are (label, what is expected). Symbols before `first_symbol` are bound already."""
+        self._slots = slots
+        self._places: list[str] = []
+        self._expected: list[Size | Real] = []
+        for label, slot in slots:
+            if isinstance(slot, Tensor):
+                self._places += [f"dim {dim} of {label}" for dim in range(slot.rank)]
+                self._expected += slot.shape
+            elif isinstance(slot, Expr | Real):
+                self._places.append(label)
+                self._expected.append(slot)
+        # For each new symbol, the first place that determines it.
+        self._solvers: dict[int, tuple[int, tuple[int, Expr, int] | None]] = {}
+        for place, size in enumerate(self._expected):
+            linear = None if isinstance(size, Real) else as_linear(size)
+            if not isinstance(size, int) and size.last_symbol >= first_symbol:
+                if linear or isinstance(size, Real):
+                    self._solvers.setdefault(size.last_symbol, (place, linear))
+        self._evaluate = evaluator(self._expected)
+
+    def bind(self, values: Sequence[Any], symbols: list[Any]) -> list[Any]:
+        """Returns the values as arrays of the right dtypes, and fills in `symbols`."""
+        if len(values) != len(self._slots):
+            names = ", ".join(label for label, _ in self._slots)
+            raise InputError(f"expected {len(self._slots)} inputs ({names}), got {len(values)}")
+        found: list[Any] = []
+        converted = []
+        for value, (label, slot) in zip(values, self._slots):
+            if isinstance(slot, Tensor):
+                if type(value) is not np.ndarray or value.dtype != slot.dtype.numpy:
+                    value = as_array(value, slot.dtype, label)
+                if value.ndim != len(slot.shape):
+                    raise InputError(
+                        f"{label} must have {slot.rank} dims, but its shape is {value.shape}"
+                    )
+                found += value.shape
+            elif isinstance(slot, Expr | Real):
+                dtype = DType.INT64 if isinstance(slot, Expr) else DType.FLOAT64
+                found.append(_as_number(value, dtype, label))
+            else:
+                _check_fixed(value, slot, label)
+            converted.append(value)
+        for index, (place, linear) in self._solvers.items():
+            symbols[index] = self._solve(place, found[place], *linear) if linear else found[place]
+        if self._evaluate(symbols) != found:
+            self._explain(symbols, found)
+        return converted
+
+    def _solve(self, place: int, size: int, scale: int, symbol: Expr, shift: int) -> int:
+        value, remainder = divmod(size - shift, scale)
+        if remainder:
+            rule = f"a multiple of {scale}" + (f" plus {shift % scale}" if shift % scale else "")
+        elif not symbol.low <= value <= symbol.high:
+            low, high = sorted(bound * scale + shift for bound in (symbol.low, symbol.high))
+            rule = f"at least {low}" if size < low else f"at most {high}"
+        else:
+            return value
+        raise InputError(f"{self._places[place]} must be {rule}, but it is {size}")
+
+    def _explain(self, symbols: list[Any], found: list[Any]) -> None:
+        for place, size, wanted, got in zip(
+            self._places, self._expected, self._evaluate(symbols), found
+        ):
+            if wanted != got and not isinstance(size, Real):
+                solver = None if isinstance(size, int) else self._solvers.get(size.last_symbol)
+                reason = f" to agree with {self._places[solver[0]]}" if solver else ""
+                raise InputError(f"{place} must be {wanted}{reason}, but it is {got}")
+
+
+def as_array(value: Any, dtype: DType, label: str) -> np.ndarray[Any, Any]:
+    """`value` as an array of `dtype`, unless that would change its meaning."""
+    try:
+        array = np.asarray(_from_torch(value) if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise InputError(f"{label} must be an array of {dtype}: {error}") from None
+    kind = "f" if array.dtype == DType.BFLOAT16.numpy else array.dtype.kind
+    if kind not in ("biufc" if dtype.is_complex else "biuf"):
+        found = "None" if value is None else f"{type(value).__name__} of {array.dtype}"
+        raise InputError(f"{label} must be an array of {dtype}, but it is {found}")
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype.numpy, copy=False)
+        if dtype.is_float or dtype.is_complex:  # rounding is what the caller asked for
+            changed = np.isinf(result) & np.isfinite(array)
+        else:
+            changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+    if changed.any():
+        raise InputError(f"{label} holds {array[changed].flat[0]}, which is no {dtype}")
+    return result
+
+
+def _from_torch(tensor: Any) -> Any:
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+
+
+def _as_number(value: Any, dtype: DType, label: str) -> int | float:
+    array = as_array(value, dtype, label)
+    if array.size != 1:
+        raise InputError(f"{label} must be one number, but its shape is {array.shape}")
+    number: int | float = array.item()
+    return number
+
+
+def _check_fixed(value: Any, fixed: Any, label: str) -> None:
+    plain = value.item() if hasattr(value, "item") and np.size(value) == 1 else value
+    is_simple = plain is None or isinstance(plain, bool | int | float | complex | str)
+    if not is_simple or (plain != fixed and repr(plain) != repr(fixed)):
+        raise InputError(f"{label} was fixed to {fixed!r} at export, but it is {plain!r:.80}")

@@ -1,0 +1,131 @@
+"""GPU memory for storages: the pool that a method's tensors share, and what outlasts a call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from delegate.compiler.liveness import assign_slots, lifetimes
+from delegate.compiler.plan import Plan
+from delegate.compiler.terms import Storage
+from delegate.ops.core.evaluation import evaluator
+from delegate.runtime.devices import Device
+
+if TYPE_CHECKING:
+    from delegate.runtime.gpu import Buffer, Copy
+
+_PADDING = 64  # the last vector of a tensor may reach past its end
+_MOST_PLANNED_BYTES = 4 << 30
+_GROWTH = 1.5
+
+
+class Block:
+    """Memory of any size, in as many buffers as the binding limit makes it take."""
+
+    def __init__(self, device: Device, nbytes: int) -> None:
+        self.device = device
+        self.nbytes = max(_PADDING, -(-nbytes // _PADDING) * _PADDING)
+        self.buffers = [device.gpu.buffer(size) for _, size in self._parts(self.nbytes)]
+
+    def _parts(self, nbytes: int) -> Iterator[tuple[int, int]]:
+        part = self.device.caps.binding_bytes
+        return ((start, min(part, nbytes - start)) for start in range(0, nbytes, part))
+
+    def pieces(self, nbytes: int) -> Iterator[tuple[Buffer, int, int]]:
+        """The buffer, start and copyable size of each part of the first `nbytes`."""
+        for buffer, (start, size) in zip(self.buffers, self._parts(nbytes)):
+            yield buffer, start, size + -size % 4
+
+    def write(self, data: memoryview) -> None:
+        for buffer, start, size in self.pieces(len(data)):
+            self.device.gpu.write(buffer, data[start : start + size])
+
+    def destroy(self) -> None:
+        for buffer in self.buffers:
+            buffer.destroy()
+
+
+def _key(storage: Storage) -> object:
+    return storage.identity, storage.dtype
+
+
+class Residents:
+    """Weights, constants and states. A program's methods share them."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._blocks: dict[object, Block] = {}
+        self._states: list[Storage] = []
+
+    def __contains__(self, storage: Storage) -> bool:
+        return _key(storage) in self._blocks
+
+    def __getitem__(self, storage: Storage) -> Block:
+        """Allocates, and fills from the file, on first use."""
+        if storage not in self:
+            assert isinstance(storage.nbytes, int)
+            block = Block(self.device, storage.nbytes)
+            if storage.data is not None:
+                block.write(storage.data.cast("B")[: storage.nbytes])
+            if storage.role == "state":
+                self._states.append(storage)
+            self._blocks[_key(storage)] = block
+        return self._blocks[_key(storage)]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self._blocks.values())
+
+    def drop(self, storage: Storage) -> None:
+        if storage in self:
+            self._blocks.pop(_key(storage)).destroy()
+
+    def reset_states(self) -> None:
+        for state in self._states:
+            assert isinstance(state.nbytes, int)
+            data = memoryview(bytes(state.nbytes)) if state.data is None else state.data.cast("B")
+            self[state].write(data[: state.nbytes])
+
+    def close(self) -> None:
+        self._states.clear()
+        while self._blocks:
+            self._blocks.popitem()[1].destroy()
+
+
+class Pool:
+    """A method's transient tensors, allocated for the largest shapes that are declared.
+
+    Where no maximum is declared, or it would take too much, a slot grows when a call needs it to.
+    """
+
+    def __init__(self, device: Device, plan: Plan) -> None:
+        self.device = device
+        spans = lifetimes(plan)
+        planned = evaluator([s.nbytes for s in spans])(plan.trace.tracing.planning_values)
+        nbytes = {s: max(n, s.reserve * s.dtype.bits // 8) for s, n in zip(spans, planned)}
+        slots = assign_slots(spans, nbytes)
+        self.slot_of = {storage: slot for slot, members in enumerate(slots) for storage in members}
+        if sum(nbytes[members[0]] for members in slots) > _MOST_PLANNED_BYTES:
+            nbytes = {s: n if isinstance(s.nbytes, int) else 0 for s, n in nbytes.items()}
+        self.blocks = [Block(device, max(nbytes[s] for s in members)) for members in slots]
+
+    def __getitem__(self, storage: Storage) -> Block:
+        return self.blocks[self.slot_of[storage]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks)
+
+    def grow(self, slot: int, nbytes: int) -> None:
+        old, gpu = self.blocks[slot], self.device.gpu
+        new = Block(self.device, max(nbytes, int(old.nbytes * _GROWTH)))
+        # The slot may hold a result of an earlier segment of this call.
+        pairs = zip(old.pieces(old.nbytes), new.buffers)
+        copies: list[Copy] = [(source, 0, target, 0, size) for (source, _, size), target in pairs]
+        gpu.submit(gpu.record(copies, [], []))
+        self.blocks[slot] = new
+        old.destroy()
+
+    def close(self) -> None:
+        while self.blocks:
+            self.blocks.pop().destroy()

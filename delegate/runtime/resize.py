@@ -1,0 +1,97 @@
+"""Evaluates a segment's sizes for one set of symbol values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from delegate.compiler.plan import Dispatch, Segment
+from delegate.compiler.terms import Storage
+from delegate.ops.core.evaluation import evaluator
+from delegate.ops.core.sizes import LARGEST_SIZE, Expr, Number, Real
+from delegate.ops.core.tensor import Tensor
+from delegate.ops.core.tracing import Check
+from delegate.runtime.devices import Device
+from delegate.schema.errors import InputError, UnsupportedError
+
+
+class Sizes(NamedTuple):
+    dispatches: list[Dispatch]  # those that run
+    groups: list[int]
+    counts: list[int]  # of each of `Resizer.storages`
+    results: list[Any]  # a tensor's shape, or a number, or a fixed value
+
+
+def check_limits(device: Device, dispatch: Dispatch, loops: int) -> None:
+    budget = device.caps.loop_budget
+    if budget is not None and loops > budget:
+        raise UnsupportedError(
+            f"{dispatch.source}: at this size a thread loops {loops:,} times, "
+            f"and {device.name} would silently stop after {budget:,}"
+        )
+
+
+class Resizer:
+    """Every size of a segment in one generated function. Layers repeat, so few are distinct."""
+
+    def __init__(self, device: Device, segment: Segment, storages: Sequence[Storage]) -> None:
+        self._device = device
+        self._segment = segment
+        self.storages = storages
+        numbers: dict[tuple[type, Number], int] = {}
+
+        def index(number: Number) -> int:
+            return numbers.setdefault((type(number), number), len(numbers))
+
+        self._checks = [index(check.condition) for check in segment.checks]
+        self._launches = [
+            (dispatch, index(dispatch.when), index(dispatch.launch.groups))
+            for dispatch in segment.dispatches
+        ]
+        self._loops = {
+            (index(dispatch.when), index(dispatch.launch.loops)): dispatch
+            for dispatch in segment.dispatches
+            if device.caps.loop_budget is not None
+        }
+        self._counts = [index(storage.count) for storage in storages]
+        self._results = [
+            [index(size) for size in value.shape]
+            if isinstance(value, Tensor)
+            else (index(value) if isinstance(value, Expr | Real) else None)
+            for value, _ in segment.results
+        ]
+        self._evaluate = evaluator([number for _, number in numbers])
+
+    def __call__(self, symbols: Sequence[Any]) -> Sizes:
+        try:
+            values = self._evaluate(symbols)
+        except (OverflowError, ValueError) as error:
+            raise InputError(f"a size cannot be computed from these inputs: {error}") from None
+        for check, holds in zip(self._segment.checks, self._checks):
+            if not values[holds]:
+                raise InputError(_explained(check, symbols))
+        counts = [values[count] for count in self._counts]
+        if counts and max(counts) > LARGEST_SIZE:
+            name = self.storages[counts.index(max(counts))].name
+            raise UnsupportedError(f"{name}: {max(counts):,} elements are over {LARGEST_SIZE:,}")
+        for (when, loops), dispatch in self._loops.items():
+            check_limits(self._device, dispatch, values[when] and values[loops])
+        running = [
+            (d, values[n]) for d, when, n in self._launches if values[when] and values[n] > 0
+        ]
+        results = [
+            tuple([values[size] for size in where])
+            if isinstance(where, list)
+            else (value if where is None else values[where])
+            for where, (value, _) in zip(self._results, self._segment.results)
+        ]
+        return Sizes([d for d, _ in running], [n for _, n in running], counts, results)
+
+
+def _explained(check: Check, symbols: Sequence[Any]) -> str:
+    def live(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [live(item) for item in value]
+        return evaluator([value])(symbols)[0] if isinstance(value, Expr | Real) else value
+
+    return f"{check.source}: {check.message.format(*map(live, check.values))}"

@@ -1,0 +1,141 @@
+"""One submit, from host arrays to host arrays, through staging buffers that are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from delegate.runtime.gpu import Buffer, Command, Copy, Gpu, Recording, Staging
+from delegate.runtime.memory import Block
+
+_ALIGNMENT = 64
+_COPY_THREADS = 4
+_THREADED_COPY_BYTES = 2 << 20
+
+
+@dataclass
+class Cargo:
+    """Where the tensors of one direction lie in its staging buffer."""
+
+    nbytes: int = 0
+    offsets: list[int] = field(default_factory=list)
+    pieces: list[tuple[Buffer, int, int]] = field(default_factory=list)  # with offset and size
+
+    def add(self, block: Block, nbytes: int) -> None:
+        self.pieces += [(b, self.nbytes + start, size) for b, start, size in block.pieces(nbytes)]
+        self._advance(nbytes)
+
+    def add_buffer(self, buffer: Buffer, nbytes: int) -> None:
+        self.pieces += [(buffer, self.nbytes, nbytes)] if nbytes else []
+        self._advance(nbytes)
+
+    def _advance(self, nbytes: int) -> None:
+        self.offsets.append(self.nbytes)
+        self.nbytes += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+@dataclass
+class Trip:
+    up: Cargo
+    commands: list[Command]
+    down: Cargo
+
+
+class Transfer:
+    def __init__(self, gpu: Gpu, up_bytes: int, down_bytes: int) -> None:
+        self._gpu = gpu
+        self._planned = up_bytes, down_bytes
+        self._staging: tuple[Staging, Staging] | None = None
+        self._ahead: tuple[Trip, Recording] | None = None
+
+    def forget(self) -> None:
+        """Drops what was recorded ahead; call this before destroying a buffer that it uses."""
+        self._ahead = None
+
+    def close(self) -> None:
+        self._ahead = self._staging = None
+
+    def run(
+        self,
+        trip: Trip,
+        arrays: Sequence[np.ndarray[Any, Any]],
+        results: Sequence[np.ndarray[Any, Any]],
+        timer: Callable[[list[float]], None] | None = None,
+    ) -> None:
+        """Uploads `arrays`, runs the commands, and fills `results`."""
+        gpu = self._gpu
+        # Until this call ends well, nothing is kept: an interrupt may leave a buffer mapped.
+        staging, ahead, self._staging, self._ahead = self._staging, self._ahead, None, None
+        if (
+            not staging
+            or trip.up.nbytes > staging[0].nbytes
+            or trip.down.nbytes > staging[1].nbytes
+        ):
+            staging, ahead = self._allocate(trip), None
+        up, down = staging
+        mapped = up.view()
+        for array, offset in zip(arrays, trip.up.offsets):
+            _copy(np.ndarray(array.shape, array.dtype, mapped, offset), array)
+        up.release()
+        if timer is not None:
+            before, after = _copies(trip, up, down)
+            timer(gpu.time(before, trip.commands))
+            gpu.submit(gpu.record([], [], after))
+        elif ahead and (ahead[0] is trip or ahead[0] == trip):
+            gpu.submit(ahead[1])
+        else:
+            gpu.submit(self._record(trip, up, down))
+        down.request()
+        up.request()
+        ahead = trip, self._record(trip, up, down)  # for the next call, while the GPU works
+        mapped = down.view()
+        for result, offset in zip(results, trip.down.offsets):
+            _copy(result, np.ndarray(result.shape, result.dtype, mapped, offset))
+        down.release()
+        self._staging, self._ahead = staging, ahead
+
+    def _record(self, trip: Trip, up: Staging, down: Staging) -> Recording:
+        before, after = _copies(trip, up, down)
+        return self._gpu.record(before, trip.commands, after)
+
+    def _allocate(self, trip: Trip) -> tuple[Staging, Staging]:
+        def capacity(planned: int, needed: int) -> int:
+            size = planned if needed <= planned else max(needed, planned * 3 // 2)
+            return size // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT
+
+        up_bytes = capacity(self._planned[0], trip.up.nbytes)
+        down_bytes = capacity(self._planned[1], trip.down.nbytes)
+        self._planned = up_bytes - _ALIGNMENT, down_bytes - _ALIGNMENT
+        up, down = Staging(self._gpu, up_bytes, True), Staging(self._gpu, down_bytes, False)
+        up.request()
+        return up, down
+
+
+def _copies(trip: Trip, up: Staging, down: Staging) -> tuple[list[Copy], list[Copy]]:
+    before = [(up.buffer, offset, buffer, 0, size) for buffer, offset, size in trip.up.pieces]
+    after = [(buffer, 0, down.buffer, offset, size) for buffer, offset, size in trip.down.pieces]
+    return before, after
+
+
+@cache
+def _copiers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_COPY_THREADS - 1, "delegate-copy")
+
+
+def _copy(target: np.ndarray[Any, Any], source: np.ndarray[Any, Any]) -> None:
+    if source.nbytes < _THREADED_COPY_BYTES or not source.flags.c_contiguous:
+        target[...] = source
+        return
+    # One core copies far slower than the bus carries.
+    chunks = list(zip(*(np.array_split(x.reshape(-1), _COPY_THREADS) for x in (target, source))))
+    pending = [_copiers().submit(np.copyto, *chunk) for chunk in chunks[1:]]
+    try:
+        np.copyto(*chunks[0])
+    finally:
+        for future in pending:  # the mapping must outlive them
+            future.result()

@@ -1,0 +1,58 @@
+"""Fusion rules: each recognises a pattern of primitives and gives an equal, faster tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from delegate.ops.core.primitives import Pointwise
+from delegate.ops.core.tensor import Primitive, Tensor
+
+Rule: TypeAlias = "Callable[[Tensor, Graph], Tensor | None]"
+
+# By stage, then by the primitive at the pattern's root. A stage sees the work of those before it.
+RULES: dict[int, dict[type[Primitive], list[Rule]]] = {}
+
+
+def rule(root: type[Primitive], stage: int = 0) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.setdefault(stage, {}).setdefault(root, []).append(function)
+        return function
+
+    return register
+
+
+class Graph:
+    """Who reads what, for rules that must not leave work to be done twice."""
+
+    def __init__(self, nodes: Sequence[Tensor], roots: Sequence[Tensor]) -> None:
+        self._readers: dict[Tensor, list[Tensor | None]] = {root: [None] for root in roots}
+        for node in nodes:
+            for arg in dict.fromkeys(node.args):
+                self._readers.setdefault(arg, []).append(node)
+
+    def readers(self, x: Tensor) -> list[Tensor]:
+        return [reader for reader in self._readers.get(x, ()) if reader is not None]
+
+    def is_private(self, x: Tensor) -> bool:
+        """Whether `x` has one reader, so that it dies with the pattern."""
+        return len(self._readers.get(x, ())) == 1
+
+    def applier(
+        self, rules: dict[type[Primitive], list[Rule]]
+    ) -> Callable[[Tensor, Tensor], Tensor | None]:
+        def apply(old: Tensor, new: Tensor) -> Tensor | None:
+            self._readers[new] = self._readers[old]
+            for candidate in rules.get(type(new.primitive), ()):
+                replacement = candidate(new, self)
+                if replacement is not None:
+                    self._readers.setdefault(replacement, self._readers[old])
+                    return replacement
+            return None
+
+        return apply
+
+
+def operands_of(x: Tensor, name: str) -> tuple[Tensor, ...]:
+    """The arguments of `x` if it is the pointwise op of that name, or else none."""
+    return x.args if isinstance(x.primitive, Pointwise) and x.primitive.name == name else ()

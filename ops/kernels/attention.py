@@ -1,0 +1,108 @@
+"""The attention kernel, on q[B, H, S, D], k[B, H, L, D], v[B, H, L, DV] and a mask[B, H, S, L]."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import ClassVar
+
+from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, first_of
+from delegate.ops.core.layout import Layout, Shape, dense
+from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, last_symbol
+from delegate.ops.core.tensor import Tensor
+
+WIDEST_HEAD = 256  # the smallest block of such heads fits the portable workgroup memory
+
+
+@dataclass(frozen=True)
+class Block:
+    """TX by TY threads, for TM * TY queries and 4 * TX keys at a time."""
+
+    TX: int
+    TY: int
+    TM: int
+
+    @property
+    def queries(self) -> int:
+        return self.TM * self.TY
+
+    @property
+    def name(self) -> str:
+        return f"attention/{self.queries}x{4 * self.TX}-{self.TX * self.TY}"
+
+    def workgroup_bytes(self, depth: int, value_depth: int) -> int:
+        keys = 4 * self.TX * max(depth + 1, value_depth)
+        return 16 * (self.queries * (depth + self.TX + 2) + keys + self.TX * self.TY)
+
+
+# Largest first: a larger block loads less for each product, while it still fills the cores.
+BLOCKS = [
+    Block(8, 16, 4),
+    Block(16, 8, 4),
+    Block(16, 8, 2),
+    Block(8, 8, 2),
+    Block(4, 8, 1),
+    Block(2, 4, 1),
+]
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    scale: float
+    causal_offset: Size | None = None  # query i sees the keys up to i + this
+    safe: bool = True  # a query with every key masked gives zeros, not NaN
+    streams: ClassVar[bool] = False
+    narrow: ClassVar[bool] = True
+
+    def is_fixed(self) -> bool:
+        return last_symbol([self.causal_offset]) < 0
+
+    def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
+        return dense(shape, (0, 2, 1, 3))  # as the projection that follows reads it
+
+    def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
+        q, k, v = args[:3]
+        (batch, heads, queries, size), keys = q.shape, k.shape[2]
+        depth, value_depth = ceil_div(size, 4), ceil_div(v.shape[3], 4)
+        assert isinstance(depth, int) and isinstance(value_depth, int)
+        fitting = [
+            b for b in BLOCKS if b.workgroup_bytes(depth, value_depth) <= caps.workgroup_bytes
+        ]
+        blocks = {block.name: block for block in fitting}
+        smallest = fitting[: 1 + next((i for i, b in enumerate(fitting) if b.queries <= 16), 99)][
+            -1
+        ]
+        routes: dict[str, Condition] = {
+            name: block is smallest
+            or all_of(
+                queries > block.queries * 3 // 4,
+                batch * heads * ceil_div(queries, block.queries)
+                >= caps.cores * block.queries // 32,
+            )
+            for name, block in blocks.items()
+        }
+        for route, when in first_of(caps, routes).items():
+            block = blocks[route]
+            count = ceil_div(queries, block.queries)
+            causal = self.causal_offset is not None
+            options = {"D": depth, "DV": value_depth, "causal": causal, "masked": len(args) > 3}
+            sizes = {"heads": heads, "S": queries, "L": keys, "blocks": count}
+            yield Launch(
+                "attention",
+                route,
+                {name: Access(x, 3) for name, x in zip(("q", "k", "v", "mask"), args)},
+                {"y": Access(out, 3)},
+                groups=batch * heads * count,
+                threads=block.TX * block.TY,
+                options={**asdict(block), **options},
+                sizes=sizes
+                if self.causal_offset is None
+                else {**sizes, "offset": self.causal_offset},
+                floats={
+                    "scale": self.scale,
+                    "lowest": -math.inf,
+                    "empty": 0.0 if self.safe else math.nan,
+                },
+                when=when,
+                loops=ceil_div(keys, 4 * block.TX) * (depth // math.gcd(depth, 4) + 2),
+                flops=2 * batch * heads * queries * keys * (size + v.shape[3]),
+            )

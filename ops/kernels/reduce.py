@@ -1,0 +1,176 @@
+"""The reduction kernel: x[rows, n] to y[rows]."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+from delegate.ops.core.kernel import (
+    Access,
+    Caps,
+    Kernel,
+    Launch,
+    Scratch,
+    first_of,
+    vector_type,
+    wgsl_type,
+)
+from delegate.ops.core.layout import pace
+from delegate.ops.core.sizes import (
+    Condition,
+    Size,
+    all_of,
+    any_of,
+    ceil_div,
+    divides,
+    maximum,
+    minimum,
+    round_up,
+)
+from delegate.ops.core.tensor import Tensor
+from delegate.schema.dtypes import DType
+
+Kind: TypeAlias = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
+
+_MOST_UNROLLED = 49
+_MOST_SPLITS = 1024
+_LEAST_CHUNK = 4096  # elements of a row, or 1/16 of that of a column, worth a workgroup
+
+# By WGSL type: the step or the order, then the identity. Float infinities are parameters.
+_FOLDS = {
+    "sum": {"f32": "a + b", "i32": "a + b", "vec2u": "i64_add(a, b)", "vec2f": "a + b"},
+    "prod": {"f32": "a * b", "i32": "a * b", "vec2u": "i64_mul(a, b)"},
+    "max": {"f32": "nan_max(a, b)", "i32": "max(a, b)", "vec2u": "i64_max(a, b)"},
+    "min": {"f32": "nan_min(a, b)", "i32": "min(a, b)", "vec2u": "i64_min(a, b)"},
+}
+_BEATS = {
+    "max": {"f32": "!is_nan(b) & (is_nan(a) | (a > b))", "i32": "a > b", "vec2u": "i64_less(b, a)"},
+    "min": {"f32": "!is_nan(b) & (is_nan(a) | (a < b))", "i32": "a < b", "vec2u": "i64_less(a, b)"},
+}
+_FLOAT_IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": -math.inf, "min": math.inf}
+_IDENTITIES = {
+    "sum": {"i32": "0i", "vec2u": "vec2u()", "vec2f": "vec2f()"},
+    "prod": {"i32": "1i", "vec2u": "vec2u(1u, 0u)"},
+    "max": {"i32": "i32(-2147483648)", "vec2u": "vec2u(0u, 0x80000000u)"},
+    "min": {"i32": "2147483647i", "vec2u": "vec2u(0xffffffffu, 0x7fffffffu)"},
+}
+
+
+def can_reduce(kind: Kind, dtype: DType) -> bool:
+    return dtype is not DType.FLOAT64 and wgsl_type(dtype) in _FOLDS[kind.removeprefix("arg")]
+
+
+@dataclass(frozen=True)
+class _Team:
+    """How a workgroup's threads divide: over rows, over n, and which axis their vectors span."""
+
+    across: int
+    along: int
+    vector: int
+
+    @property
+    def rows(self) -> int:
+        return self.across * (1 if self.vector else 4)
+
+
+_TEAMS = {
+    "reduce/serial": _Team(128, 1, 0),
+    "reduce/columns": _Team(16, 16, 0),
+    "reduce/short-rows": _Team(16, 16, 1),
+    "reduce/long-rows": _Team(1, 256, 1),
+}
+
+
+@dataclass(frozen=True)
+class Reduce(Kernel):
+    kind: Kind
+
+    def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
+        (x,) = args
+        rows, n = x.shape
+        row_pace, step_pace = map(pace, x.layout.dims)
+        by_columns = row_pace != 0 and (step_pace == 0 or row_pace < step_pace)
+        plenty = rows >= 512 * caps.cores
+        routes = first_of(
+            caps,
+            {
+                "reduce/serial": any_of(
+                    n <= 9, all_of(by_columns, any_of(n <= 25, all_of(n <= 256, plenty)))
+                ),
+                "reduce/columns": by_columns,
+                "reduce/short-rows": n <= 512,
+                "reduce/long-rows": True,
+            },
+        )
+        for route, when in routes.items():
+            team = _TEAMS[route]
+            wanted = ceil_div(4 * caps.cores, maximum(ceil_div(rows, team.rows), 1))
+            worthwhile = n // (_LEAST_CHUNK if team.vector else _LEAST_CHUNK // 16)
+            splits = maximum(minimum(minimum(wanted, worthwhile), _MOST_SPLITS), 1)
+            splits = maximum(splits, ceil_div(n, team.along * 16384))  # bounds a thread's loop
+            if all_of(when, splits <= 1) is not False:
+                yield self._launch(route, team, x, out, all_of(when, splits <= 1))
+            when = all_of(when, splits > 1)
+            if when is not False:
+                reserve = 0 if isinstance(splits, int) else 8 * caps.cores * team.rows
+                partial = Scratch((rows, splits), x.dtype, reserve)
+                at = Scratch(partial.shape, DType.INT32, reserve) if "arg" in self.kind else None
+                yield self._launch(route, team, x, partial, when, at)
+                yield self._launch(
+                    f"{route} merge", _TEAMS["reduce/short-rows"], partial, out, when, at
+                )
+
+    def _launch(
+        self,
+        route: str,
+        team: _Team,
+        x: Tensor | Scratch,
+        y: Tensor | Scratch,
+        when: Condition,
+        at: Scratch | None = None,
+    ) -> Launch:
+        rows, n = x.shape
+        fold, kind = self.kind.removeprefix("arg"), wgsl_type(x.dtype)
+        merges, partial = isinstance(x, Scratch), isinstance(y, Scratch)
+        splits: Size = y.shape[1] if partial else 1
+        chunk = round_up(ceil_div(n, splits), 4) if partial else n
+        unrolls = team.along == 1 and not partial and isinstance(n, int) and n <= _MOST_UNROLLED
+        stored = None if team.vector else 0
+        reads, writes = {"x": Access(x, team.vector)}, {"y": Access(y, stored)}
+        if at is not None:
+            (reads if merges else writes)["at"] = Access(at, team.vector if merges else stored)
+        options = {
+            "T": kind,
+            "V": vector_type(x.dtype),
+            "step": _FOLDS[fold][kind],
+            "beats": _BEATS[fold][kind] if fold != self.kind else "",
+            "identity": _IDENTITIES[fold].get(kind),
+            "across": team.across,
+            "along": team.along,
+            "vector": team.vector,
+            "ragged": not divides(4, n),
+            "unrolled": n if unrolls else 0,
+            "merges": merges,
+            "partial": partial,
+        }
+        return Launch(
+            "reduce",
+            route,
+            reads,
+            writes,
+            groups=ceil_div(rows, team.rows) * splits,
+            threads=team.across * team.along,
+            options=options,
+            sizes={"rows": rows, "n": n, "splits": splits, "chunk": chunk},
+            floats={"identity": _FLOAT_IDENTITIES[fold]} if kind == "f32" else {},
+            when=when,
+            loops=ceil_div(chunk, team.along * (4 if team.vector else 1)),
+            flops=rows * n,
+        )
+
+
+@dataclass(frozen=True)
+class ReduceWindow(Reduce):
+    """A reduction over a few neighbours, whose result is an activation like its input."""
+
+    narrow: ClassVar[bool] = True

@@ -1,0 +1,90 @@
+{# One storage: its buffers, and functions that hide how elements are packed into them. #}
+{% set unit = "u32" if words == 1 else "vec%du" % words %}
+{% set raw = "u32" if bits <= 32 else "vec%du" % (bits // 32) %}
+{% set per_word = 32 // bits if bits < 32 else 1 %}
+{% set mask = "%du" % (2 ** [bits, 32] | min - 1) %}
+{# Runs `caller` on the buffer that holds unit `index`. #}
+{% macro located(index) %}
+  {% for part in range(parts) %}
+  {{ "if (%s / %du == %du)" % (index, per_part, part) if not loop.last }} {
+    {{ caller("b%d_%d[%s]" % (n, part, index if parts == 1 else "%s %% %du" % (index, per_part))) }}
+  } {{ "else" if not loop.last }}
+  {% endfor %}
+{% endmacro %}
+{% for part in range(parts) %}
+@group(0) @binding({{ first + part }})
+var<storage, {{ "read_write" if writable else "read" }}> b{{ n }}_{{ part }}: array<{{ "atomic<u32>" if atomic else unit }}>;
+{% endfor %}
+fn decode_{{ n }}(w: {{ raw }}) -> {{ T }} { return {{ decode }}; }
+{% if not writable %}
+fn fetch_{{ n }}(i: u32) -> {{ unit }} {
+  {% call(cell) located("i") %}return {{ cell }};{% endcall %}
+}
+  {% if scalar %}
+fn get_{{ n }}(i: u32) -> {{ T }} {
+  let j = i / {{ per_word }}u;
+    {% if bits > 32 or words == 1 %}
+  let w = fetch_{{ n }}(j);
+    {% else %}
+  let w = fetch_{{ n }}(j / {{ words }}u)[j % {{ words }}u];
+    {% endif %}
+  return decode_{{ n }}(w{{ " >> (i %% %du * %du)" % (per_word, bits) if bits < 32 }});
+}
+  {% endif %}
+  {% if vector %}
+fn get4_{{ n }}(i: u32) -> vec4<{{ T }}> {
+  let w = fetch_{{ n }}(i{{ " / 2u) >> (i % 2u * 16u" if bits == 4 }});
+    {% if half %}
+  return vec4f(unpack2x16float(w.x), unpack2x16float(w.y));
+    {% else %}
+  return vec4({% for lane in range(4) %}decode_{{ n }}(w{{ "[%d]" % (lane // per_word) if words > 1 }} >> {{ lane % per_word * bits }}u), {% endfor %});
+    {% endif %}
+}
+  {% endif %}
+{% else %}
+fn encode_{{ n }}(v: {{ T }}) -> {{ raw }} { return {{ encode }}; }
+  {% if vector %}
+fn put4_{{ n }}(i: u32, v: vec4<{{ T }}>) {
+    {% if half %}
+  let w = vec2u(pack2x16float(v.xy), pack2x16float(v.zw));
+    {% else %}
+  let w = {{ unit }}({% for word in range(words) %}{% for k in range(per_word) %}{{ " | " if k }}(encode_{{ n }}(v[{{ word * per_word + k }}]) << {{ k * bits }}u){% endfor %}{{ ", " if not loop.last }}{% endfor %});
+    {% endif %}
+  {% call(cell) located("i") %}{{ cell }} = w;{% endcall %}
+}
+  {% elif not atomic %}
+fn put_{{ n }}(i: u32, v: {{ T }}) {
+  {% call(cell) located("i") %}{{ cell }} = encode_{{ n }}(v);{% endcall %}
+}
+  {% elif bits > 32 %}
+// A 64-bit sum: whoever wraps the low word carries into the high one.
+fn put_{{ n }}(i: u32, v: vec2u) {
+  var old = 0u;
+  let low = 2u * i;
+  let high = low + 1u;
+  {% call(cell) located("low") %}old = atomicAdd(&{{ cell }}, v.x);{% endcall %}
+  {% call(cell) located("high") %}atomicAdd(&{{ cell }}, v.y + u32(old + v.x < old));{% endcall %}
+}
+  {% else %}
+fn put_{{ n }}(i: u32, b: {{ T }}) {
+  let j = i / {{ per_word }}u;
+  let shift = i % {{ per_word }}u * {{ bits }}u;
+  let others = ~({{ mask }} << shift);
+  {% call(cell) located("j") %}
+    {% if update %}
+    var old = atomicLoad(&{{ cell }});
+    loop {
+      let a = decode_{{ n }}(old >> shift);
+      let fresh = (old & others) | (encode_{{ n }}({{ update }}) << shift);
+      let swap = atomicCompareExchangeWeak(&{{ cell }}, old, fresh);
+      if (swap.exchanged) { break; }
+      old = swap.old_value;
+    }
+    {% else %}
+    atomicAnd(&{{ cell }}, others);
+    atomicOr(&{{ cell }}, encode_{{ n }}(b) << shift);
+    {% endif %}
+  {% endcall %}
+}
+  {% endif %}
+{% endif %}

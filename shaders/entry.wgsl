@@ -1,0 +1,22 @@
+{# What surrounds a template's `body`: parameters, the failure flag and the folded grid. #}
+{% if parameters %}
+struct Parameters { {% for i in range(parameters) %}v{{ i }}: u32, {% endfor %}}
+@group(0) @binding({{ first }}) var<uniform> parameters: Parameters;
+{% endif %}
+{% if can_fail %}
+@group(0) @binding({{ first + (1 if parameters else 0) }}) var<storage, read_write> failure: vec4u;
+{% endif %}
+
+@compute @workgroup_size({{ threads }})
+fn main(
+  @builtin(workgroup_id) id: vec3u,
+  @builtin(num_workgroups) grid: vec3u,
+  @builtin(local_invocation_index) thread: u32,
+) {
+{% if groups %}
+  let group = id.y * grid.x + id.x;
+  if (group < {{ groups }}) { body(group, thread); }
+{% else %}
+  body(id.x, thread);
+{% endif %}
+}

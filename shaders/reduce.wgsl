@@ -1,0 +1,82 @@
+{# Folds x[rows, n] along n. A workgroup is `across` rows or row vectors by `along` shares of n,
+   and takes one of `splits` chunks of n. Loads are vectors along the axis `vector`. #}
+{% set lanes = range(4) %}
+{% if beats %}
+struct Item { value: {{ T }}, index: u32 }
+fn beats(a: {{ T }}, b: {{ T }}) -> bool { return {{ beats }}; }
+fn fold(a: Item, b: Item) -> Item {
+  if (beats(b.value, a.value) || (!beats(a.value, b.value) && b.index < a.index)) { return b; }
+  return a;
+}
+{% else %}
+alias Item = {{ T }};
+fn fold(a: Item, b: Item) -> Item { return {{ step }}; }
+{% endif %}
+{% macro item(value, index) %}{{ "Item(%s, %s)" % (value, index) if beats else value }}{% endmacro %}
+{% macro gather(k) %}
+  {
+    let k = {{ k }};
+    let x = load_x(row, k);
+  {% if merges and beats %}
+    let at = load_at(row, k);
+  {% endif %}
+  {% for lane in lanes %}
+    {% set index = "u32(at[%d])" % lane if merges else "k + %du" % (lane * vector) %}
+    {{ "if (k + %du < end)" % lane if vector and lane and ragged }} { total{{ lane }} = fold(total{{ lane }}, {{ item("x[%d]" % lane, index) }}); }
+  {% endfor %}
+  }
+{% endmacro %}
+{% set kept = [0] if vector else lanes %}
+{% if along > 1 %}
+var<workgroup> shares: array<Item, {{ across * along * kept | length }}>;
+{% endif %}
+
+fn body(group: u32, thread: u32) {
+  let share = {{ "thread %% %du" % along if vector else "thread / %du" % across }};
+  let place = {{ "thread / %du" % along if vector else "thread %% %du" % across }};
+  let split = group % {{ splits }};
+  let row = (group / {{ splits }} * {{ across }}u + place) * {{ kept | length }}u;
+  let end = min({{ n }}, (split + 1u) * {{ chunk }});
+{% for lane in lanes %}
+  var total{{ lane }} = {{ item(identity, "0xffffffffu") }};
+{% endfor %}
+  if (row < {{ rows }}) {
+{% if unrolled %}
+  {% for k in range(unrolled) %}{{ gather("%du" % k) }}{% endfor %}
+{% else %}
+  {% set width = 4 if vector else 1 %}
+    for (var next = split * {{ chunk }} + share * {{ width }}u; next < end; next += {{ along * width }}u) {{ gather("next") }}
+{% endif %}
+  }
+{% if vector %}
+  total0 = fold(fold(total0, total1), fold(total2, total3));
+{% endif %}
+{% for level in range(along.bit_length() - 2, -1, -1) %}
+  {% set half = 2 ** level %}
+  {# The upper half hands over; each cell is written once, so one barrier a level will do. #}
+  if (share >= {{ half }}u && share < {{ 2 * half }}u) {
+  {% for lane in kept %}
+    shares[{{ lane * across * along }}u + thread] = total{{ lane }};
+  {% endfor %}
+  }
+  workgroupBarrier();
+  if (share < {{ half }}u) {
+  {% for lane in kept %}
+    total{{ lane }} = fold(total{{ lane }}, shares[{{ lane * across * along + half * (1 if vector else across) }}u + thread]);
+  {% endfor %}
+  }
+{% endfor %}
+  if (share == 0u && row < {{ rows }}) {
+{% macro result(form, type) %}
+  {% if vector %}{{ form % 0 }}{% else %}{{ type }}({% for lane in lanes %}{{ form % lane }}, {% endfor %}){% endif %}
+{% endmacro %}
+{% if not partial %}
+    store_y(row, {{ result("i32(total%d.index)", "vec4i") if beats else result("total%d", V) }});
+{% else %}
+    store_y(row, split, {{ result("total%d.value" if beats else "total%d", V) }});
+  {% if beats %}
+    store_at(row, split, {{ result("i32(total%d.index)", "vec4i") }});
+  {% endif %}
+{% endif %}
+  }
+}

@@ -1,0 +1,45 @@
+import math
+
+import pytest
+import torch
+from harness import Dyn, check, rand
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+from delegate.ops.kernels.attention import BLOCKS
+
+B, S, L = Dyn(1, 2), Dyn(1, 67), Dyn(1, 131)
+
+
+def test_every_block(device):
+    names = [b.name for b in BLOCKS if b.workgroup_bytes(2, 3) <= device.caps.workgroup_bytes]
+    specs = rand(1, 2, S, 8), rand(1, 2, L, 8), rand(1, 2, L, 12), rand(S, L)
+    check(lambda q, k, v, mask: sdpa(q, k, v, mask), *specs, routes=names, count=1, unfused=False)
+
+
+def test_causal_with_grouped_heads():
+    def attend(q, k, v):
+        return sdpa(q, k, v, is_causal=True, enable_gqa=True, scale=0.3)
+
+    check(attend, rand(B, 6, S, 16), rand(B, 2, L, 16), rand(B, 2, L, 16), count=1, unfused=False)
+
+
+@pytest.mark.parametrize("size", [7, 80, 256, 260])
+def test_head_sizes(size):
+    check(lambda x: sdpa(x, x * 0.1, x), rand(3, 19, size), unfused=False)
+
+
+def test_masks_that_hide_whole_blocks_and_rows():
+    keep = torch.rand(5, 150) < 0.5
+    keep[0], keep[1, :140], keep[2, 10:] = False, False, False
+    lowest = torch.where(keep, 0, torch.finfo(torch.float32).min)
+
+    def attend(q, kv, keep, lowest):
+        return sdpa(q, kv, kv, keep), sdpa(q, kv, kv, lowest)
+
+    check(attend, rand(1, 2, 5, 8), rand(1, 2, 150, 8), keep, lowest, wide=False, unfused=False)
+
+
+def test_large_scores_and_nan():
+    q = torch.randn(1, 1, 4, 8) * 300
+    q[0, 0, 1, 3] = math.nan
+    check(lambda q, kv: sdpa(q, kv, kv), q, rand(1, 1, 70, 8), unfused=False)

@@ -1,0 +1,56 @@
+import math
+
+import pytest
+import torch
+from harness import Dyn, check, rand
+from torch import nn
+from torch.nn import functional as F
+
+from delegate.ops.kernels.tiles import TILES
+
+N, M = Dyn(1, 9), Dyn(1, 70)
+
+CASES = {
+    "vectors": (lambda a, b: (a @ b, b @ b, b @ a.t()), rand(N, 7), rand(7)),
+    "broadcast": (torch.matmul, rand(N, 1, 5, 6), rand(3, 6, 7)),
+    "every_size_varies": (torch.bmm, rand(2, N, M), rand(2, M, Dyn(1, 37))),
+    "transposed": (lambda a, b: a.t() @ b.t(), rand(12, 20), rand(9, 12)),
+    "weight_from_input": (F.linear, rand(N, 3, 10), rand(6, 10), rand(6)),
+    "addmm": (
+        lambda c, a, b: torch.addmm(c, a, b, beta=0.5, alpha=-2),
+        *(rand(N, 1), rand(N, 5), rand(5, 3)),
+    ),
+    "beta_0_ignores_nan": (
+        lambda c, a: torch.addmm(c, a, a, beta=0),
+        *(torch.full((3,), math.nan), rand(3, 3)),
+    ),
+    "empty": (lambda a, b: (a @ b, b @ a), rand(3, 0), rand(0, 3)),
+    "integers": (torch.matmul, rand(N, 5, dtype=torch.int64), rand(5, 4, dtype=torch.int64)),
+    "float16": (torch.matmul, rand(9, 33, dtype=torch.float16), rand(33, 5, dtype=torch.float16)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_product(name):
+    check(*CASES[name], unfused=False)
+
+
+@pytest.mark.parametrize("tile", [t for t in TILES if not t.half], ids=lambda tile: tile.name)
+def test_tile_edges(tile, device):
+    if tile.workgroup_bytes > device.caps.workgroup_bytes:
+        tile = TILES[-1]  # what such a device runs instead is checked by the other cases
+    layer = nn.Linear(2 * tile.BK + 1, tile.BN + 1)
+    rows = Dyn(max(1, tile.BM - 1), tile.BM + 1)
+    check(layer, rand(rows, layer.in_features), routes=[tile.name], unfused=False)
+
+
+def test_k_split_over_workgroups():
+    layer = nn.Sequential(nn.Linear(700, 21), nn.ReLU())
+    routes = [("matmul/sum", "matmul/split", tile.name) for tile in (TILES[-3], TILES[-1])]
+    check(layer, rand(2, N, 700), routes=routes)
+
+
+def test_nan_stays_in_its_row():
+    x = torch.randn(5, 7)
+    x[2, 6], x[4, 0] = math.nan, math.inf
+    check(nn.Linear(7, 5), x)

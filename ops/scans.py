@@ -12,6 +12,7 @@ from delegate.ops.kernels.scan import scan
 from delegate.ops.reductions import widened
 from delegate.schema.dtypes import DType
 
+_LOG_ADD_EXP = "nan_max(a, b) + select(0.0, log1p(exp(-abs(a - b))), is_finite(a) & is_finite(b))"
 # For each kind and working dtype: how two values combine, and the identity.
 _SCANS = {
     "sum": {
@@ -35,7 +36,7 @@ _SCANS = {
         DType.INT32: ("min(a, b)", "0x7fffffff"),
         DType.INT64: ("i64_min(a, b)", "~vec2u(0u, SIGN_BIT)"),
     },
-    "logsumexp": {DType.FLOAT32: ("log_add_exp(a, b)", "-infinity()")},
+    "logsumexp": {DType.FLOAT32: (_LOG_ADD_EXP, "-infinity()")},
 }
 
 

@@ -34,22 +34,22 @@ class Scan(Kernel):
         sizes = {"lines": lines, "length": length, "inner": inner}
         plentiful = all_of(length <= 4096, lines >= caps.cores * _THREADS, inner >= 8)
         routes = first_of(
-            caps, {"scan_serial": any_of(length <= 32, plentiful), "scan_tiled": True}
+            caps, {"scan/serial": any_of(length <= 32, plentiful), "scan/tiled": True}
         )
-        if "scan_serial" in routes:
+        if "scan/serial" in routes:
             yield Launch(
                 "scan_serial",
-                "scan_serial",
+                "scan/serial",
                 {"x": x},
                 {"out": result},
                 ceil_div(lines, _THREADS),
                 _THREADS,
                 {**options, "width": _THREADS},
                 sizes,
-                when=routes["scan_serial"],
+                when=routes["scan/serial"],
                 loops=length,
             )
-        if "scan_tiled" not in routes:
+        if "scan/tiled" not in routes:
             return
 
         # A long line is cut into chunks, each of which starts from the totals of those before it.
@@ -62,10 +62,10 @@ class Scan(Kernel):
             ("resume", chunks > 1, {"x": x, "totals": totals}, {"out": result}),
         ]
         for stage, wanted, reads, writes in stages:
-            if (when := all_of(routes["scan_tiled"], wanted)) is not False:
+            if (when := all_of(routes["scan/tiled"], wanted)) is not False:
                 yield Launch(
                     "scan_tiled",
-                    "scan_tiled",
+                    "scan/tiled",
                     reads,
                     writes,
                     lines * chunks,

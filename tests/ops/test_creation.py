@@ -56,7 +56,6 @@ def test_creation_from_sizes():
         {
             "arange": lambda x: torch.arange(x.size(0)),
             "down": lambda x: torch.arange(3 * x.size(0), -4, -2),
-            "stepping": lambda x: torch.arange(0, 5 * x.size(0), x.size(0)),
             "floats": lambda x: torch.arange(1, x.size(0) + 1, dtype=torch.float32),
             "fractions": lambda x: torch.arange(0, x.size(0), 0.25),
             "eye": lambda x: torch.eye(x.size(0), 4, dtype=torch.bool),

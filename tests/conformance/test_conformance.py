@@ -1,0 +1,66 @@
+"""The conformance command's own verdicts, and the list of ops."""
+
+import op_list
+import pytest
+import torch
+from borrowed import Case
+from harness import Function
+from judge import difference, judge
+from torch._decomp import decomposition_table
+from torch._export.utils import _is_cia_op
+
+from delegate.export.names import is_native
+
+# Export works these out from shapes, or removes them with the rest of mutation.
+NEVER_IN_A_GRAPH = {"sym_is_contiguous", "sym_storage_offset", "sym_stride", "resize_"}
+
+
+def test_the_list_of_ops_is_current():
+    assert op_list.PAGE.read_text(encoding="utf-8") == op_list.page(), (
+        "run python tests/conformance/op_list.py"
+    )
+
+
+def test_every_core_aten_op_is_registered_or_decomposes():
+    names = [n for n in torch._C._dispatch_get_all_op_names() if n.startswith("aten::")]
+    parts = [name.removeprefix("aten::").partition(".") for name in names]
+    overloads = [
+        getattr(getattr(torch.ops.aten, base), overload or "default")
+        for base, _, overload in parts
+        if base not in NEVER_IN_A_GRAPH and overload != "out"
+    ]
+    core = [op for op in overloads if torch.Tag.core in op.tags]
+    assert len(core) > 150
+    lacking = [
+        op for op in core if not (is_native(op) or op in decomposition_table or _is_cia_op(op))
+    ]
+    assert not lacking
+
+
+@pytest.mark.filterwarnings("ignore:these ops will run in torch")
+def test_each_case_of_a_batch_gets_its_own_verdict():
+    def differs_when_exported(x):
+        return x + (2 if torch.compiler.is_exporting() else 1)
+
+    functions = [
+        torch.sin,
+        torch.linalg.det,
+        differs_when_exported,
+        lambda x: x[9],
+        lambda x: torch.rand(2),
+    ]
+    verdicts = judge([Case(Function(function), (torch.eye(2),), "") for function in functions])
+    assert [(verdict.outcome, verdict.core) for verdict in verdicts] == [
+        ("pass", True),
+        ("fallback", False),
+        ("WRONG", True),
+        ("skipped", False),
+        ("pass", True),
+    ]
+
+
+def test_dtypes_shapes_and_nan_count_as_differences():
+    wanted = torch.tensor([1.0, torch.nan])
+    assert not difference([wanted.numpy() + 1e-5], [wanted])
+    for found in (wanted.double(), wanted[None], wanted.nan_to_num(), wanted + 1e-3):
+        assert difference([found.numpy()], [wanted])

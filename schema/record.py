@@ -102,8 +102,9 @@ def load_tree(item: object, depth: int = 0) -> Tree:
     kind = choice(item, "kind", _TREE_KINDS)
     children = tuple(load_tree(child, depth + 1) for child in entry(item, "children", list, []))
     keys = entry(item, "keys", list, [])
-    allowed = (str,) if kind == "record" else (str, int)
-    key_count = len(children) if kind in ("dict", "record") else 0
+    allowed = (str, int) if kind == "dict" else (str,)
+    has_keys = kind in ("dict", "record") or (kind == "tuple" and keys)  # as a named tuple has
+    key_count = len(children) if has_keys else 0
     if (
         not all(isinstance(key, allowed) for key in keys)
         or not len(set(keys)) == len(keys) == key_count

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from delegate.schema import record
-from delegate.schema.container import Container, Weights, pack_graph, pack_program
+from delegate.schema.container import Container, Weights, pack_graph, pack_program, read_graph
 from delegate.schema.errors import FormatError
 from delegate.schema.flat import PTE
 
@@ -22,9 +22,13 @@ def open_container(content):
     return Container(memoryview(content), Weights([]))
 
 
-def first_graph(content):
+def first_blob(content):
     container = open_container(content)
-    return container.graph(container.program.plans[0].delegates[0])[0]
+    return bytes(container.segments[container.program.plans[0].delegates[0].blob.position])
+
+
+def first_graph(content):
+    return read_graph(memoryview(first_blob(content)))[0]
 
 
 def edited(content, plan=None, graph=None, entries=None):

@@ -130,7 +130,10 @@ def exotic_method():
         [("or", ("not", ("lt", "n", 2)), ("eq", ("mod", "n", 2), 0))],
         mutated_inputs=1,
         output_tree=Tree(
-            "record", (Tree("tuple", (LEAF,) * 6), Tree("none")), ("a", "b"), "Result"
+            "record",
+            (Tree("tuple", (LEAF,) * 6, tuple("uvwxyz"), "Named"), Tree("none")),
+            ("a", "b"),
+            "Result",
         ),
         precision="fp16",
     )

@@ -16,7 +16,7 @@ from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need
 from delegate.ops.core.view import merge, permute, reshape
 from delegate.ops.quantized_values import F32, dequantize, quantize
-from delegate.ops.quantized_weights import apply_weight, channel_weight, matrix_shape, unpadded
+from delegate.ops.quantized_weights import linear_by_channel, matrix_shape, unpadded
 from delegate.ops.rearrange import pixel_shuffle
 
 
@@ -41,9 +41,7 @@ def linear_to_float(
     scales: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor:
-    need(x.rank > 0, "the input must not be a scalar")
-    codes = unpadded(codes, matrix_shape(codes)[0], x.shape[-1])
-    return apply_weight(_decoded(x, x_scale, x_zero), channel_weight(codes, scales), bias)
+    return linear_by_channel(_decoded(x, x_scale, x_zero), codes, scales, bias)
 
 
 @op("et_vk.q8ta_linear.default", "et_vk.q8ta_linear_gemv.default")
@@ -77,7 +75,8 @@ def _filters(
     codes = reshape(
         unpadded(codes, count, kernel[0] * kernel[1] * channels), (count, *kernel, channels)
     )
-    return channel_weight(permute(codes, (0, 3, 1, 2)), scales)
+    codes = buffered(permute(codes, (0, 3, 1, 2)), (2, 3, 1, 0))  # kernels load vectors along N
+    return dequantize(codes, reshape(unpadded(scales, count), (count, 1, 1, 1)))
 
 
 def _bias(bias: Tensor | None, filters: Tensor) -> Tensor | None:

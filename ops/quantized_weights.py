@@ -7,16 +7,18 @@ from delegate.ops.addressing import checked, take_at
 from delegate.ops.binary import add
 from delegate.ops.casts import cast
 from delegate.ops.core.arguments import Ignored, ResultDType
-from delegate.ops.core.build import buffered, compute, inline, reinterpret
+from delegate.ops.core.build import buffered, compute, inline, pad, reinterpret
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size, ceil_div
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need, need_equal
-from delegate.ops.core.view import expand, narrow, permute, reshape, unsqueeze
-from delegate.ops.matmul import linear
+from delegate.ops.core.view import expand, merge, narrow, permute, reshape, restride, unsqueeze
+from delegate.ops.matmul import addmm
 from delegate.ops.quantized_values import F32, dequantize, per_block, quantize
-from delegate.ops.views import select
+from delegate.ops.views import flip, select
 from delegate.schema.dtypes import DType
+
+_PANEL = 32  # columns of a weight that lie together, for all of K
 
 
 def unpadded(x: Tensor, *shape: Size) -> Tensor:
@@ -38,9 +40,15 @@ def nibbles(packed: Tensor, high_first: bool = False) -> Tensor:
     """The 4-bit codes of a matrix of bytes, from 0 to 15."""
     rows, columns = matrix_shape(packed)
     need(packed.dtype in (DType.UINT8, DType.INT8), "expected packed bytes, found {}", packed)
-    if high_first:
-        packed = compute("((a >> 4u) & 15) | ((a & 15) << 4u)", packed, dtype=DType.UINT8)
-    return reinterpret(packed, DType.UINT4, (rows, 2 * columns))
+    pairs = reinterpret(packed, DType.UINT4, (rows, columns, 2))
+    return merge(flip(pairs, [2]) if high_first else pairs, 1, 2)
+
+
+def to_bytes(codes: Tensor) -> Tensor:
+    """Packs the last dim, whose size is even, two 4-bit codes to a byte; low nibble first."""
+    dim, count = codes.rank - 1, codes.shape[-1] // 2
+    even, odd = (restride(codes, dim, first, (count, 2)) for first in (0, 1))
+    return compute("(a & 15) | ((b & 15) << 4u)", even, odd, dtype=DType.UINT8)
 
 
 def _row_length(x: Tensor, codes: Tensor) -> int:
@@ -51,42 +59,61 @@ def _row_length(x: Tensor, codes: Tensor) -> int:
     return length
 
 
-def by_group(table: Tensor, group_size: int, rows: Size, length: int) -> Tensor:
-    """A [groups, rows] table, as one entry for each element of a [rows, length] weight."""
+def spread_groups(table: Tensor, group_size: int, length: int) -> Tensor:
+    """A [groups, N] table as [length, N], without a copy."""
     need(group_size > 0, "the group size must be positive, but it is {}", group_size)
     group_size = min(group_size, max(length, 1))
-    groups = ceil_div(length, group_size)
-    # Row by row, so that a kernel which walks along a row finds its scales together.
-    by_row = buffered(permute(unpadded(table, groups, rows), (1, 0)), narrow=True)
-    spread = expand(unsqueeze(by_row, 2), (rows, groups, group_size))
-    return narrow(reshape(spread, (rows, groups * group_size)), 1, 0, length)
+    groups, columns = ceil_div(length, group_size), table.shape[1]
+    rows = expand(unsqueeze(unpadded(table, groups, columns), 1), (groups, group_size, columns))
+    return narrow(merge(rows, 2, 1), 0, 0, length)
 
 
-def grouped_weight(codes: Tensor, scales: Tensor, group_size: int, length: int) -> Tensor:
-    rows = codes.shape[0]
-    return dequantize(unpadded(codes, rows, length), by_group(scales, group_size, rows, length), 8)
+def _in_panels(x: Tensor, count: int) -> Tensor:
+    """The first `count` columns, padded and laid out at load as the matmul kernel likes them."""
+    rows = matrix_shape(x)[0]
+    panel = _PANEL if count > _PANEL else max(8, count + -count % 8)
+    x = pad(unpadded(x, rows, count), [(0, 0), (0, -count % panel)])
+    if not x.is_constant:
+        return x
+    panels = permute(reshape(x, (rows, x.shape[1] // panel, panel)), (1, 0, 2))
+    if x.dtype is DType.UINT4:  # stored by whole bytes, so that each thread owns its words
+        panels = reinterpret(to_bytes(panels), DType.UINT4, panels.shape)
+    else:
+        panels = buffered(panels, narrow=True)
+    return merge(permute(panels, (1, 0, 2)), 1, 2)
 
 
-def channel_weight(codes: Tensor, scales: Tensor, zero: int | None = None) -> Tensor:
-    """One scale for each index of the first dim."""
-    rows = codes.shape[0]
-    column = unpadded(reshape(scales, [scales.numel]), rows)
-    return dequantize(codes, reshape(column, (rows, *[1] * (codes.rank - 1))), zero)
+def _product(x: Tensor, weight: Tensor, count: int, bias: Tensor | None) -> Tensor:
+    """In float32, for a [K, padded N] weight that is decoded as it is read."""
+    if bias is not None:
+        bias = pad(cast(unpadded(bias, count), F32), [(0, weight.shape[1] - count)])
+    y = addmm(bias, cast(x, F32), weight)
+    return narrow(y, y.rank - 1, 0, count)
 
 
-def apply_weight(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear` in float32, for a weight that is decoded as it is read."""
-    bias = None if bias is None else cast(unpadded(bias, weight.shape[0]), F32)
-    return linear(cast(x, F32), weight, bias)
+def _decoded(x: Tensor, codes: Tensor, scales: Tensor, group_size: int) -> Tensor:
+    """[N, K] codes with [groups, N] scales, as the weight for `_product`."""
+    count, length = matrix_shape(codes)[0], _row_length(x, codes)
+    columns = _in_panels(permute(codes, (1, 0)), count)
+    scale = spread_groups(_in_panels(scales, count), group_size, length)
+    return dequantize(narrow(columns, 0, 0, length), scale, 8 if codes.dtype.bits == 4 else None)
+
+
+def linear_by_channel(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """In float32, with one scale for each row of the [N, K] codes."""
+    count, length = matrix_shape(codes)
+    weight = _decoded(x, codes, reshape(scales, (1, scales.numel)), max(length, 1))
+    return _product(x, weight, count, bias)
 
 
 @op("et_vk.linear_q4gsw.default")
 def linear_4bit(
     x: Tensor, packed: Tensor, scales: Tensor, group_size: int, bias: Tensor | None = None
 ) -> Tensor:
-    codes = nibbles(packed)
-    weight = grouped_weight(codes, scales, group_size, _row_length(x, codes))
-    return cast(apply_weight(x, weight, bias), x.dtype)
+    weight = _decoded(x, nibbles(packed), scales, group_size)
+    return cast(_product(x, weight, matrix_shape(packed)[0], bias), x.dtype)
 
 
 @op("et_vk.linear_dq8ca_q4gsw.default")
@@ -108,9 +135,7 @@ def linear_4bit_rounded_rows(
 
 @op("et_vk.linear_qcs4w.default")
 def linear_4bit_channels(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-    codes = nibbles(packed, high_first=True)
-    codes = narrow(codes, 1, 0, _row_length(x, codes))
-    return cast(apply_weight(x, channel_weight(codes, scales, 8)), x.dtype)
+    return cast(linear_by_channel(x, nibbles(packed, high_first=True), scales), x.dtype)
 
 
 @op("et_vk.linear_weight_int4.default")
@@ -118,19 +143,19 @@ def linear_4bit_with_offsets(
     x: Tensor, packed: Tensor, group_size: int, scales_and_offsets: Tensor, *ignored: Ignored
 ) -> Tensor:
     """ExecuTorch 0.7's form."""
-    codes = nibbles(packed, high_first=True)
-    length = _row_length(x, codes)
     need(scales_and_offsets.rank == 3, "expected [K / G, N, 2], but found {}", scales_and_offsets)
-    weight = grouped_weight(codes, select(scales_and_offsets, 2, 0), group_size, length)
-    offsets = by_group(select(scales_and_offsets, 2, 1), group_size, codes.shape[0], length)
-    return cast(apply_weight(x, inline(add(weight, cast(offsets, F32)))), x.dtype)
+    scales, offsets = (select(scales_and_offsets, 2, part) for part in (0, 1))
+    count = matrix_shape(packed)[0]
+    weight = _decoded(x, nibbles(packed, high_first=True), scales, group_size)
+    offset = spread_groups(_in_panels(offsets, count), group_size, matrix_shape(weight)[0])
+    return cast(
+        _product(x, inline(compute("a + b", weight, offset, cheap=True)), count, None), x.dtype
+    )
 
 
 @op("aten._weight_int8pack_mm.default")
 def linear_8bit(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    matrix_shape(codes)
-    codes = narrow(codes, 1, 0, _row_length(x, codes))
-    return cast(apply_weight(x, channel_weight(codes, scales)), x.dtype)
+    return cast(linear_by_channel(x, codes, scales), x.dtype)
 
 
 def _look_up(

@@ -5,16 +5,16 @@ from delegate.ops.addressing import checked, count_up, take_along
 from delegate.ops.binary import add, div, mul, sub
 from delegate.ops.casts import cast
 from delegate.ops.comparisons import eq, ge
-from delegate.ops.core.build import compute, pad
+from delegate.ops.core.build import pad
 from delegate.ops.core.registry import op
 from delegate.ops.core.tensor import Operand, Tensor
 from delegate.ops.core.tracing import need, need_equal
-from delegate.ops.core.view import merge, permute, restride, unsqueeze
+from delegate.ops.core.view import merge, permute, unsqueeze
 from delegate.ops.logical import where
 from delegate.ops.matmul import matmul
 from delegate.ops.norms import normalize
-from delegate.ops.quantized_values import F32, rounded
-from delegate.ops.quantized_weights import by_group, grouped_weight, matrix_shape, nibbles
+from delegate.ops.quantized_values import F32, dequantize, rounded
+from delegate.ops.quantized_weights import matrix_shape, nibbles, spread_groups, to_bytes, unpadded
 from delegate.ops.reductions import reduce
 from delegate.ops.unary import exp, sqrt
 from delegate.schema.dtypes import DType
@@ -46,18 +46,21 @@ def input_gradient(
     output_gradient: Tensor, packed: Tensor, scales: Tensor, group_size: int
 ) -> Tensor:
     codes = nibbles(packed)
-    weight = grouped_weight(codes, scales, group_size, matrix_shape(codes)[1])
-    return matmul(output_gradient, weight)
+    return matmul(output_gradient, dequantize(codes, _scale_of_each(codes, scales, group_size), 8))
 
 
 @op("et_vk.q4gsw_requant.default")
 def requantize(weight: Tensor, scales: Tensor, group_size: int) -> Tensor:
-    rows, length = matrix_shape(weight)
-    scale = cast(by_group(scales, group_size, rows, length), F32)
+    scale = cast(_scale_of_each(weight, scales, group_size), F32)
     steps = where(eq(scale, 0.0), 0.0, clamp(rounded(div(weight, scale)), -8.0, 7.0))
-    codes = pad(cast(add(steps, 8.0), DType.INT32), [(0, 0), (0, length % 2)])
-    even, odd = (restride(codes, 1, first, ((length + 1) // 2, 2)) for first in (0, 1))
-    return compute("(a & 15) | ((b & 15) << 4u)", even, odd, dtype=DType.UINT8)
+    return to_bytes(pad(cast(add(steps, 8.0), DType.INT32), [(0, 0), (0, weight.shape[1] % 2)]))
+
+
+def _scale_of_each(weight: Tensor, scales: Tensor, group_size: int) -> Tensor:
+    """[groups, N] scales in the [N, K] shape of their weight."""
+    count, length = matrix_shape(weight)
+    table = unpadded(scales, matrix_shape(scales)[0], count)
+    return permute(spread_groups(table, group_size, length), (1, 0))
 
 
 @op("et_vk.adamw_step.default", "adamw_step.default", mutates=(0, 1, 2))

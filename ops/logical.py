@@ -22,7 +22,7 @@ for _name, _code, _like in (("and", "a & b", _AND), ("or", "a | b", _OR), ("xor"
     register(_formula, 2, "Tensor", "Scalar", "Scalar_Tensor")
 
 # A count that is negative or too large shifts every bit out.
-_LEFT = ("select(a << u32(b), 0, u32(b) > 31u)", "u64_shift_left(a, i64_shift_count(b))")
+_LEFT = ("select(a << u32(b & 31), 0, u32(b) > 31u)", "u64_shift_left(a, i64_shift_count(b))")
 _RIGHT = ("a >> min(u32(b), 31u)", "i64_shift_right(a, i64_shift_count(b))")
 for _name, (_i32, _i64) in (("left", _LEFT), ("right", _RIGHT)):
     _formula = Formula(f"bitwise_{_name}_shift", i32=_i32, i64=_i64)

@@ -1,11 +1,12 @@
 """Powers."""
 
+from delegate.ops.binary import mul
 from delegate.ops.casts import cast
-from delegate.ops.core.build import buffered, fill
+from delegate.ops.core.build import buffered, compute, fill
 from delegate.ops.core.registry import op
 from delegate.ops.core.tensor import Operand, Scalar, Tensor
 from delegate.ops.formula import Formula
-from delegate.ops.promotion import result_dtype
+from delegate.ops.promotion import float_dtype, result_dtype
 from delegate.ops.unary import reciprocal, rsqrt, sqrt
 from delegate.schema.dtypes import DType
 
@@ -38,3 +39,11 @@ def power_of_tensor(x: Tensor, exponent: Scalar) -> Tensor:
     if exponent == 2 or (exponent in _SHORTCUTS and dtype in (DType.FLOAT32, DType.BFLOAT16)):
         return _SHORTCUTS[exponent](x, dtype=dtype)
     return power(x, exponent)
+
+
+@op("aten.ldexp.Tensor")
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    if x.dtype.is_float and x.dtype.bits <= 32 and exponent.dtype.is_integer:
+        code = "f32_ldexp(a, i32(clamp(b, -512.0, 512.0)))"
+        return cast(compute(code, x, cast(exponent, DType.FLOAT32), dtype=DType.FLOAT32), x.dtype)
+    return mul(x, _POW(2.0, exponent, dtype=float_dtype(x, exponent)))

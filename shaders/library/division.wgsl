@@ -8,7 +8,7 @@ fn normal_digits(x: f32) -> u32 { return (bitcast<u32>(x) & 0x7fffffu) | 0x80000
 // wrapping integers give it exactly, with or without a fused multiply-add.
 fn quotient_error(a: f32, b: f32, quotient: f32) -> f32 {
   let fields = vec3u(magnitude_bits(a), magnitude_bits(b), magnitude_bits(quotient)) >> vec3u(23u);
-  let aligned = normal_digits(a) << (fields.x + 150u - fields.y - fields.z);
+  let aligned = normal_digits(a) << ((fields.x + 150u - fields.y - fields.z) & 31u);
   let residue = bitcast<i32>(aligned - normal_digits(quotient) * normal_digits(b));
   let binade = bitcast<f32>(bitcast<u32>(quotient) & 0xff800000u);
   return f32(residue) / f32(normal_digits(b)) * 0x1p-23f * binade;
@@ -46,7 +46,7 @@ fn f32_fmod(a: f32, b: f32) -> f32 {
   let x = float_parts(a);
   let y = float_parts(b);
   let gap = u32(x.exponent - y.exponent);
-  var rest = (x.digits << gap) % y.digits;
+  var rest = (x.digits << min(gap, 8u)) % y.digits;
   if gap > 8u { rest = product_modulo(x.digits, power_of_two_modulo(gap, y.digits), y.digits); }
   return copy_sign(float_from_parts(rest, y.exponent), a);
 }

@@ -72,8 +72,9 @@ fn float_parts(x: f32) -> FloatParts {
 
 // x / 2^count, for a count from 1 up, rounded to nearest with ties to even.
 fn shift_rounding(x: u32, count: u32) -> u32 {
-  let halves = select(x >> (count - 1u), 0u, count > 32u);
-  let beyond = (halves << (count - 1u)) != x;
+  let bits = min(count, 32u) - 1u;
+  let halves = select(x >> bits, 0u, count > 32u);
+  let beyond = (halves << bits) != x;
   return (halves >> 1u) + (halves & (u32(beyond) | (halves >> 1u)) & 1u);
 }
 
@@ -81,7 +82,7 @@ fn shift_rounding(x: u32, count: u32) -> u32 {
 fn float_from_parts(digits: u32, exponent: i32) -> f32 {
   let zeros = countLeadingZeros(digits);
   let field = exponent + 158 - i32(zeros);
-  let rounded = shift_rounding(digits << zeros, u32(max(9 - field, 8)));
+  let rounded = shift_rounding(digits << (zeros & 31u), u32(max(9 - field, 8)));
   let bits = min((u32(clamp(field, 1, 255) - 1) << 23u) + rounded, INFINITY_BITS);
   return bitcast<f32>(select(bits, 0u, digits == 0u));
 }

@@ -40,14 +40,16 @@ fn i64_mul(a: vec2u, b: vec2u) -> vec2u {
   return u32_product(a.x, b.x) + vec2u(0u, a.x * b.y + a.y * b.x);
 }
 
-// These two take any count. WGSL's own shifts take theirs modulo 32.
+// These two take any count. Drivers differ on what a word's shift by 32 or more gives.
 fn u64_shift_left(a: vec2u, count: u32) -> vec2u {
-  let near = vec2u(a.x << count, (a.y << count) | ((a.x >> 1u) >> ~count));
+  let bits = count & 31u;
+  let near = vec2u(a.x << bits, (a.y << bits) | ((a.x >> 1u) >> (31u - bits)));
   return select(near, vec2u(0u, select(near.x, 0u, count > 63u)), count > 31u);
 }
 
 fn u64_shift_right(a: vec2u, count: u32) -> vec2u {
-  let near = vec2u((a.x >> count) | ((a.y << 1u) << ~count), a.y >> count);
+  let bits = count & 31u;
+  let near = vec2u((a.x >> bits) | ((a.y << 1u) << (31u - bits)), a.y >> bits);
   return select(near, vec2u(select(near.y, 0u, count > 63u), 0u), count > 31u);
 }
 

@@ -13,7 +13,8 @@ fn two_over_pi(position: u32) -> vec3u {
   words = select(words, vec4u(words.yzw, 0xdb629599u), position >= 64u);
   words = select(words, vec4u(words.yzw, 0x3c439041u), position >= 96u);
   words = select(words, vec4u(words.yzw, 0xfe5163abu), position >= 128u);
-  return (words.xyz << vec3u(position)) | ((words.yzw >> vec3u(1u)) >> vec3u(~position));
+  let bits = vec3u(position & 31u);
+  return (words.xyz << bits) | ((words.yzw >> vec3u(1u)) >> (31u - bits));
 }
 
 // Reduces |x|, in integers: that is exact for any size, and compilers cannot reorder it.

@@ -13,7 +13,7 @@ from edges import (
     exported,
     name_of,
 )
-from harness import to_numpy
+from harness import Dyn, check, rand, to_numpy
 
 import delegate
 
@@ -110,6 +110,7 @@ def test_powers():
 def test_whole_powers_are_whole():
     check_edges(by_name("pow"), *all_pairs(torch.arange(-10.0, 11.0), torch.arange(8.0)))
     check_edges({"of two": lambda x: 2**x}, torch.arange(-126.0, 129.0))
+    check_edges(by_name("ldexp"), *all_pairs(torch.tensor([0.0, -1.5, 3.0]), torch.arange(-99, 99)))
 
 
 def test_fixed_exponents():
@@ -149,9 +150,53 @@ def test_complex_arithmetic():
     a, b = torch.randn(2, 99, dtype=torch.complex64)
     functions = by_name("add", "sub", "mul", "div", "eq", "ne")
     functions["with numbers"] = lambda a, b: (a * 2j + 1.5) / b.abs()
+    functions["conjugates"] = lambda a, b: a.conj() * b + a.conj().imag + b.conj_physical()
+    functions["from parts"] = lambda a, b: torch.complex(a.imag, b.real)
+    functions["polar"] = lambda a, b: torch.polar(a.real, b.imag * 1000)
     check_edges(functions, a, b, rtol=1e-5, atol=1e-5)
 
 
 def test_float64_arithmetic_is_declined():
     with pytest.raises(delegate.UnsupportedError, match="float64"):
         exported(by_name("mul"), *torch.ones(2, 3, dtype=torch.float64))
+
+
+ROWS, COLUMNS = Dyn(1, 7), Dyn(1, 70)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(ROWS, COLUMNS), (ROWS, COLUMNS)],
+        [(ROWS, 1), (3, 1, COLUMNS)],
+        [(2, 1, 3, 1, 2, 1, ROWS, 1), (3, 1, 2, 1, 3, 1, 5)],
+        [(), (COLUMNS,)],
+        [(), ()],
+        [(4, 0), (4, 1)],
+    ],
+    ids=["same", "mixed ranks", "rank 8", "one scalar", "scalars", "empty"],
+)
+def test_broadcasting(shapes):
+    def every_family(a, b):
+        return (
+            a + b,
+            b / a,
+            torch.maximum(a, b),
+            a < b,
+            a.abs() ** b,
+            a.long() * 3**30 // 7 - b.long(),
+        )
+
+    check(every_family, *(rand(*shape, low=-4, high=4) for shape in shapes))
+
+
+def test_an_integer_that_equals_a_float_elsewhere_still_compares_exactly():
+    functions = {
+        "floats": lambda n, small: n.float() * float(2**40) + 300.0,
+        "integer": lambda n, small: n > 2**40,
+        "float": lambda n, small: n > float(2**40),
+        "wrapped": lambda n, small: small == 300,
+        "not wrapped": lambda n, small: small == 300.0,
+    }
+    small = torch.tensor([44, 45], dtype=torch.uint8)
+    check_edges(functions, torch.tensor([2**40, 2**40 + 1]), small)

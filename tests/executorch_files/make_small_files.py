@@ -202,7 +202,7 @@ def int64_past_32_bits() -> Case:
 
 
 def float64_boundary() -> Case:
-    return Case(lambda x: (x * x).tanh(), [(randn(4, 6).double(),)])
+    return Case(lambda x: x.float().tanh().double(), [(randn(4, 6).double(),)])
 
 
 def forced_fp16() -> Case:
@@ -247,9 +247,7 @@ def _attention(mask=None, causal=True):
         torch.ops.llama.update_cache(k, self.keys, start)
         torch.ops.llama.update_cache(v, self.values, start)
         rows = None if mask is None else self.mask.narrow(0, start, q.shape[1])
-        return torch.ops.llama.custom_sdpa(
-            q, self.keys, self.values, start, rows, 0.0, causal
-        )
+        return torch.ops.llama.custom_sdpa(q, self.keys, self.values, start, rows, 0.0, causal)
 
     caches = {name: torch.zeros(1, 16, 2, 8) for name in ("keys", "values")}
     steps = [
@@ -274,7 +272,7 @@ def cached_attention_with_mask() -> Case:
 
 
 def cached_attention_not_causal() -> Case:
-    return Case(*_attention(causal=False))
+    return Case(*_attention(causal=False), options=None)
 
 
 def rotary_forms() -> Case:
@@ -296,7 +294,7 @@ def rms_norm() -> Case:
     return Case(Model(model, weight=randn(6)), _rows(4, 9, 1), ({0: ROWS},))
 
 
-def _torchao(model, activations=False, kind=nn.Linear):
+def four_bit(model, activations=False, kind=nn.Linear):
     from torchao import quantization as q
 
     weights = q.granularity.PerGroup(32)
@@ -309,17 +307,17 @@ def _torchao(model, activations=False, kind=nn.Linear):
 
 
 def linear_4bit() -> Case:
-    model = _torchao(nn.Sequential(nn.Linear(64, 12)))
+    model = four_bit(nn.Sequential(nn.Linear(64, 12)))
     return Case(model, _rows(4, 9, 1, width=64), ({0: ROWS},))
 
 
 def linear_4bit_int8_activations() -> Case:
-    model = _torchao(nn.Sequential(nn.Linear(64, 12)), activations=True)
+    model = four_bit(nn.Sequential(nn.Linear(64, 12)), activations=True)
     return Case(model, _rows(4, 9, 1, width=64), ({0: ROWS},), atol=3e-3)
 
 
 def embedding_4bit() -> Case:
-    model = _torchao(nn.Sequential(nn.Embedding(11, 64)), kind=nn.Embedding)
+    model = four_bit(nn.Sequential(nn.Embedding(11, 64)), kind=nn.Embedding)
     return Case(model, [(randint(11, (n,)),) for n in (4, 9, 1)], ({0: ROWS},))
 
 

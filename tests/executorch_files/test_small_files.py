@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from formats.damage import EXECUTORCH_FILES as FILES
-from formats.damage import edited, executorch_file, first_graph, open_container
+from formats.damage import edited, executorch_file, first_blob, first_graph
 from run_corpus import read_cases, run_case
 
 import delegate
@@ -71,10 +71,9 @@ def test_a_data_file_is_found_beside_the_program_or_named(tmp_path):
 @pytest.mark.parametrize("with_header", [True, False])
 def test_a_bare_graph_runs(with_header):
     content = executorch_file("doubles_as_integers")
-    container = open_container(content)
-    blob = container.segments[container.program.plans[0].delegates[0].blob.position]
+    blob = first_blob(content) if with_header else bytes(VK.encode(first_graph(content)))
     x = np.linspace(-3, 3, 36, dtype=np.float32).reshape(3, 6, 2)
-    (output,) = delegate.run(bytes(blob if with_header else VK.encode(first_graph(content))), [x])
+    (output,) = delegate.run(blob, [x])
     np.testing.assert_array_equal(output, x.clip(-2, 1)[1:, 1])
 
 

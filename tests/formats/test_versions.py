@@ -1,0 +1,31 @@
+"""Files of every released format version must keep loading. Never write these files again."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from formats.sample_methods import canonical, exotic_method, from_bytes, step_by_hand
+
+import delegate
+from delegate.schema.record import FORMAT_VERSION
+
+FOLDER = Path(__file__).with_name("versions")
+VERSIONS = range(1, FORMAT_VERSION + 1)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_every_kind_of_value_is_still_read(version):
+    methods = from_bytes((FOLDER / f"{version}_exotic.pte").read_bytes(), verify_weights=True)
+    assert canonical(methods["exotic"]) == canonical(exotic_method())
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_program_with_state_and_a_branch_still_runs(version):
+    total = np.array([1, -1], np.float32)
+    with delegate.load(FOLDER / f"{version}_step.pte") as program:
+        for rows in (4, 1, 8):
+            x = np.arange(-5, 3 * rows - 5, dtype=np.float32).reshape(rows, 3)
+            total, (chosen, *rest) = step_by_hand(total, x)
+            np.testing.assert_equal(program(x, mode="fast"), {"total": chosen, "rest": rest})
+        with pytest.raises(delegate.InputError):
+            program(np.zeros((7, 3), np.float32), mode="fast")

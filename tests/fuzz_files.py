@@ -1,0 +1,130 @@
+"""Fuzzes loading. Any exception other than ours, and any hang, is a finding.
+
+    python tests/fuzz_files.py TARGET [--seconds N]     coverage-guided; needs `pip install atheris`
+    python tests/fuzz_files.py run [--count N]          random damage, through load and run
+
+The targets are `ours` (our .pte, with its checksum repaired), `executorch`, `graph` (VK00), `data`
+(.ptd) and `validation` (any program, and then its ops). Findings are saved in --findings.
+"""
+
+import argparse
+import contextlib
+import faulthandler
+import random
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+TARGETS = ("ours", "executorch", "graph", "data", "validation")
+
+
+def seeds(target):
+    from formats.damage import EXECUTORCH_FILES, first_blob, open_container
+    from formats.sample_methods import exotic_method, from_bytes, step_method, to_bytes
+
+    theirs = [path.read_bytes() for path in sorted(EXECUTORCH_FILES.glob("*.pte"))]
+    if target == "data":
+        return [path.read_bytes() for path in EXECUTORCH_FILES.glob("*.ptd")]
+    if target == "graph":
+        return [first_blob(c) for c in theirs if open_container(c).program.plans[0].delegates]
+    ours = [to_bytes(step_method(), exotic_method()), to_bytes(step_method())]
+    ours += [to_bytes(*from_bytes(content).values()) for content in theirs[:8]]
+    return {"ours": ours, "executorch": theirs}.get(target, ours + theirs)
+
+
+def guided(target, seconds, findings):
+    import atheris
+
+    with atheris.instrument_imports(include=["delegate"]):
+        from delegate.compiler.trace import trace
+        from delegate.schema.errors import DelegateError
+        from delegate.schema.reader import read_methods
+    from formats.damage import executorch_file, mutated, resealed
+
+    needs_data = memoryview(executorch_file("weights_in_a_data_file"))
+
+    def load(content):
+        with contextlib.suppress(DelegateError):
+            if target == "data":
+                read_methods(needs_data, [memoryview(content)])
+                return
+            methods = read_methods(memoryview(resealed(content)))
+            for method in methods.values() if target == "validation" else ():
+                trace(method)
+
+    def mutate(content, max_size, seed):
+        """Inserting or dropping a byte breaks every offset after it, so most changes do neither."""
+        generator = random.Random(seed)
+        if len(content) < 64 or generator.random() < 0.1:
+            return atheris.Mutate(content, max_size)
+        if generator.random() < 0.5:
+            return mutated(content, generator)
+        at = generator.randrange(len(content) - 8)
+        return (
+            content[:at]
+            + atheris.Mutate(content[at : at + 8], 8).ljust(8, b"\0")
+            + content[at + 8 :]
+        )
+
+    with tempfile.TemporaryDirectory() as corpus:
+        for index, content in enumerate(seeds(target)):
+            Path(corpus, str(index)).write_bytes(content)
+        flags = [f"-max_total_time={seconds}", "-timeout=20", f"-artifact_prefix={findings}/"]
+        atheris.Setup([sys.argv[0], corpus, "-max_len=65536", *flags], load, custom_mutator=mutate)
+        atheris.Fuzz()
+
+
+def load_and_run(count, seed, findings):
+    from formats.damage import EXECUTORCH_FILES, executorch_file, mutated
+    from run_corpus import numbered, read_cases
+
+    import delegate
+
+    cases = [case for case in read_cases(EXECUTORCH_FILES) if "data_file" not in case]
+    ran = failed = 0
+    for number in range(seed, seed + count):
+        generator = random.Random(number)
+        name = generator.choice(cases)["name"]
+        content = mutated(executorch_file(name), generator)
+        inputs = numbered(dict(np.load(EXECUTORCH_FILES / f"{name}.npz")), "in0_")
+        (findings / "last.pte").write_bytes(content)  # in case the process does not survive it
+        faulthandler.dump_traceback_later(120, exit=True)
+        try:
+            with contextlib.suppress(delegate.DelegateError), delegate.load(content) as program:
+                delegate.run(program, inputs)
+                ran += 1
+        except Exception:
+            failed += 1
+            (findings / f"{number}_{name}.pte").write_bytes(content)
+            print(number, name, traceback.format_exc(-2), flush=True)
+    faulthandler.cancel_dump_traceback_later()
+    print(f"{count} files: {ran} ran, {count - ran - failed} were refused, {failed} are findings")
+    sys.exit(bool(failed))
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("target", choices=(*TARGETS, "run"))
+    parser.add_argument("--seconds", type=int, default=1800)
+    parser.add_argument("--count", type=int, default=5000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--findings", type=Path, default=Path("build/findings"))
+    options = parser.parse_args()
+    options.findings.mkdir(parents=True, exist_ok=True)
+    warnings.simplefilter("ignore")
+    if options.target == "run":
+        load_and_run(options.count, options.seed, options.findings)
+    else:
+        guided(options.target, options.seconds, options.findings)
+
+
+if __name__ == "__main__":
+    main()

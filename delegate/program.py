@@ -12,7 +12,7 @@ from delegate.compiler.trace import Trace, trace
 from delegate.runtime import devices, fallback
 from delegate.runtime.profile import Profile
 from delegate.schema.atomic import write_atomically
-from delegate.schema.errors import DelegateError, InputError, UnsupportedError
+from delegate.schema.errors import DelegateError, InputError
 from delegate.schema.graph import Method
 from delegate.schema.reader import read_methods
 
@@ -123,22 +123,12 @@ class Program:
     def _open(self) -> Shared:
         self._check_open()
         if self._shared is None:
-            self._check_fallbacks()
+            fallback.check_available(self.fallback_ops, self._custom_ops)
             device = devices.open_device(self._device_choice)
             from delegate.runtime.executor import Shared  # this imports wgpu, which takes a while
 
             self._shared = Shared(device, self._custom_ops)
         return self._shared
-
-    def _check_fallbacks(self) -> None:
-        problems = []
-        for name in self.fallback_ops:
-            try:
-                fallback.host_function(name, allowed=self._custom_ops)
-            except UnsupportedError as error:
-                problems.append(str(error))
-        if problems:
-            raise UnsupportedError("\n".join(problems))
 
     def _executor(self, method: str) -> Executor:
         if method not in self._executors:

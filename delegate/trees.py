@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from delegate.schema.errors import InputError
@@ -59,6 +61,11 @@ def nest_results(method: Method, outputs: list[Any]) -> Any:
     return _nest(method.output_tree, iter(outputs))
 
 
+@lru_cache(maxsize=256)
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return namedtuple("Result", fields, rename=True)
+
+
 def _leaf_count(tree: Tree) -> int:
     return 1 if tree.kind == "leaf" else sum(map(_leaf_count, tree.children))
 
@@ -87,6 +94,8 @@ def _nest(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree.kind in ("leaf", "none"):
         return next(leaves) if tree.kind == "leaf" else None
     children = [_nest(child, leaves) for child in tree.children]
+    if tree.kind == "tuple" and tree.keys:
+        return _named_tuple(tuple(map(str, tree.keys)))(*children)
     if tree.kind in ("tuple", "list"):
         return tuple(children) if tree.kind == "tuple" else children
     if tree.kind == "dict":

@@ -99,19 +99,22 @@ fn body(group: u32, thread: u32) {
 {% call(x) stash("v", keys, DV) %}kv_tile[row * {{ DV }}u + column] = {{ x }};{% endcall %}
     workgroupBarrier();
 {{ fetch("k", "first + %du" % keys, "end", keys, D) }}
-{% for j in range(TX) %}
-    {
+{% set unroll = 2 if columns <= 2 else 1 %}
+    for (var j = 0u; j < {{ TX }}u; j += {{ unroll }}u) {
+{% for u in range(unroll) %}
+      {
   {% for r in rows %}
-      let p{{ r }} = p_tile[(ty + {{ r * TY }}u) * {{ TX + 1 }}u + {{ j }}u];
+        let p{{ r }} = p_tile[(ty + {{ r * TY }}u) * {{ TX + 1 }}u + j + {{ u }}u];
   {% endfor %}
   {% for c in range(columns) %}
     {% for e in range(4) %}
-      let value{{ c }}_{{ e }} = kv_tile[{{ (4 * j + e) * DV }}u + min(tx + {{ c * TX }}u, {{ DV - 1 }}u)];
-      {% for r in rows %}sum{{ r }}_{{ c }} = fma(vec4f(p{{ r }}[{{ e }}]), value{{ c }}_{{ e }}, sum{{ r }}_{{ c }}); {% endfor +%}
+        let value{{ c }}_{{ e }} = kv_tile[(4u * j + {{ 4 * u + e }}u) * {{ DV }}u + min(tx + {{ c * TX }}u, {{ DV - 1 }}u)];
+        {% for r in rows %}sum{{ r }}_{{ c }} = fma(vec4f(p{{ r }}[{{ e }}]), value{{ c }}_{{ e }}, sum{{ r }}_{{ c }}); {% endfor +%}
     {% endfor %}
   {% endfor %}
-    }
+      }
 {% endfor %}
+    }
     workgroupBarrier();
   }
 

@@ -11,8 +11,10 @@ struct Parameters { {% for i in range(parameters) %}v{{ i }}: u32, {% endfor %}}
 fn main(
   @builtin(workgroup_id) id: vec3u,
   @builtin(num_workgroups) grid: vec3u,
-  @builtin(local_invocation_index) thread: u32,
+  @builtin(local_invocation_index) index: u32,
 ) {
+  // With a range to go by, the driver drops the bounds checks on workgroup memory.
+  let thread = index % {{ threads }}u;
 {% if groups %}
   let group = id.y * grid.x + id.x;
   if (group < {{ groups }}) { body(group, thread); }

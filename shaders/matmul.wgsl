@@ -6,18 +6,22 @@
 {% set plane = TX * TY %}
 {% set threads, depth, width = plane * slices, BK // 4, BN // 4 %}
 {# The odd pitch keeps neighbouring rows of `a` in different banks. #}
-{% set pitch = depth + 1 %}
-{% set b_at = BM * pitch %}
+{% set pitch = (BM // 4 if flip else depth) + 1 %}
+{% set b_at = (BK if flip else BM) * pitch %}
 {% set stage = b_at + BK * width %}
-{% set a_loads, b_loads = -(-BM * depth // threads), -(-BK * width // threads) %}
+{% set block = 4 if flip else 1 %}
+{% set a_rows = threads // depth * block %}
+{% set a_loads, b_loads = -(-BM // a_rows), -(-BK * width // threads) %}
+{{ "enable f16;" if half }}
 {% set V = "vec4<f16>" if half else "vec4f" %}
 var<workgroup> tile: array<{{ V }}, {{ [stages * stage, TM * threads if slices > 1 else 0] | max }}>;
 
 {% macro fetch() %}
-  {% for i in range(a_loads) %}
+  {% for i in range(a_loads * block) %}
+    {% set row = i // block * a_rows + i % block %}
     next_a{{ i }} = {{ V }}();
-    if ({{ "k + a_k < end" if ragged else "true" }}{{ " && a_row + %du < %du" % (i * threads // depth, BM) if (i + 1) * threads > BM * depth }}) {
-      next_a{{ i }} = {{ V }}(load_a(batch, min(top + a_row + {{ i * threads // depth }}u, {{ M }} - 1u), k + a_k));
+    if ({{ "k + a_k < end" if ragged else "true" }}{{ " && a_row + %du < %du" % (row, BM) if (i // block + 1) * a_rows > BM }}) {
+      next_a{{ i }} = {{ V }}(load_a(batch, min(top + a_row + {{ row }}u, {{ M }} - 1u), k + a_k));
     }
   {% endfor %}
   {% for i in range(b_loads) %}
@@ -29,7 +33,13 @@ var<workgroup> tile: array<{{ V }}, {{ [stages * stage, TM * threads if slices >
 {% endmacro %}
 {% macro stash() %}
   {% for i in range(a_loads) %}
-    {{ "if (a_row + %du < %du)" % (i * threads // depth, BM) if (i + 1) * threads > BM * depth }} { tile[base + (a_row + {{ i * threads // depth }}u) * {{ pitch }}u + thread % {{ depth }}u] = next_a{{ i }}; }
+    {{ "if (a_row + %du < %du)" % (i * a_rows, BM) if (i + 1) * a_rows > BM }} {
+    {% for e in range(4 if flip else 0) %}
+      tile[base + (a_k + {{ e }}u) * {{ pitch }}u + (a_row + {{ i * a_rows }}u) / 4u] = {{ V }}({% for r in range(4) %}next_a{{ 4 * i + r }}[{{ e }}], {% endfor %});
+    {% else %}
+      tile[base + (a_row + {{ i * a_rows }}u) * {{ pitch }}u + thread % {{ depth }}u] = next_a{{ i }};
+    {% endfor %}
+    }
   {% endfor %}
   {% for i in range(b_loads) %}
     {{ "if (thread + %du < %du)" % (i * threads, BK * width) if (i + 1) * threads > BK * width }} { tile[base + {{ b_at + i * threads }}u + thread] = next_b{{ i }}; }
@@ -54,7 +64,7 @@ fn body(group: u32, thread: u32) {
   let tx = cell % {{ TX }}u;
   let ty = cell / {{ TX }}u;
 {% endif %}
-  let a_row = thread / {{ depth }}u;
+  let a_row = thread / {{ depth }}u * {{ block }}u;
   let a_k = thread % {{ depth }}u * 4u;
   let b_k = thread / {{ width }}u;
   // Rows and columns past the edge repeat the last ones; their results are not stored.
@@ -62,21 +72,23 @@ fn body(group: u32, thread: u32) {
 {% for r in range(TM) %}
   {% for c in range(columns) %}var sum{{ r }}_{{ c }} = vec4f(); {% endfor +%}
 {% endfor %}
-  {% for i in range(a_loads) %}var next_a{{ i }} = {{ V }}(); {% endfor +%}
+  {% for i in range(a_loads * block) %}var next_a{{ i }} = {{ V }}(); {% endfor +%}
   {% for i in range(b_loads) %}var next_b{{ i }} = {{ V }}(); {% endfor +%}
 
-  var base = 0u;
+  var turn = 0u;
   if (k < end) {
 {{ fetch() }}
   }
   while (k < end) {
+    let base = turn % {{ stages }}u * {{ stage }}u;
+    turn++;
 {{ stash() }}
     workgroupBarrier();
     k += {{ BK }}u;
     if (k < end) {
 {{ fetch() }}
     }
-    let a_at = base + ty * {{ pitch }}u + slice;
+    let a_at = base + {{ "ty + slice * %du" % (4 * pitch) if flip else "ty * %du + slice" % pitch }};
     let b_at = base + {{ b_at }}u + slice * {{ 4 * width }}u + tx;
 {% set sum = "part" if half else "sum" %}
 {% for r in range(TM if half else 0) %}
@@ -84,15 +96,18 @@ fn body(group: u32, thread: u32) {
 {% endfor %}
 {% for q in range(0, depth, slices) %}
     {
-  {% for r in range(TM) %}
+  {% for r in range(0 if flip else TM) %}
       let a{{ r }} = tile[a_at + {{ r * TY * pitch + q }}u];
   {% endfor %}
   {% for e in range(4) %}
+    {% for g in range(TM // 4 if flip else 0) %}
+      let a{{ e }}_{{ g }} = tile[a_at + {{ (4 * q + e) * pitch + g * TY }}u];
+    {% endfor %}
     {% for c in range(columns) %}
       let b{{ e }}_{{ c }} = tile[b_at + {{ (4 * q + e) * width + c * TX }}u];
     {% endfor %}
     {% for r in range(TM) %}
-      {% for c in range(columns) %}{{ sum }}{{ r }}_{{ c }} = fma({{ V }}(a{{ r }}[{{ e }}]), b{{ e }}_{{ c }}, {{ sum }}{{ r }}_{{ c }}); {% endfor +%}
+      {% for c in range(columns) %}{{ sum }}{{ r }}_{{ c }} = fma({{ V }}({{ "a%d_%d[%d]" % (e, r // 4, r % 4) if flip else "a%d[%d]" % (r, e) }}), b{{ e }}_{{ c }}, {{ sum }}{{ r }}_{{ c }}); {% endfor +%}
     {% endfor %}
   {% endfor %}
     }
@@ -100,9 +115,7 @@ fn body(group: u32, thread: u32) {
 {% for r in range(TM if half else 0) %}
     {% for c in range(columns) %}sum{{ r }}_{{ c }} += vec4f(part{{ r }}_{{ c }}); {% endfor +%}
 {% endfor %}
-{% if stages == 2 %}
-    base = {{ stage }}u - base;
-{% else %}
+{% if stages == 1 %}
     workgroupBarrier();
 {% endif %}
   }
@@ -112,7 +125,7 @@ fn body(group: u32, thread: u32) {
     let column = left + (tx + {{ c * TX }}u) * 4u;
   {% if slices == 1 %}
     {% for r in range(TM) %}
-    if (top + ty + {{ r * TY }}u < {{ M }} && column < {{ N }}) { store_y(layer, top + ty + {{ r * TY }}u, column, sum{{ r }}_{{ c }}); }
+    if (top + ty * {{ block }}u + {{ r // block * TY * block + r % block }}u < {{ M }} && column < {{ N }}) { store_y(layer, top + ty * {{ block }}u + {{ r // block * TY * block + r % block }}u, column, sum{{ r }}_{{ c }}); }
     {% endfor %}
   {% else %}
     workgroupBarrier();
@@ -123,7 +136,7 @@ fn body(group: u32, thread: u32) {
     {% for first in range(0, TM, slices) %}
     {
       let r = slice + {{ first }}u;
-      let row = top + ty + r * {{ TY }}u;
+      let row = top + (ty + r / {{ block }}u * {{ TY }}u) * {{ block }}u + r % {{ block }}u;
       if (r < {{ TM }}u && row < {{ M }} && column < {{ N }}) {
         let at = r * {{ threads }}u + cell;
         store_y(layer, row, column, {% for z in range(slices) %}{{ " + " if z }}tile[at + {{ z * plane }}u]{% endfor %});

@@ -67,7 +67,8 @@ class _Function:
         binding.update = self.port.access.update
         # A last vector may spill into the padding behind the storage, but nowhere else.
         spills_safely = self.extent == target.storage.count
-        if self._is_aligned(target) and (not self.ragged or spills_safely):
+        owns_words = target.dtype.bits >= 8 and self._is_aligned(target)
+        if owns_words and (not self.ragged or spills_safely):
             binding.vector = True
             value = f"{vector_type(target.dtype)}({', '.join(_spread(lanes))})"
             self.lines.append(f"put4_{binding.number}({self._offset(target, None)}, {value});")

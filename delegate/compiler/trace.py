@@ -207,7 +207,8 @@ class _Tracer:
                 try:
                     self._run_on_gpu(node)
                 except (UnsupportedError, arguments.SymbolicArgument) as error:
-                    if not node.kernel_call or node.name in ("cond", "while_loop"):
+                    only_ours = node.name in OPS and not node.name.startswith("aten.")
+                    if not node.kernel_call or only_ours or node.name in ("cond", "while_loop"):
                         raise
                     while len(tracing.checks) > checks:
                         tracing.checks.popitem()

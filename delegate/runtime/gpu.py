@@ -213,26 +213,25 @@ class Gpu:
         else:
             self._queue.submit([recording])
 
-    def time(self, before: Sequence[Copy], commands: Sequence[Command]) -> list[float]:
-        """Runs the commands, each in a pass of its own, and returns their GPU times in seconds."""
+    def time(self, passes: Sequence[Sequence[Command]]) -> list[float]:
+        """Runs each list of commands as a pass, and returns their GPU times in seconds."""
         if "timestamp-query" not in self.features:
             raise DeviceError("profiling needs timestamp queries, which this device lacks")
-        self.submit(self.record(before, [], []))
         period = _lib.wgpuQueueGetTimestampPeriod(self._queue._internal) * 1e-9
         seconds: list[float] = []
-        for start in range(0, len(commands), _QUERIES_PER_SET // 2):
-            chunk = commands[start : start + _QUERIES_PER_SET // 2]
+        for start in range(0, len(passes), _QUERIES_PER_SET // 2):
+            chunk = passes[start : start + _QUERIES_PER_SET // 2]
             with _reported("time commands"):
                 queries = self._device.create_query_set(type="timestamp", count=2 * len(chunk))
                 ticks = self.buffer(16 * len(chunk), "QUERY_RESOLVE|COPY_SRC")
                 encoder = self._device.create_command_encoder()
-                for position, command in enumerate(chunk):
+                for position, commands in enumerate(chunk):
                     stamps = {
                         "query_set": queries,
                         "beginning_of_pass_write_index": 2 * position,
                         "end_of_pass_write_index": 2 * position + 1,
                     }
-                    _encode_pass(encoder, [command], stamps)
+                    _encode_pass(encoder, commands, stamps)
                 encoder.resolve_query_set(queries, 0, 2 * len(chunk), ticks, 0)
                 self._queue.submit([encoder.finish()])
             pairs = np.frombuffer(self.read(ticks), np.int64).reshape(-1, 2)

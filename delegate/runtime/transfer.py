@@ -84,7 +84,8 @@ class Transfer:
         up.release()
         if timer is not None:
             before, after = _copies(trip, up, down)
-            timer(gpu.time(before, trip.commands))
+            gpu.submit(gpu.record(before, [], []))
+            timer(gpu.time([[command] for command in trip.commands]))
             gpu.submit(gpu.record([], [], after))
         elif ahead and (ahead[0] is trip or ahead[0] == trip):
             gpu.submit(ahead[1])

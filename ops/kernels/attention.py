@@ -10,7 +10,7 @@ from delegate.ops.core.layout import Layout, Shape, dense
 from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, last_symbol
 from delegate.ops.core.tensor import Tensor
 
-WIDEST_HEAD = 256  # the smallest block of such heads fits the portable workgroup memory
+WIDEST_HEAD = 128  # wider ones would not fit a thread's registers
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,6 @@ class Attention(Kernel):
                     "empty": 0.0 if self.safe else math.nan,
                 },
                 when=when,
-                loops=ceil_div(keys, 4 * block.TX) * (depth // math.gcd(depth, 4) + 2),
+                loops=ceil_div(keys, 4 * block.TX) * (depth // math.gcd(depth, 4) + block.TX + 3),
                 flops=2 * batch * heads * queries * keys * (size + v.shape[3]),
             )

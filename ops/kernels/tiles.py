@@ -27,13 +27,14 @@ class Tile:
     slices: int = 1
     stages: int = 1
     half: bool = False
+    flip: bool = False
 
     @property
     def name(self) -> str:
         if not self.TM:
             return f"matmul/rows-{self.BM}"
         shape = f"{self.BM}x{self.BN}x{self.BK}-{self.TM}x{self.TN}"
-        return f"matmul/{shape}{'-double' * (self.stages - 1)}{'-half' * self.half}-{self.threads}"
+        return f"matmul/{shape}{'-double' * (self.stages - 1)}{'-half' * self.half}{'-flip' * self.flip}-{self.threads}"
 
     @property
     def threads(self) -> int:
@@ -43,7 +44,10 @@ class Tile:
     def workgroup_bytes(self) -> int:
         if not self.TM:
             return 16 * self.BM * self.threads
-        staged = self.stages * (self.BM * (self.BK // 4 + 1) + self.BK * self.BN // 4)
+        staged = self.stages * (
+            (self.BK * (self.BM // 4 + 1) if self.flip else self.BM * (self.BK // 4 + 1))
+            + self.BK * self.BN // 4
+        )
         summed = self.TM * self.threads if self.slices > 1 else 0
         return (8 if self.half else 16) * max(staged, summed)
 

@@ -23,3 +23,7 @@ class DeviceError(DelegateError):
 
 class MissingData(FormatError):
     """The program needs weights from a .ptd file that was not given."""
+
+
+class OtherBackend(FormatError, UnsupportedError):
+    """The file is sound, but was exported for a backend whose data only that backend reads."""

@@ -1,7 +1,6 @@
 """Joins the delegates and kernel calls of one of ExecuTorch's plans into one graph."""
 
 import dataclasses
-import operator
 from collections.abc import Sequence
 from typing import Literal
 
@@ -9,11 +8,10 @@ from delegate.schema import record
 from delegate.schema.building import MethodBuilder, located
 from delegate.schema.container import Container
 from delegate.schema.dtypes import DType
-from delegate.schema.errors import FormatError, UnsupportedError
+from delegate.schema.errors import FormatError, OtherBackend
 from delegate.schema.flat import Table
 from delegate.schema.graph import (
     Argument,
-    Block,
     Input,
     Method,
     Node,
@@ -23,7 +21,8 @@ from delegate.schema.graph import (
     TensorInfo,
 )
 from delegate.schema.kernels import functional_call, mutated_positions
-from delegate.schema.limits import Budget, check_depth, pick
+from delegate.schema.limits import Budget, pick
+from delegate.schema.plan_jumps import Jumps
 from delegate.schema.plan_values import PlanValues
 from delegate.schema.trees import count_leaves, input_names, is_call_tree, parse_pytree
 from delegate.schema.vk_reader import GraphReader
@@ -38,8 +37,6 @@ _NUMBER_KERNELS = {
 _GIVES_BOOL = {"eq", "ne", "gt", "lt", "ge", "le", "sym_not"}
 _GIVES_FLOAT = {"truediv", "sym_float"}
 _GIVES_INT = {"ceil", "round", "trunc", "sym_int", "sym_size.int", "aten.sym_numel.default"}
-# Enough arithmetic to follow the counter of a map or scan loop.
-_FOLDED = {"add": operator.add, "sub": operator.sub, "eq": operator.eq}
 
 
 def check_backends(program: Table) -> None:
@@ -50,7 +47,7 @@ def check_backends(program: Table) -> None:
                 raise FormatError("the file is damaged: its record is missing")
             if backend != "VulkanBackend":
                 name = _OTHER_BACKENDS.get(backend, "another backend")
-                raise UnsupportedError(
+                raise OtherBackend(
                     f"the file was exported for {name} ({backend!r}), "
                     "whose data only that backend can read. Export the model again "
                     "with delegate.export.export, or with ExecuTorch's VulkanPartitioner, "
@@ -64,8 +61,6 @@ class PlanReader:
         self.plan = plan
         self.builder = MethodBuilder(plan.name, budget)
         self.values = PlanValues(self.builder, container, plan)
-        self.instructions: list[Table] = []
-        self.rows: dict[int, list[Argument]] = {}  # of the results that loops are stacking
         self.delegate_calls = 0
         self.input_counts: dict[Table, int] = {}
 
@@ -73,8 +68,7 @@ class PlanReader:
         method, plan = self.builder.method, self.plan
         given = [self._input(position, index) for position, index in enumerate(plan.inputs)]
         for chain in plan.chains:
-            self.instructions = [wrapper.value for wrapper in chain.instructions]
-            self._run(0, len(self.instructions), 0)
+            Jumps(self.values, chain, self._execute).run(0, len(chain.instructions))
         with located("outputs"):
             method.outputs = [self.values.read(index) for index in plan.outputs]
         self.values.finish_states()
@@ -113,77 +107,13 @@ class PlanReader:
         self.values.write(index, ref)
         return ref
 
-    def _run(self, start: int, end: int, depth: int) -> None:
-        position = start
-        while position < end:
-            instruction = self.instructions[position]
-            self.builder.budget.spend(16 + len(getattr(instruction, "args", ())))
-            with located(f"instruction {position}"):
-                if instruction.kind == "JumpFalse":
-                    position = self._jump(position, start, end, depth)
-                    continue
-                if instruction.kind == "KernelCall":
-                    self._kernel(instruction)
-                elif instruction.kind == "DelegateCall":
-                    self._delegate(instruction)
-                elif instruction.kind == "Move":
-                    self.values.write(instruction.target, self.values.read(instruction.source))
-            position += 1
-
-    def _jump(self, position: int, start: int, end: int, depth: int) -> int:
-        """Follows a jump whose condition is known, or reads both branches. Says where to go."""
-        jump = self.instructions[position]
-        condition, target = self.values.read(jump.condition), int(jump.destination)
-        if not start <= target <= end or not isinstance(condition, bool | Ref):
-            raise FormatError(f"the jump to {target} has a damaged target or condition")
-        if isinstance(condition, bool):
-            return position + 1 if condition else target
-        if target <= position:
-            raise UnsupportedError(
-                "a map or scan over a dim that varies is not supported: export with that dim fixed"
-            )
-        skip = self.instructions[target - 1]
-        is_skip = skip.kind == "JumpFalse" and self.values.read(skip.condition) is False
-        if not is_skip or not target <= skip.destination <= end:
-            raise FormatError("the jumps do not form the two branches of a cond")
-        check_depth(4 * (depth + 1), "branches")
-        self._cond(condition, [(position + 1, target - 1), (target, skip.destination)], depth + 1)
-        return int(skip.destination)
-
-    def _cond(self, condition: Ref, spans: list[tuple[int, int]], depth: int) -> None:
-        values, builder = self.values, self.builder
-        branches = []
-        for start, end in spans:
-            values.current = values.current.new_child()
-            with builder.block() as nodes:
-                self._run(start, end, depth)
-            branches.append((nodes, values.current.maps[0]))
-            values.current = values.current.parents
-        merged = [key for key in branches[0][1] if isinstance(key, int) and key in branches[1][1]]
-
-        operands: dict[Ref, None] = {}
-        results = [tuple(assigned[index] for index in merged) for _, assigned in branches]
-        for (nodes, _), outputs in zip(branches, results):
-            made = {ref for node in nodes for ref in node.outputs}.union(values.constants.values())
-            builder.budget.spend(len(made))
-            for ref in refs([*(node.args for node in nodes), outputs]):
-                info = builder.info(ref)
-                stored = isinstance(info, TensorInfo) and info.data is not None
-                if ref not in made and (not stored or self._is_state(ref)):
-                    operands[ref] = None
-        blocks = [
-            Block(tuple(operands), tuple(nodes), outputs)
-            for (nodes, _), outputs in zip(branches, results)
-        ]
-        joined = tuple(builder.new(values.describe(index) or NumberInfo()) for index in merged)
-        builder.add(Node("cond", (condition, *blocks, tuple(operands)), joined))
-        for index, ref in zip(merged, joined):
-            values.write(index, ref)
-
-    def _is_state(self, ref: Ref) -> bool:
-        states = self.builder.method.states
-        self.builder.budget.spend(len(states) + len(self.values.states))
-        return ref in self.values.states.values() or any(ref == state.value for state in states)
+    def _execute(self, instruction: Table) -> None:
+        if instruction.kind == "KernelCall":
+            self._kernel(instruction)
+        elif instruction.kind == "DelegateCall":
+            self._delegate(instruction)
+        elif instruction.kind == "Move":
+            self.values.write(instruction.target, self.values.read(instruction.source))
 
     def _delegate(self, call: Table) -> None:
         values = self.values
@@ -228,9 +158,7 @@ class PlanReader:
             if len(call.args) < 2:
                 raise FormatError("the call has too few arguments")
             short_name = name.removeprefix("executorch_prim::")
-            if short_name == "et_copy_index":
-                self._stack_row(call.args)
-            elif short_name == "et_view":
+            if short_name == "et_view":
                 args = tuple(self.values.read(index) for index in call.args[:-1])
                 self._call("aten.view_copy.default", args, call.args[-1:])
             elif short_name != name or name in _NUMBER_KERNELS:
@@ -284,18 +212,7 @@ class PlanReader:
         args = tuple(values.read(index) for index in indices[:-1])
         if values.describe(indices[-1]) is not None:
             raise FormatError("the call's result should be a number, not a tensor")
-        numbers = [arg for arg in args if type(arg) is int]
-        source = values.describe(indices[0])
-        result: Argument
-        if name in _FOLDED and len(numbers) == len(args) == 2:
-            result = _FOLDED[name](*numbers)
-            if abs(result) >= 2**63:
-                raise FormatError("the call's result does not fit in 64 bits")
-        elif name == "sym_size.int" and source and not source.sizes and numbers == [0]:
-            result = pick(source.shape, 0, "dim")
-        else:
-            result = self.builder.call(name, args, NumberInfo(self._kind(name, args)))
-        values.write(indices[-1], result)
+        values.write(indices[-1], self.builder.call(name, args, NumberInfo(self._kind(name, args))))
 
     def _kind(self, name: str, args: Sequence[Argument]) -> Literal["int", "float", "bool"]:
         if name in _GIVES_BOOL | _GIVES_INT:
@@ -306,16 +223,3 @@ class PlanReader:
             return "bool" if dtype is DType.BOOL else "float" if dtype.is_float else "int"
         is_float = any(isinstance(info, float) or info == NumberInfo("float") for info in infos)
         return "float" if is_float or name in _GIVES_FLOAT else "int"
-
-    def _stack_row(self, indices: Sequence[int]) -> None:
-        """One step of a map or scan, which is unrolled: the rows are joined after the last."""
-        if len(indices) < 3:
-            raise FormatError("the call has too few arguments")
-        target, row, step = indices[0], self.values.read(indices[1]), self.values.read(indices[2])
-        stacked, rows = self.values.tensor_info(target), self.rows.setdefault(target, [])
-        if isinstance(step, Ref) or not stacked.shape or step != len(rows):
-            raise FormatError("the loop does not fill its result row by row")
-        info = TensorInfo(stacked.dtype, (1, *stacked.shape[1:]))
-        rows.append(self.builder.call("aten.unsqueeze_copy.default", (row, 0), info))
-        if len(rows) == stacked.shape[0]:
-            self._call("aten.cat.default", (tuple(self.rows.pop(target)), 0), [target])

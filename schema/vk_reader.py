@@ -170,23 +170,25 @@ class GraphReader(ValueTable):
                 )
             self.bound[index] = given
 
-    def fits(self, index: int, outer: TensorInfo | None) -> bool:
+    def fits(self, index: int, outer: TensorInfo | None, exactly: bool = False) -> bool:
         """Whether the container's value could be this value of the graph."""
         value = self.at(index)
         if outer is None:
             return bool(value.kind != "Tensor")
         if value.kind != "Tensor":
-            return value.kind == "SymInt" and outer.dtype.is_integer and outer.shape in ((), (1,))
+            is_position = outer.dtype.is_integer and outer.shape in ((), (1,))
+            return value.kind == "SymInt" and is_position and not exactly
         if graph_dtype(value.datatype) not in (outer.dtype, _NARROWED.get(outer.dtype)):
             return False
-        # The two sides work out the bounds of a varying shape separately.
-        return len(value.dims) == len(outer.shape) if outer.sizes else value.dims == outer.shape
+        if outer.sizes and not exactly:  # each side works out the bounds by itself
+            return len(value.dims) == len(outer.shape)
+        return bool(value.dims == outer.shape)
 
     def _match_inputs(self, given: Sequence[TensorInfo | None]) -> list[int]:
         """The call's argument for each input. The exporter drops unused inputs from the graph."""
         wanted = self.graph.inputs
         first, last = _subsequences(
-            len(wanted), len(given), lambda i, j: self.fits(wanted[i], given[j])
+            len(wanted), len(given), lambda i, j, exactly: self.fits(wanted[i], given[j], exactly)
         )
         if first is None:
             raise FormatError(
@@ -204,7 +206,7 @@ class GraphReader(ValueTable):
         """The graph's value for each output of the call."""
         given = self.graph.outputs
         _, chosen = _subsequences(
-            len(wanted), len(given), lambda i, j: self.fits(given[j], wanted[i])
+            len(wanted), len(given), lambda i, j, exactly: self.fits(given[j], wanted[i], exactly)
         )
         if chosen is not None:
             extra = set(range(len(given))).difference(chosen)
@@ -218,7 +220,11 @@ class GraphReader(ValueTable):
             return [given[position] for position in chosen]
         # The exporter merges outputs that are one value; shapes may still tell them apart.
         self.builder.budget.spend(len(wanted) * len(given))
-        options = [{index for index in given if self.fits(index, info)} for info in wanted]
+        options = [
+            {i for i in given if self.fits(i, info, True)}
+            or {i for i in given if self.fits(i, info)}
+            for info in wanted
+        ]
         if len(given) >= len(wanted) or not all(options):
             raise FormatError(
                 f"the graph's outputs {self._describe(given)} do not fit "
@@ -257,16 +263,18 @@ def _describe(infos: Sequence[TensorInfo | None]) -> str:
 
 
 def _subsequences(
-    short: int, long: int, fits: Callable[[int, int], bool]
+    short: int, long: int, fits: Callable[[int, int, bool], bool]
 ) -> tuple[list[int] | None, list[int] | None]:
     """The earliest and the latest way to place `short` items, in order, among `long` places."""
 
-    def place(items: range, places: range) -> list[int] | None:
+    def place(items: range, places: range, exactly: bool) -> list[int] | None:
         remaining = iter(places)
-        found = [next((j for j in remaining if fits(i, j)), -1) for i in items]
+        found = [next((j for j in remaining if fits(i, j, exactly)), -1) for i in items]
         return None if -1 in found else sorted(found)
 
-    return place(range(short), range(long)), place(range(short)[::-1], range(long)[::-1])
+    items, places = range(short), range(long)
+    exactly = place(items, places, True) is not None
+    return place(items, places, exactly), place(items[::-1], places[::-1], exactly)
 
 
 def read_bare_graph(graph: Table, inline: memoryview, weights: Weights, budget: Budget) -> Method:

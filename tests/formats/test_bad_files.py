@@ -183,7 +183,7 @@ def test_a_jump_without_end_is_refused():
         plan.values.append(PTE.Value(PTE.Bool(False)))
         plan.chains[0].instructions.append(PTE.Instruction(PTE.JumpFalse(len(plan.values) - 1, 0)))
 
-    with pytest.raises(FormatError, match="past the limit"):
+    with pytest.raises(FormatError, match="does not form a map or a scan"):
         from_bytes(edited(executorch_file("views_by_address"), plan=loop))
 
 

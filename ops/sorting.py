@@ -1,10 +1,12 @@
 """Sorting, selecting by rank and searching. Sorts are stable, and NaN is the highest value."""
 
-from delegate.ops.addressing import at_least_1d, checked, take_along
+from delegate.ops.addressing import at_least_1d, checked, flat, integers, take_along
 from delegate.ops.casts import cast
+from delegate.ops.comparisons import eq
 from delegate.ops.core.arguments import Ignored, ResultDType
 from delegate.ops.core.build import compute, fill
 from delegate.ops.core.kernel import wgsl_type
+from delegate.ops.core.layout import Shape
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size, all_of
 from delegate.ops.core.tensor import Operand, Tensor
@@ -78,9 +80,34 @@ def topk(
 def kthvalue(x: Tensor, k: Size, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
     need(k > 0, "argument 'k' must be positive, but it is {}", k)
     dim = axis(dim, x.rank)
-    shape = (*x.shape[:dim], *[1] * (keepdim and x.rank > 0), *x.shape[dim + 1 :])
     leading = _leading(at_least_1d(x), dim, k, descending=False)
-    return [reshape(narrow(result, dim, k - 1, 1), shape) for result in leading]
+    return [reshape(narrow(result, dim, k - 1, 1), _without(x, dim, keepdim)) for result in leading]
+
+
+def _without(x: Tensor, dim: int, keepdim: bool) -> Shape:
+    return (*x.shape[:dim], *[1] * (keepdim and x.rank > 0), *x.shape[dim + 1 :])
+
+
+def _register_median(name: str, skips_nan: bool) -> None:
+    @op(f"aten.{name}.dim")
+    def median(x: Tensor, dim: int, keepdim: bool = False) -> list[Tensor]:
+        dim, lines = axis(dim, x.rank), at_least_1d(x)
+        length = lines.shape[dim]
+        need(length > 0, "cannot take the median over a dim of size 0")
+        numbers = reduce(cast(eq(lines, lines), DType.INT32), [dim], "sum", keepdim=True)
+        middle = "max(a - 1, 0) / 2"  # NaNs are sorted last, so the first one is at `a`
+        place = integers(middle if skips_nan else f"select(a, {middle}, a == b)", numbers, length)
+        shape = _without(x, dim, keepdim)
+        return [reshape(take_along(result, dim, place), shape) for result in sort(lines, dim)]
+
+    @op(f"aten.{name}.default")
+    def median_of_all(x: Tensor) -> Tensor:
+        supported(x.numel != 0, "cannot take the median of nothing")
+        return median(flat(x), 0)[0]
+
+
+_register_median("median", skips_nan=False)
+_register_median("nanmedian", skips_nan=True)
 
 
 @op("aten.randperm.default", "aten.randperm.generator")

@@ -122,9 +122,9 @@ def test_masked_scatter():
 
 def test_masked_scatter_refuses_a_short_source():
     x, mask, source = torch.zeros(4), torch.tensor([True, False, False, True]), torch.ones(2)
-    with load(exported(torch.masked_scatter, x, mask, source)) as program:
-        with pytest.raises(delegate.InputError, match="more true elements"):
-            program(x.numpy(), torch.ones(4, dtype=torch.bool).numpy(), source.numpy())
+    content = exported(torch.masked_scatter, x, mask, source)
+    with load(content) as program, pytest.raises(delegate.InputError, match="more true elements"):
+        program(x.numpy(), torch.ones(4, dtype=torch.bool).numpy(), source.numpy())
 
 
 def test_repeat_interleave():

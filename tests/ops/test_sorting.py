@@ -72,3 +72,11 @@ def test_randperm_is_uniform():
     assert (np.sort(draws) == np.arange(5)).all()
     counts = (draws[:, :, None] == np.arange(5)).sum(0)
     assert np.abs(counts - 60).max() < 42  # six standard deviations
+
+
+def test_median():
+    def medians(x):
+        holed = x.where(x < 1.5, torch.nan)
+        return x.median(), holed.median(1), holed.nanmedian(1, keepdim=True), holed.nanmedian()
+
+    check(medians, rand(6, Dyn(8, 20)), unfused=False)

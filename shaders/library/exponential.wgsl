@@ -42,9 +42,13 @@ fn safe_log10(x: f32) -> f32 {
   return select(rough, whole, is_finite(rough) & (x == select(power, divide(1.0, power), x < 1.0)));
 }
 
+// Whether x * x vanishes beside x. Halving such a number could make it subnormal, and so 0.
+fn is_negligible(x: f32) -> bool { return magnitude_bits(x) < bitcast<u32>(0x1p-25f); }
+
 fn log1p(x: f32) -> f32 {
   let small = magnitude_bits(x) < bitcast<u32>(0.29f);
-  return select(safe_log(1.0 + x), log_of_ratio(x / (2.0 + x)), small);
+  let result = select(safe_log(1.0 + x), log_of_ratio(x / (2.0 + x)), small);
+  return select(result, x, is_negligible(x));
 }
 
 fn safe_exp(x: f32) -> f32 { return keep_nan(x, exp(x)); }
@@ -139,6 +143,4 @@ fn safe_acosh(x: f32) -> f32 {
   return keep_nan(x, select(result, not_a_number(), x < 1.0));
 }
 
-fn safe_atanh(x: f32) -> f32 {
-  return 0.5 * (log1p(x) - log1p(-x));
-}
+fn safe_atanh(x: f32) -> f32 { return select(0.5 * (log1p(x) - log1p(-x)), x, is_negligible(x)); }

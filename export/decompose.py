@@ -5,8 +5,9 @@ others, and strides play no part. Torch's whole-graph pass is several times slow
 where it is needed, chiefly to remove mutation.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,13 +19,14 @@ from torch._guards import detect_fake_mode
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from delegate.export import strides
 from delegate.export.capture import quietly
-from delegate.export.names import is_native
+from delegate.export.names import aten, is_native
 from delegate.export.prims import PRIMS
 from delegate.export.recurrent import RECURRENT, any_length
 from delegate.schema.errors import UnsupportedError
@@ -35,6 +37,7 @@ Expansions = dict[fx.Node, fx.Graph]
 
 # With one of these set, a norm updates its statistics, though its schema does not say so.
 _TRAINING_FLAGS = ("training", "use_input_stats")
+_LAYERS = (aten.batch_norm, aten.conv1d, aten.conv2d, aten.conv3d, aten.group_norm, aten.linear)
 
 
 def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
@@ -47,8 +50,10 @@ def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
     for op in RECURRENT:  # left whole, for our own rules below
         del table[op]
     try:
-        with any_length(), quietly():
+        with any_length(), quietly(), _dropout_as_alias(program.graph):
             program = program.run_decompositions(_without_native(table))
+            if program.graph_signature.input_tokens:  # they only keep checks in order
+                program = _remove_effect_tokens(program)
     except Exception as error:
         raise UnsupportedError(f"torch cannot decompose the model: {error}") from error
     return program, _expand_to_core(program.graph) or {}
@@ -64,6 +69,20 @@ def expand_further(node: fx.Node) -> fx.Graph | None:
     return None if graph is None or graph.find_nodes(op="call_function", target=op) else graph
 
 
+@contextlib.contextmanager
+def _dropout_as_alias(graph: fx.Graph) -> Iterator[None]:
+    """Idle dropout returns its argument, but torch decomposes it to a copy, which loses writes."""
+    dropouts = graph.find_nodes(op="call_function", target=aten.dropout.default)
+    idle = {node: node.args for node in dropouts if not all(node.args[1:])}
+    for node, args in idle.items():
+        node.target, node.args = aten.alias.default, args[:1]
+    try:
+        yield
+    finally:
+        for node, args in idle.items():
+            node.target, node.args = aten.dropout.default, args
+
+
 def _needs_whole_graph(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
@@ -71,10 +90,27 @@ def _needs_whole_graph(node: fx.Node) -> bool:
         return is_subclass or isinstance(op, HigherOrderOperator)
     if op in strides.READERS:  # only that pass tells which of the calls before it are views
         return True
+    if op._schema.is_mutable and not _writes_a_temporary(node):
+        return True
     given = zip(op._schema.arguments, node.args)
-    if op._schema.is_mutable or any(arg.name in _TRAINING_FLAGS and value for arg, value in given):
+    if any(arg.name in _TRAINING_FLAGS and value for arg, value in given):
         return True
     return bool(node.meta.get("unbacked_bindings")) and not is_native(op)
+
+
+def _writes_a_temporary(node: Any) -> bool:
+    """Whether an in-place call, such as a ReLU's, writes memory that only its own result sees."""
+    written = [arg.name for arg in node.target._schema.arguments if arg.is_write]
+    if written != ["self"] or torch.Tag.pointwise not in node.target.tags:
+        return False
+    source = node.args[0]
+    op = source.target
+    readers = [user for user in source.users if user.target is not aten.sym_size.int]
+    if readers != [node] or not isinstance(op, OpOverload) or op.is_view:
+        return False
+    # A composite op may hand its argument back, whatever its schema says. A chain of in-place
+    # calls is judged at its first.
+    return not _is_cia_op(op) or op.overloadpacket in _LAYERS
 
 
 def _expand_to_core(graph: fx.Graph) -> Expansions | None:
@@ -84,13 +120,20 @@ def _expand_to_core(graph: fx.Graph) -> Expansions | None:
         op = node.target
         if not isinstance(op, OpOverload) or is_native(op):
             continue
-        if rule := _core_rules().get(op) or _composite_rule(op):
+        rule = _core_rules().get(op) or _composite_rule(op)
+        if op._schema.is_mutable:
+            rule = functools.partial(_on_a_copy, op)
+        if rule:
             key = _signature(node)
             expansion = known[key] = known.get(key) or _trace(node, rule)
             if expansion is None:
                 return None
             expansions[node] = expansion
     return expansions
+
+
+def _on_a_copy(op: OpOverload, written: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return op(written.clone(), *args, **kwargs)
 
 
 def _signature(node: fx.Node) -> str:

@@ -12,6 +12,13 @@ FUNCTIONS = {
     "same call twice": lambda x: (torch.outer(x[0], x[0]), torch.outer(x[0], x[1])),
     "primitives": lambda x: (torch.var_mean(x, 1), torch.fmax(x.log(), x)),
     "in place": lambda x: (x * 2).t()[1:].relu_().add_(1),
+    "in place on a temporary": lambda x: (x * 2).add_(x).relu_().mul_(x.half()),
+    "in place on a narrower temporary": lambda x: x.sign().half().add_(x.floor()).add_(1),
+    "in place on an alias": lambda x: (
+        y := x * 2,
+        nn.functional.dropout(y, training=False).relu_(),
+    ),
+    "in place under a view": lambda x: ((y := x * 2)[1:], y.relu_()),
     "grad mode": lambda x: torch.enable_grad()(torch.sin)(x),
     "autocast": lambda x: torch.autocast("cpu", enabled=False)(torch.sin)(x),
     "strides of a view": lambda x: x.t()[1:].as_strided((2, 3), (1, 2)),

@@ -37,7 +37,7 @@ class Keywords(torch.nn.Module):
 def test_arguments_and_results_nest_like_the_modules():
     program = export(Keywords().eval(), (X, [X, X]), {"flip": True, "scale": X})
     a, b, c = (np.random.rand(2, 3).astype(np.float32) for _ in range(3))
-    result = program(pair=[b, c], scale=a, Input=a, flip=True)
+    result = program(a, [b, c], flip=True, scale=a)
     np.testing.assert_allclose(result["y"], ((a + b - c) * a)[::-1], atol=1e-6)
     assert result["more"][1] == (None, 7)
 

@@ -178,3 +178,27 @@ ARCHITECTURES |= {
     "clip_vision": (hub("clip_vision_model"), SQUARE_IMAGE),
     "poolformer": (classifier("poolformer", **RESNET), ANY_IMAGE),
 }
+ARCHITECTURES |= {
+    "modernbert": (hub("modernbert", cls_token_id=1, sep_token_id=2, local_attention=4), TEXT),
+    "xlm_roberta": (hub("xlm-roberta"), TEXT),
+    "qwen2": (causal("qwen2"), TEXT),
+    "gemma3": (causal("gemma3_text", sliding_window=4), TEXT),
+    "gptj": (causal("gptj", rotary_dim=4), TEXT),
+    "falcon": (causal("falcon"), TEXT),
+    "mt5": (seq2seq("mt5"), TRANSLATION),
+    "mobilenet_v1": (classifier("mobilenet_v1", depth_multiplier=0.25), SQUARE_IMAGE),
+    "swinv2": (classifier("swinv2", **SWIN), SQUARE_IMAGE),
+    "wavlm": (hub("wavlm", **WAV2VEC), WAVE),
+}
+ARCHITECTURES |= {
+    "roformer": (hub("roformer"), TEXT),
+    "convbert": (hub("convbert"), TEXT),
+    "olmo2": (causal("olmo2"), TEXT),
+    "starcoder2": (causal("starcoder2"), TEXT),
+    "cohere": (causal("cohere"), TEXT),
+    "pegasus": (seq2seq("pegasus"), TRANSLATION),
+    "siglip_vision": (hub("siglip_vision_model"), SQUARE_IMAGE),
+    "convnextv2": (classifier("convnextv2", **RESNET, patch_size=4, num_stages=4), ANY_IMAGE),
+    "yolos": (hub("yolos", image_size=[48, 64], num_detection_tokens=5), SQUARE_IMAGE),
+    "data2vec_audio": (hub("data2vec-audio", **WAV2VEC | {"num_conv_pos_embeddings": 2}), WAVE),
+}

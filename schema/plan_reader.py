@@ -204,8 +204,8 @@ class PlanReader:
         else:
             args = (values.read(indices[0]), source, False)
             result = builder.call("aten.copy.default", args, target)
-        values.write(indices[-1], result)
-        values.write(indices[0], result, in_place=True)
+        for index in (indices[0], indices[-1]):
+            values.write(index, result, in_place=True)
 
     def _number(self, name: str, indices: Sequence[int]) -> None:
         values = self.values

@@ -35,12 +35,13 @@ class Model(torch.nn.Module):
 
 @dataclass
 class Case:
-    model: Callable  # a module, or a function of the inputs
+    model: Callable | dict  # a module or a function of the inputs; or modules by method name
     steps: list[tuple]  # the inputs of each call; the first is the example
     dynamic: tuple | None = None
     options: dict | None = field(default_factory=dict)  # the partitioner's; None: no delegate
     partitioners: list | None = None
     config: dict = field(default_factory=dict)  # for ExecutorchBackendConfig
+    methods: list[str] | None = None  # the one that each step calls
     getters: dict | None = None
     mutated: tuple[int, ...] = ()  # inputs that the model overwrites
     atol: float = 1e-4
@@ -62,26 +63,28 @@ def lower(programs, case):
 
 def write_case(folder, name, case):
     """Writes the case's files, and returns its entry for the manifest."""
-    model, dynamic = case.model, case.dynamic
-    if not isinstance(model, torch.nn.Module):
-        model = Model(lambda _, *args: case.model(*args))
-    if isinstance(model, Model) and dynamic:
-        dynamic = (dynamic,)
+    models = case.model if case.methods else {"forward": case.model}
+    if not case.methods and not isinstance(case.model, torch.nn.Module):
+        models = {"forward": Model(lambda _, *args: case.model(*args))}
+    methods = case.methods or ["forward"] * len(case.steps)
     with torch.no_grad():
-        example = copy.deepcopy(case.steps[0])
-        program = torch.export.export(copy.deepcopy(model), example, dynamic_shapes=dynamic)
-        lowered = lower(program, case)
+        programs = {}
+        for method, model in models.items():
+            model, example = copy.deepcopy((model, case.steps[methods.index(method)]))
+            dynamic = (case.dynamic,) if case.dynamic and isinstance(model, Model) else case.dynamic
+            programs[method] = torch.export.export(model, example, dynamic_shapes=dynamic)
+        lowered = lower(programs, case)
         arrays = {}
-        for step, inputs in enumerate(case.steps):
+        for step, (method, inputs) in enumerate(zip(methods, case.steps)):
             given = copy.deepcopy(inputs)
-            outputs = tree_leaves(model(*given))
+            outputs = tree_leaves(models[method](*given))
             outputs = copy.deepcopy([*(given[index] for index in case.mutated), *outputs])
             arrays |= {f"in{step}_{i}": np.asarray(x) for i, x in enumerate(tree_leaves(inputs))}
             arrays |= {f"out{step}_{i}": np.asarray(x) for i, x in enumerate(outputs)}
     (folder / f"{name}.pte").write_bytes(lowered.buffer)
     np.savez_compressed(folder / f"{name}.npz", **arrays)
     scale = max(abs(x).max() for key, x in arrays.items() if "out" in key) if case.relative else 1
-    entry = {"name": name, "method": "forward", "steps": len(case.steps)}
+    entry = {"name": name, "method": case.methods or "forward", "steps": len(case.steps)}
     entry |= {"atol": case.atol * float(scale), "rtol": 0 if case.relative else 1e-4}
     for data in getattr(lowered, "_tensor_data", {}).values():
         entry["data_file"] = f"{name}.ptd"

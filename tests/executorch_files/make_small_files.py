@@ -97,6 +97,17 @@ def map_loop() -> Case:
     return Case(lambda x: map_rows(lambda row: row.sin().cumsum(0), x) * 2, _rows(3, 3))
 
 
+def nested_loops_of_varying_length() -> Case:
+    from torch._higher_order_ops.map import map as map_rows
+
+    def model(x):
+        return map_rows(lambda block: map_rows(lambda row: row.cumsum(0), block.erf()), x)
+
+    steps = [(randn(rows, 3, width),) for rows, width in ((9, 5), (4, 2), (2, 6))]
+    sizes = {0: Dim("rows", min=2, max=9), 2: Dim("width", min=2, max=6)}
+    return Case(model, steps, (sizes,), options=None)
+
+
 def scan_loop() -> Case:
     from torch._higher_order_ops.scan import scan
 
@@ -154,6 +165,19 @@ def buffer_updated_in_place() -> Case:
     steps = [(randn(1, 6), torch.tensor([position])) for position in (0, 3, 0)]
     model = Model(model, cache=torch.zeros(4, 6))
     return Case(model, steps, options=None, config={"run_reinplace_pass": True})
+
+
+def buffer_shared_by_methods() -> Case:
+    def put(self, x):
+        self.total.copy_(x.erf())
+        return -x
+
+    total = torch.zeros(4, 6)
+    models = {"put": Model(put, total=total), "add": _accumulator(total)}
+    planning = MemoryPlanningPass(share_mutable_buffers=True)
+    config = {"memory_planning_pass": planning, "emit_mutable_buffer_names": True}
+    methods = ["add", "put", "add", "add"]
+    return Case(models, _rows(4, 4, 4, 4), options=None, config=config, methods=methods)
 
 
 def buffer_aliased_in_delegate() -> Case:

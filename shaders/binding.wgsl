@@ -32,8 +32,8 @@ fn get_{{ n }}(i: u32) -> {{ T }} {
 }
   {% endif %}
   {% if vector %}
-fn get4_{{ n }}(i: u32) -> vec4<{{ T }}> {
-  let w = fetch_{{ n }}(i{{ " / 2u) >> (i % 2u * 16u" if bits == 4 }});
+alias Unit_{{ n }} = {{ unit }};
+fn unpack4_{{ n }}(w: {{ unit }}) -> vec4<{{ T }}> {
     {% if half %}
   return vec4f(unpack2x16float(w.x), unpack2x16float(w.y));
     {% else %}
@@ -65,6 +65,24 @@ fn put_{{ n }}(i: u32, v: vec2u) {
   {% call(cell) located("low") %}old = atomicAdd(&{{ cell }}, v.x);{% endcall %}
   {% call(cell) located("high") %}atomicAdd(&{{ cell }}, v.y + u32(old + v.x < old));{% endcall %}
 }
+  {% elif bits == 32 and update in ("a + b", "a * b") %}
+{% set identity = {"f32": ["0x80000000u", "0x3f800000u"], "i32": ["0u", "1u"]}[T][(update == "a * b") | int] %}
+// Takes the cell's value out and puts the combination back, carrying on with whatever another
+// thread put there meanwhile. Retrying a compare-and-swap would be quadratic in the rivals.
+fn put_{{ n }}(i: u32, value: {{ T }}) {
+  {% call(cell) located("i") %}
+    {% if T == "i32" and update == "a + b" %}
+    atomicAdd(&{{ cell }}, encode_{{ n }}(value));
+    {% else %}
+    var carried = encode_{{ n }}(value);
+    while (carried != {{ identity }}) {
+      let a = decode_{{ n }}(atomicExchange(&{{ cell }}, {{ identity }}));
+      let b = decode_{{ n }}(carried);
+      carried = atomicExchange(&{{ cell }}, encode_{{ n }}({{ update }}));
+    }
+    {% endif %}
+  {% endcall %}
+}
   {% else %}
 fn put_{{ n }}(i: u32, b: {{ T }}) {
   let j = i / {{ per_word }}u;
@@ -76,6 +94,7 @@ fn put_{{ n }}(i: u32, b: {{ T }}) {
     loop {
       let a = decode_{{ n }}(old >> shift);
       let fresh = (old & others) | (encode_{{ n }}({{ update }}) << shift);
+      if (fresh == old) { break; }
       let swap = atomicCompareExchangeWeak(&{{ cell }}, old, fresh);
       if (swap.exchanged) { break; }
       old = swap.old_value;

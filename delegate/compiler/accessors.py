@@ -24,13 +24,29 @@ def accessor(writer: ShaderWriter, name: str, port: Port) -> str:
     dtype, wide = port.access.tensor.dtype, port.access.vector is not None
     kind = vector_type(dtype) if wide else wgsl_type(dtype)
     coordinates = [f"i{dim}: u32" for dim in range(len(port.shape))]
-    if port.target is None:
-        function.load()
-        head = f"fn load_{name}({', '.join(coordinates)}) -> {kind}"
-    else:
+    if port.target is not None:
         function.store(port.target)
-        head = f"fn store_{name}({', '.join([*coordinates, f'value: {kind}'])})"
-    return "\n  ".join([head + " {", *function.lines]) + "\n}"
+        return _text(f"store_{name}", [*coordinates, f"value: {kind}"], None, function.lines)
+    result = function.load()
+    if not port.access.staged:
+        return _text(f"load_{name}", coordinates, kind, [*function.lines, f"return {result};"])
+    held = f"Held_{name}"
+    fields = ", ".join(f"{value}: {type_}" for value, type_ in function.held.items())
+    fetch = [*function.lines, f"return {held}({', '.join(function.held)});"]
+    finish = [f"let {value} = held.{value};" for value in function.held]
+    finish += [*function.late_lines, f"return {result};"]
+    return "\n".join(
+        [
+            f"struct {held} {{ {fields} }}",
+            _text(f"fetch_{name}", coordinates, held, fetch),
+            _text(f"finish_{name}", [f"held: {held}"], kind, finish),
+        ]
+    )
+
+
+def _text(name: str, parameters: list[str], result: str | None, lines: list[str]) -> str:
+    head = f"fn {name}({', '.join(parameters)}){f' -> {result}' if result else ''} {{"
+    return "\n  ".join([head, *lines]) + "\n}"
 
 
 class _Function:
@@ -47,18 +63,26 @@ class _Function:
         self.ragged = not divides(_LANES, self.extent)
         # Lanes past the end may hold anything, unless a check would look at them.
         self.may_overread = port.term is None or not terms.can_fail(port.term)
+        # In a staged load, whatever uses memory's contents is late; what it needs of the rest is
+        # held. An address that itself comes from memory leaves nothing to put off.
+        picked = port.term and any(isinstance(t, Load) and t.picks for t in terms.walk(port.term))
+        self.defers = port.access.staged and not picked
+        self.late_lines: list[str] = []
+        self.late: set[str] = set()
+        self.held: dict[str, str] = {}
 
-    def load(self) -> None:
+    def load(self) -> str:
         assert self.port.term is not None
         lanes, dtype = self._value(self.port.term), self.port.access.tensor.dtype
         if self.axis is None:
-            self.lines.append(f"return {lanes[0]};")
-            return
-        lanes = _spread(lanes)
-        if self.ragged:
+            return lanes[0]
+        self.defers = self.port.access.staged
+        lanes = [self._hold(lane, wgsl_type(dtype)) for lane in _spread(lanes)]
+        for lane in (1, 2, 3) if self.ragged else ():
             padding = self.writer.literal(self.port.access.padding, dtype)
-            lanes[1:] = [f"select({padding}, {lanes[n]}, {self._inside(n)})" for n in (1, 2, 3)]
-        self.lines.append(f"return {vector_type(dtype)}({', '.join(lanes)});")
+            inside = self._hold(self._let(self._inside(lane)), "bool")
+            lanes[lane] = f"select({padding}, {lanes[lane]}, {inside})"
+        return f"{vector_type(dtype)}({', '.join(lanes)})"
 
     def store(self, target: Load) -> None:
         assert target.storage is not None
@@ -81,17 +105,25 @@ class _Function:
     def _inside(self, lane: int) -> str:
         return f"i{self.axis} + {lane}u < {self.writer.size(self.extent)}"
 
-    def _let(self, code: str) -> str:
+    def _let(self, code: str, late: bool = False) -> str:
         if code not in self.names:
-            self.names[code] = f"t{len(self.names)}"
-            self.lines.append(f"let {self.names[code]} = {code};")
+            name = self.names[code] = f"t{len(self.names)}"
+            is_late = late and self.defers
+            (self.late_lines if is_late else self.lines).append(f"let {name} = {code};")
+            self.late.update([name] * is_late)
         return self.names[code]
+
+    def _hold(self, name: str, type_: str) -> str:
+        """Makes a value available to late code."""
+        if self.defers and name in self.names.values() and name not in self.late:
+            self.held[name] = type_
+        return name
 
     def _value(self, term: Term) -> list[str]:
         if id(term) not in self.values:
             match term:
                 case Uniform():
-                    lanes = [self._let(self.writer.literal(term.value, term.dtype))]
+                    lanes = [self.writer.literal(term.value, term.dtype)]
                 case Produced():
                     lanes = ["value"] if self.axis is None else [f"value[{n}]" for n in range(4)]
                 case Apply():
@@ -115,7 +147,11 @@ class _Function:
                 self.lines.append(f"if (!{valid}) {{ failure = vec4u({found}, {code}, 0u); }}")
             return args[0]
         function = self.writer.function(term)
-        return [self._let(f"{function}({', '.join(lane)})") for lane in lanes]
+        late = any(name in self.late for names in args for name in names)
+        for child, names in zip(term.children, args) if late else ():
+            for name in names:
+                self._hold(name, wgsl_type(child.dtype))
+        return [self._let(f"{function}({', '.join(lane)})", late) for lane in lanes]
 
     def _load(self, load: Load) -> list[str]:
         runs = () if self.axis is None else load.layout.dims[self.axis]
@@ -128,10 +164,19 @@ class _Function:
         binding = self.writer.binding(load, writable=False)
         if len(lanes) > 1 and self._is_aligned(load) and (not self.ragged or self.may_overread):
             binding.vector = True
-            vector = self._let(f"get4_{binding.number}({self._offset(load, None)})")
-            return [f"{vector}[{lane}]" for lane in lanes]
+            vector = self._load_vector(load, binding.number)
+            return [self._let(f"{vector}[{lane}]", late=True) for lane in lanes]
         binding.scalar = True
-        return [self._let(f"get_{binding.number}({self._offset(load, n)})") for n in lanes]
+        values = (self._let(f"get_{binding.number}({self._offset(load, n)})") for n in lanes)
+        return [self._let(self._hold(v, wgsl_type(load.dtype)), late=True) for v in values]
+
+    def _load_vector(self, load: Load, number: int) -> str:
+        index, shift = self._offset(load, None), ""
+        if load.element.bits == 4:  # a word holds two vectors
+            shift = " >> " + self._hold(self._let(f"{index} % 2u * 16u"), "u32")
+            index = f"{index} / 2u"
+        words = self._hold(self._let(f"fetch_{number}({index})"), f"Unit_{number}")
+        return self._let(f"unpack4_{number}({words}{shift})", late=True)
 
     def _picks_agree(self, load: Load) -> bool:
         return all(len(self._value(index)) == 1 for index in load.children)

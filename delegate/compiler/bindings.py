@@ -27,7 +27,8 @@ _CODECS = {
 
 @dataclass
 class Binding:
-    """One storage in one shader: `get_N(i)`, `get4_N(i / 4)`, `put_N(i, v)`, `put4_N(i / 4, v)`."""
+    """One storage in one shader: `get_N(i)` and `put_N(i, v)`, and for four elements
+    `unpack4_N(fetch_N(i / 4))` and `put4_N(i / 4, v)`."""
 
     storage: Storage
     element: DType

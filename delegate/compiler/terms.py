@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 from delegate.ops.core.layout import Layout, Runs
 from delegate.ops.core.primitives import Pointwise, Require
-from delegate.ops.core.sizes import Size
+from delegate.ops.core.sizes import Size, ceil_div
 from delegate.ops.core.tensor import Scalar
 from delegate.schema.dtypes import DType
 
@@ -29,7 +29,7 @@ class Storage:
 
     @property
     def nbytes(self) -> Size:
-        return self.count * (self.dtype.bits // 8)
+        return ceil_div(self.count * self.dtype.bits, 8)
 
 
 @dataclass(eq=False)

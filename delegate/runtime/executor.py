@@ -194,7 +194,9 @@ class Executor:
 
     def _resize(self, stage: _Stage, symbols: list[Any]) -> _Resized:
         sizes, linker = stage.resizer(symbols), self._linker
-        nbytes = {s: n * s.dtype.bits // 8 for s, n in zip(stage.resizer.storages, sizes.counts)}
+        nbytes = {
+            s: -(-n * s.dtype.bits // 8) for s, n in zip(stage.resizer.storages, sizes.counts)
+        }
         self._make_room(nbytes)
         linker.compile(sizes.dispatches)
         image = linker.parameter_image(sizes.dispatches, symbols)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native import _api, extras
 
+from delegate.runtime.cffi_types import shortcut_type_parsing
 from delegate.schema.errors import DeviceError
 
 Buffer: TypeAlias = Any
@@ -28,7 +30,9 @@ Copy: TypeAlias = tuple[Buffer, int, Buffer, int, int]  # source, offset, target
 _KEPT_PIPELINES = 4096
 _UPLOAD_CHUNK = 64 << 20
 _QUERIES_PER_SET = 4096
+_SPIN_SECONDS = 0.005  # waking from a blocking wait would cost a short call a third more
 _ffi, _lib, _checked_lib = _api.ffi, _api.lib, _api.libf
+shortcut_type_parsing(_ffi)
 
 
 class Source(NamedTuple):
@@ -84,6 +88,8 @@ class Gpu:
         self.features: set[str] = set(self._device.features)
         self.limits: dict[str, int] = dict(self._device.limits)
         self.raw = os.environ.get("DELEGATE_HOST") != "public"
+        # A software adapter needs the core for itself.
+        self.spin_seconds = 0 if adapter.info["adapter_type"] == "CPU" else _SPIN_SECONDS
         self.objects_created = 0  # buffers, bind groups and pipelines
 
     def buffer(self, nbytes: int, usage: str = "STORAGE|COPY_SRC|COPY_DST") -> Buffer:
@@ -280,8 +286,10 @@ class Staging:
                 self._promise.sync_wait()
             self._bytes = bytearray(self.nbytes if self._upload else self.buffer.read_mapped())
             return self._bytes
-        while not self._status:
-            self._gpu.poll(wait=True)
+        if not self._status:
+            patience = time.perf_counter() + self._gpu.spin_seconds
+            while not self._status:
+                self._gpu.poll(wait=time.perf_counter() >= patience)
         if self._status[0] != _lib.WGPUMapAsyncStatus_Success:
             raise DeviceError("could not map a buffer; the device may have been lost")
         locate = (

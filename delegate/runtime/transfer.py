@@ -14,7 +14,7 @@ from delegate.runtime.gpu import Buffer, Command, Copy, Gpu, Recording, Staging
 from delegate.runtime.memory import Block
 
 _ALIGNMENT = 64
-_COPY_THREADS = 4
+_COPY_THREADS = 3
 _THREADED_COPY_BYTES = 2 << 20
 
 

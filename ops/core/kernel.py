@@ -48,6 +48,9 @@ class Access:
     tensor: Tensor | Scratch
     vector: int | None = None
     padding: float = 0.0
+    # Splits the load into `fetch_NAME(i, j, ...) -> Held_NAME` and `finish_NAME(held)`, so that
+    # other work can go between asking for memory and first using it.
+    staged: bool = False
     # Makes a scalar store atomic: WGSL for the new value, from the old one `a` and the stored `b`.
     update: str | None = None
 

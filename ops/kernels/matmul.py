@@ -70,13 +70,13 @@ def _tiled(
     return Launch(
         "matmul" if tile.TM else "matvec",
         tile.name + (" split" if y is not out else ""),
-        {"a": Access(a, 2), "b": Access(b, 2)},
+        {"a": Access(a, 2, staged=tile.TM > 0), "b": Access(b, 2, staged=tile.TM > 0)},
         {"y": Access(y, 2)},
         groups=splits * batches * tiles_m * tiles_n,
         threads=tile.threads,
         options={**asdict(tile), "ragged": not divides(tile.BK if tile.TM else 4, k)},
         sizes={**sizes, "tiles_m": tiles_m, "tiles_n": tiles_n},
         when=when,
-        loops=chunk // tile.BK,
+        loops=chunk // tile.BK + tile.TM * tile.TN * (chunk // 4 if tile.half else 1),
         flops=2 * batches * m * n * k,
     )

@@ -25,16 +25,17 @@ class Tile:
     TM: int = 0  # 0 for the kernel for a few rows
     TN: int = 4
     slices: int = 1
-    stages: int = 1
-    half: bool = False
+    ahead: int = 1
+    half: int = 0  # how many products are summed in f16; 0 for f32 throughout
     flip: bool = False
+    roll: int = 0
 
     @property
     def name(self) -> str:
         if not self.TM:
             return f"matmul/rows-{self.BM}"
         shape = f"{self.BM}x{self.BN}x{self.BK}-{self.TM}x{self.TN}"
-        return f"matmul/{shape}{'-double' * (self.stages - 1)}{'-half' * self.half}{'-flip' * self.flip}-{self.threads}"
+        return f"matmul/{shape}-{self.threads}{'a' * (self.ahead - 1)}{f'h{self.half}' * bool(self.half)}{'f' * self.flip}{f'r{self.roll}' * bool(self.roll)}"
 
     @property
     def threads(self) -> int:
@@ -44,12 +45,10 @@ class Tile:
     def workgroup_bytes(self) -> int:
         if not self.TM:
             return 16 * self.BM * self.threads
-        staged = self.stages * (
-            (self.BK * (self.BM // 4 + 1) if self.flip else self.BM * (self.BK // 4 + 1))
-            + self.BK * self.BN // 4
-        )
+        a = self.BK * (self.BM // 4 + 1) if self.flip else self.BM * (self.BK // 4 + 1)
+        staged = a + self.BK * self.BN // 4
         summed = self.TM * self.threads if self.slices > 1 else 0
-        return (8 if self.half else 16) * max(staged, summed)
+        return 8 * staged + 16 * summed if self.half else 16 * max(staged, summed)
 
 
 TILES = [

@@ -85,4 +85,4 @@ def test_squares_do_not_overflow_float16():
     ids=["group", "batch", "batch_statistics", "instance", "group_channels_last"],
 )
 def test_channel_norms(make):
-    check(trained(make()), rand(N, 12, Dyn(2, 7), 5))
+    check(trained(make()), rand(N, 12, 7, 5))

@@ -15,6 +15,13 @@ from delegate.ops.kernels.search import owners
 from delegate.ops.reductions import widened
 from delegate.ops.summing import reduce_last
 
+# By order: what is summed, and what is made of the sum.
+_PLAIN_NORMS = {
+    0.0: ("keep_nan(a, f32(!is_zero(a)))", "a"),
+    1.0: ("a", "a"),
+    2.0: ("a * a", "safe_sqrt(a)"),
+}
+
 
 def _distance(a: Tensor, b: Tensor, p: float) -> Tensor:
     need(a.dtype.is_float and a.dtype is b.dtype, "cannot measure between {} and {}", a, b)
@@ -24,11 +31,7 @@ def _distance(a: Tensor, b: Tensor, p: float) -> Tensor:
         return fill(0, a.dtype, gap.shape[:-1])
     if p == math.inf:
         return cast(reduce_last(gap, 1, "max"), a.dtype)
-    term, root = {
-        0: ("keep_nan(a, f32(!is_zero(a)))", "a"),
-        1: ("a", "a"),
-        2: ("a * a", "sqrt(a)"),
-    }.get(p, ("safe_pow(a, b)", "safe_pow(a, 1.0 / b)"))
+    term, root = _PLAIN_NORMS.get(p, ("safe_pow(a, b)", "safe_pow(a, 1.0 / b)"))
     return cast(compute(root, reduce_last(compute(term, gap, p), 1), p), a.dtype)
 
 

@@ -21,6 +21,7 @@ from delegate.schema.dtypes import DType
 _LONGEST_DIRECT = 512
 _LARGEST_FACTOR = 64  # unless a prime is larger
 _LONGEST = 2**25  # `scaled_floor` has to square an index
+_UNSCALED, _BY_ROOT, _BY_POINTS = range(3)  # PyTorch's normalizations
 _PARTS = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 
 
@@ -101,9 +102,9 @@ def _as_convolution(x: Tensor) -> Tensor:
     lag = integers("min(min(a, b - a), c)", count_up(padded), padded, length)
     response = _factored(reshape(_conjugate(_roots(lag, lag, 2 * length)), (1, padded, 2)), factors)
     spectrum = _factored(pad(_times(x, chirp), [(0, 0), (0, padded - length), (0, 0)]), factors)
-    convolved = _conjugate(_factored(_conjugate(_times(spectrum, response)), factors))
-    scale = fill(padded, DType.FLOAT32)
-    return compute("a / b", _times(narrow(convolved, 1, 0, length), chirp), scale)
+    filtered = _times(spectrum, _normalized(response, padded, _BY_POINTS))
+    convolved = _conjugate(_factored(_conjugate(filtered), factors))
+    return _times(narrow(convolved, 1, 0, length), chirp)
 
 
 def _transform(x: Tensor, dim: int, count: Size | None = None) -> Tensor:
@@ -131,10 +132,11 @@ def _dims(x: Tensor, dims: Sequence[int], is_complex: bool) -> list[int]:
 
 
 def _normalized(x: Tensor, points: Size, normalization: int) -> Tensor:
-    need(normalization in (0, 1, 2), "there is no normalization {}", normalization)
-    if normalization == 0:
+    need(_UNSCALED <= normalization <= _BY_POINTS, "there is no normalization {}", normalization)
+    if normalization == _UNSCALED:
         return x
-    return compute("a / b" if normalization == 2 else "a / sqrt(b)", x, fill(points, DType.FLOAT32))
+    code = "a / sqrt(b)" if normalization == _BY_ROOT else "a / b"
+    return compute(code, x, fill(points, DType.FLOAT32))
 
 
 @op("aten._fft_r2c.default")

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
-from delegate.ops.addressing import at_least_1d, checked, flat, take_along, take_at
+from delegate.ops.addressing import at_least_1d, checked, flat, linear_index, take_along, take_at
 from delegate.ops.core.arguments import Ignored
 from delegate.ops.core.build import fill
 from delegate.ops.core.layout import Shape
 from delegate.ops.core.registry import op
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import need, need_equal, supported
-from delegate.ops.core.view import axis, narrow, permute, reshape
+from delegate.ops.core.view import axis, merge, narrow, permute, reshape
 from delegate.ops.masks import coordinates_of
 from delegate.schema.dtypes import DType
+
+_MOST_INDICES = 3  # more are combined into one first, since each takes a binding
 
 
 @op("aten.embedding.default")
@@ -89,4 +91,8 @@ def subscripts(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[dict[int, T
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     found, place = subscripts(x, indices)
     others = [dim for dim in range(x.rank) if dim not in found]
-    return take_at(permute(x, [*others[:place], *found, *others[place:]]), place, *found.values())
+    source, chosen = permute(x, [*others[:place], *found, *others[place:]]), list(found.values())
+    if len(chosen) > _MOST_INDICES:
+        source = merge(source, *[1] * place, len(chosen), *[1] * (len(others) - place))
+        chosen = [linear_index(chosen, [x.shape[dim] for dim in found])]
+    return take_at(source, place, *chosen)

@@ -1,6 +1,8 @@
 """Max, average and adaptive pooling in one to three dims, as reductions over windows."""
 
 from collections.abc import Sequence
+from functools import wraps
+from typing import Any
 
 from delegate.ops.addressing import clamped, count_up, crossed, flags, integers, take_grid, trailed
 from delegate.ops.casts import cast
@@ -21,7 +23,7 @@ from delegate.ops.core.tracing import need
 from delegate.ops.core.view import reshape
 from delegate.ops.division import divide
 from delegate.ops.reductions import widened
-from delegate.ops.summing import extreme, reduce_last, where_inside
+from delegate.ops.summing import extreme, order_keys, reduce_last, where_inside
 from delegate.ops.windows import PerAxis, Window, slide, unzipped, windows
 from delegate.schema.dtypes import DType
 
@@ -40,11 +42,11 @@ def _positions(x: Tensor, rank: int) -> Tensor:
 
 def _maxima(patches: Tensor, positions: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """Each window's maximum and its position: the last NaN, or else the first of equals."""
-    best = reduce_last(patches, rank, "max")
-    is_best = eq(patches, trailed(best, rank))
+    keys = order_keys(patches)  # a float maximum may be stored rounded, and then equal nothing
+    is_best = eq(keys, trailed(reduce_last(keys, rank, "max"), rank))
     code = f"select(select({LARGEST_SIZE}, c, a), ~c, b)"
     first = reduce_last(integers(code, is_best, ne(patches, patches), positions), rank, "min")
-    return best, cast(integers("max(a, ~a)", first), DType.INT64)
+    return reduce_last(patches, rank, "max"), cast(integers("max(a, ~a)", first), DType.INT64)
 
 
 def pool_windows(
@@ -69,9 +71,8 @@ def average_divisors(
             continue
         margin = window.padding if count_include_pad else 0
         start = integers(f"a * {window.stride} - b", count_up(window.count(size)), window.padding)
-        counts.append(
-            integers(f"min(a + {window.kernel}, b) - max(a, c)", start, size + margin, -margin)
-        )
+        code = f"min(a + {window.kernel}, b) - max(a, c)"
+        counts.append(integers(code, start, size + margin, -margin))
     return _volumes(counts)
 
 
@@ -135,15 +136,9 @@ def _register(rank: int) -> None:
         return _maxima(slide(x, axes, extreme(x.dtype, highest=False)), positions, rank)
 
     @op(f"aten.max_pool{rank}d.default")
-    def max_pool(
-        x: Tensor,
-        kernel_size: PerAxis,
-        stride: PerAxis = (),
-        padding: PerAxis = 0,
-        dilation: PerAxis = 1,
-        ceil_mode: bool = False,
-    ) -> Tensor:
-        return max_pool_with_indices(x, kernel_size, stride, padding, dilation, ceil_mode)[0]
+    @wraps(max_pool_with_indices)
+    def max_pool(*args: Any) -> Tensor:
+        return max_pool_with_indices(*args)[0]
 
     @op(f"aten.avg_pool{rank}d.default")
     def avg_pool(
@@ -167,9 +162,8 @@ def _register(rank: int) -> None:
     @op(f"aten.adaptive_max_pool{rank}d.default")
     def adaptive_max_pool(x: Tensor, output_size: Sequence[Size]) -> tuple[Tensor, Tensor]:
         positions = adaptive_patches(_positions(x, rank), counts_of(output_size), LARGEST_SIZE)
-        return _maxima(
-            adaptive_patches(x, output_size, extreme(x.dtype, highest=False)), positions, rank
-        )
+        patches = adaptive_patches(x, output_size, extreme(x.dtype, highest=False))
+        return _maxima(patches, positions, rank)
 
     @op(*(f"aten.{name}_avg_pool{rank}d.default" for name in ("adaptive", "_adaptive")[:rank]))
     def adaptive_avg_pool(x: Tensor, output_size: Sequence[Size]) -> Tensor:

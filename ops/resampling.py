@@ -21,10 +21,12 @@ from delegate.ops.core.evaluation import evaluator
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import (
     LARGEST_SIZE,
+    Condition,
     Number,
     Real,
     Size,
     all_of,
+    any_of,
     equal,
     highest,
     last_symbol,
@@ -50,7 +52,7 @@ CUBIC = Filter(4, "cubic_weight({}, -0.75)")
 _SMOOTH_CUBIC = Filter(4, "cubic_weight({}, -0.5)")
 
 
-def _number(operator: str, *operands: Number) -> Number:
+def _number(operator: str, *operands: Number) -> float | Real:
     """Host arithmetic, in float64; a GPU's division would not round as PyTorch's does."""
     result = Real(operator, operands)
     return result if last_symbol(operands) >= 0 else evaluator([result])([])[0]
@@ -63,24 +65,34 @@ class _Axis:
     factor: float | None
     align_corners: bool
 
-    def step(self, same_size_copies: bool) -> Number:
+    @property
+    def unchanged(self) -> Condition:
+        return equal(self.size, self.count)
+
+    def step(self, ignores_factor: Condition) -> float | Real:
         """How far apart the result's elements lie in the input."""
         if self.align_corners:
             return _number("truediv", self.size - 1, self.count - 1)
+        ratio = _number("truediv", self.size, self.count)
         if self.factor is None or not self.factor > 0:
-            return _number("truediv", self.size, self.count)
-        copies = same_size_copies and equal(self.size, self.count)
-        return _number("select", copies, 1.0, 1 / self.factor)
+            return ratio
+        return _number("select", ignores_factor, ratio, 1 / self.factor)
 
-    def locate(self, code: str, same_size_copies: bool, trailing: int = 0) -> Tensor:
+    def locate(self, code: str, ignores_factor: Condition, trailing: int = 0) -> Tensor:
         """`code` of each result's index `a` and the step `b`, as float32."""
         index = cast(count_up(self.count, trailing), DType.FLOAT32)
-        return compute(code, index, fill(self.step(same_size_copies), DType.FLOAT32), cheap=True)
+        return compute(code, index, fill(self.step(ignores_factor), DType.FLOAT32), cheap=True)
 
 
-def _nearest(code: str, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
-    places = (integers("i32(a)", axis.locate(code, False)) for axis in axes)
-    return take_grid(x, [clamped(place, axis.size) for place, axis in zip(places, axes)])
+def _nearest(exact: bool, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
+    # For small images alone, PyTorch copies or doubles an axis whatever its scale factor.
+    is_small = not exact and len(axes) == 2 and axes[0].count + axes[1].count <= 128
+    places = []
+    for axis in axes:
+        is_plain = all_of(is_small, any_of(axis.unchanged, equal(2 * axis.size, axis.count)))
+        source = axis.locate("(a + 0.5) * b" if exact else "a * b", is_plain)
+        places.append(clamped(integers("i32(a)", source), axis.size))
+    return take_grid(x, places)
 
 
 def _need_floats(x: Tensor) -> None:
@@ -92,7 +104,10 @@ def _interpolate(kind: Filter, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     places, weights = [], []
     for axis in axes:
         code = "b * a" if axis.align_corners else "b * (a + 0.5) - 0.5"
-        source = axis.locate(f"max({code}, 0.0)" if kind is LINEAR else code, kind is LINEAR, 1)
+        if kind is LINEAR:
+            source = axis.locate(f"max({code}, 0.0)", axis.unchanged, 1)
+        else:
+            source = axis.locate(code, False, 1)
         base = integers("min(i32(floor(a)), b - 1)", source, axis.size)
         tap = integers("a - b", count_up(kind.taps), kind.taps // 2 - 1)
         places.append(clamped(integers("a + b", base, tap), axis.size))
@@ -109,7 +124,7 @@ def _antialias(kind: Filter, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     for dim, axis in reversed(list(enumerate(axes, 2))):
         if axis.size == axis.count:
             continue
-        stretch = _number("max", axis.step(True), 1.0)
+        stretch = _number("max", axis.step(axis.unchanged), 1.0)
         width = _number("mul", stretch, kind.taps)
         most = (
             opaque("ceil", width, low=0, high=LARGEST_SIZE)
@@ -117,7 +132,7 @@ def _antialias(kind: Filter, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
             else math.ceil(width)
         )
         tap = count_up(minimum(most + 2, axis.size))
-        center = axis.locate("b * (a + 0.5)", True, 1)
+        center = axis.locate("b * (a + 0.5)", axis.unchanged, 1)
         reach = fill(_number("mul", width, 0.5), DType.FLOAT32)
         place = integers("max(i32(a - b + 0.5), 0) + c", center, reach, tap)
         inside = flags("min(i32(a + b + 0.5), c) > d", center, reach, axis.size, place)
@@ -187,8 +202,8 @@ def _register(name: str, rank: int, method: Callable[[Tensor, Sequence[_Axis]], 
 
 
 for _rank, _name in enumerate(("linear1d", "bilinear2d", "trilinear3d"), 1):
-    _register(f"upsample_nearest{_rank}d", _rank, partial(_nearest, "a * b"))
-    _register(f"_upsample_nearest_exact{_rank}d", _rank, partial(_nearest, "(a + 0.5) * b"))
+    _register(f"upsample_nearest{_rank}d", _rank, partial(_nearest, False))
+    _register(f"_upsample_nearest_exact{_rank}d", _rank, partial(_nearest, True))
     _register(f"upsample_{_name}", _rank, partial(_interpolate, LINEAR))
 _register("upsample_bicubic2d", 2, partial(_interpolate, CUBIC))
 _register("_upsample_bilinear2d_aa", 2, partial(_antialias, LINEAR))

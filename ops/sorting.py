@@ -4,7 +4,7 @@ from delegate.ops.addressing import at_least_1d, checked, flat, integers, take_a
 from delegate.ops.casts import cast
 from delegate.ops.comparisons import eq
 from delegate.ops.core.arguments import Ignored, ResultDType
-from delegate.ops.core.build import compute, fill
+from delegate.ops.core.build import fill
 from delegate.ops.core.kernel import wgsl_type
 from delegate.ops.core.layout import Shape
 from delegate.ops.core.registry import op
@@ -17,6 +17,7 @@ from delegate.ops.kernels.sort import lowest_first
 from delegate.ops.promotion import result_dtype
 from delegate.ops.random import random_bits
 from delegate.ops.reductions import reduce
+from delegate.ops.summing import order_keys
 from delegate.schema.dtypes import DType
 
 # Whether the element `a` comes before the value `b`, when searching from the left and the right.
@@ -27,19 +28,6 @@ _PRECEDES = {
 }
 
 
-def _keys(x: Tensor, descending: bool) -> Tensor:
-    """Integers that sort in the wanted order."""
-    supported(not x.dtype.is_complex, "complex numbers have no order")
-    if x.dtype is DType.FLOAT64:
-        code = "select(f64_rank(a), ~vec2u(0u, SIGN_BIT), f64_is_nan(a))"
-    elif x.dtype.is_float:
-        code = "select(f32_rank(a), 0x7fffffff, is_nan(a))"
-    else:
-        code = "i32(a)" if x.dtype is DType.BOOL else "a"
-    dtype = DType.INT64 if x.dtype.bits > 32 else DType.INT32
-    return compute(f"~{code}" if descending else code, x, dtype=dtype, cheap=True)
-
-
 def _leading(x: Tensor, dim: int, count: Size | None, descending: bool) -> tuple[Tensor, Tensor]:
     """The first `count` values of the sorted dim, or all, and their positions."""
     dim = axis(dim, x.rank)
@@ -48,7 +36,7 @@ def _leading(x: Tensor, dim: int, count: Size | None, descending: bool) -> tuple
     need(all_of(count >= 0, count <= length), "cannot select {} of {} elements", count, length)
     if x.rank == 0:
         return x, fill(0, DType.INT64)
-    keys = move(_keys(x, descending), dim, -1)
+    keys = move(order_keys(x, descending), dim, -1)
     if count == 1:
         order = reduce(keys, [x.rank - 1], "argmin", keepdim=True)
     else:

@@ -7,6 +7,7 @@ import numpy as np
 
 from delegate.ops.core.build import compute, fill
 from delegate.ops.core.tensor import Scalar, Tensor
+from delegate.ops.core.tracing import supported
 from delegate.ops.kernels.reduce import Kind
 from delegate.ops.reductions import reduce, widened
 from delegate.schema.dtypes import DType
@@ -20,6 +21,19 @@ def extreme(dtype: DType, highest: bool) -> Scalar:
         return math.inf if highest else -math.inf
     limits = np.iinfo(dtype.numpy)
     return int(limits.max if highest else limits.min)
+
+
+def order_keys(x: Tensor, descending: bool = False) -> Tensor:
+    """Integers that sort as `x` does, with NaN as the highest value."""
+    supported(not x.dtype.is_complex, "complex numbers have no order")
+    if x.dtype is DType.FLOAT64:
+        code = "select(f64_rank(a), ~vec2u(0u, SIGN_BIT), f64_is_nan(a))"
+    elif x.dtype.is_float:
+        code = "select(f32_rank(a), 0x7fffffff, is_nan(a))"
+    else:
+        code = "i32(a)" if x.dtype is DType.BOOL else "a"
+    dtype = DType.INT64 if x.dtype.bits > 32 else DType.INT32
+    return compute(f"~{code}" if descending else code, x, dtype=dtype, cheap=True)
 
 
 def where_inside(x: Tensor, insides: Sequence[Tensor], outside: Scalar = 0) -> Tensor:

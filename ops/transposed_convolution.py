@@ -1,4 +1,4 @@
-"""Transposed convolution, through ordinary ones that never multiply an inserted zero."""
+"""Transposed convolution, in two ways that never multiply an inserted zero."""
 
 from collections.abc import Sequence
 
@@ -8,19 +8,32 @@ from delegate.ops.casts import cast
 from delegate.ops.convolution import convolve
 from delegate.ops.core.build import pad
 from delegate.ops.core.registry import op
-from delegate.ops.core.sizes import Size, all_of, ceil_div, lowest, product
+from delegate.ops.core.sizes import Size, all_of, product
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need, need_equal
 from delegate.ops.core.view import (
     expand,
     merge,
+    move,
     narrow,
     permute,
     reshape,
     restride,
     unsqueeze,
 )
+from delegate.ops.matmul import matmul
+from delegate.ops.reductions import widened
 from delegate.ops.windows import PerAxis, Window, overlap_add, per_axis, windows
+
+
+def _sizes(weight: Tensor) -> list[int]:
+    return [fixed(size, "the weight's shape") for size in weight.shape]
+
+
+def _phase_margins(window: Window, extra: int) -> tuple[int, int]:
+    """The padding under which a phase's convolution covers just the outputs that are kept."""
+    before = (window.span - 1) // window.stride - window.padding // window.stride
+    return before, (window.span - 1 - window.padding + extra) // window.stride
 
 
 def _by_phases(
@@ -33,7 +46,7 @@ def _by_phases(
 ) -> Tensor:
     """Outputs that lie a stride apart use the same weights. One convolution computes each such
     phase as channels of its own, and a view interleaves them."""
-    rank, (groups, inputs, outputs) = len(axes), weight.shape[:3]
+    rank, (groups, inputs, outputs) = len(axes), _sizes(weight)[:3]
     strides = [window.stride for window in axes]
     taps = [window.kernel // window.stride for window in axes]
     for dim, count, stride in reversed(list(zip(range(3, weight.rank), taps, strides))):
@@ -41,18 +54,11 @@ def _by_phases(
     weight = permute(weight, [0, *range(4, weight.rank, 2), 2, 1, *range(3, weight.rank, 2)])
     weight = reshape(weight, (groups * product(strides) * outputs, inputs, *taps))
     if bias is not None:
-        bias = flat(
-            expand(reshape(bias, (groups, 1, outputs)), (groups, product(strides), outputs))
-        )
+        bias = reshape(bias, (groups, 1, outputs))
+        bias = flat(expand(bias, (groups, product(strides), outputs)))
 
-    margins = [
-        (
-            (w.span - 1) // w.stride - w.padding // w.stride,
-            ceil_div(w.span - w.stride - w.padding + extra, w.stride),
-        )
-        for w, extra in zip(axes, extras)
-    ]
-    if any(lowest(margin) < 0 for pair in margins for margin in pair):
+    margins = list(map(_phase_margins, axes, extras))
+    if min(map(min, margins)) < 0:
         x, margins = pad(x, [(0, 0), (0, 0), *margins]), [(0, 0)] * rank
     dilation = [window.dilation for window in axes]
     phases = convolve(x, weight, bias, [1] * rank, margins, dilation, groups)
@@ -68,13 +74,13 @@ def _by_phases(
 def _by_patches(
     x: Tensor, weight: Tensor, bias: Tensor | None, axes: Sequence[Window], sizes: Sequence[Size]
 ) -> Tensor:
-    """A pointwise convolution gives each input's patch, and the outputs gather from those."""
-    rank, (groups, inputs, outputs), kernel = len(axes), weight.shape[:3], weight.shape[3:]
-    weight = permute(weight, [0, *range(3, weight.rank), 2, 1])
-    weight = reshape(weight, (groups * product(kernel) * outputs, inputs, *[1] * rank))
-    patches = convolve(x, weight, None, [1] * rank, [0] * rank, [1] * rank, groups)
-    patches = reshape(patches, (x.shape[0], groups, *kernel, outputs, *x.shape[2:]))
-    patches = permute(patches, [0, 1, *range(2 + rank, patches.rank), *range(2, 2 + rank)])
+    """A matrix product gives each input's patch, and the outputs gather from those."""
+    rank, (groups, inputs, outputs, *kernel) = len(axes), _sizes(weight)
+    rows = reshape(widened(x), (x.shape[0], groups, inputs, product(x.shape[2:])))
+    rows = merge(permute(rows, [1, 0, 3, 2]), 1, 2, 1)
+    patches = matmul(rows, merge(move(weight, 2, -1), 1, 1, 1 + rank))
+    patches = reshape(patches, (groups, x.shape[0], *x.shape[2:], *kernel, outputs))
+    patches = permute(patches, [1, 0, patches.rank - 1, *range(2, patches.rank - 1)])
     result = merge(overlap_add(patches, axes, sizes), 1, 2, *[1] * rank)
     return cast(result if bias is None else add(result, trailed(bias, rank)), x.dtype)
 
@@ -93,12 +99,10 @@ def transposed(
     rank = weight.rank - 2
     need(rank in (1, 2, 3) and x.rank - rank in (1, 2), "cannot convolve {} with {}", x, weight)
     if x.rank == rank + 1:
-        batched = unsqueeze(x, 0)
-        result = transposed(
-            batched, weight, bias, stride, padding, output_padding, dilation, groups
-        )
+        x = unsqueeze(x, 0)
+        result = transposed(x, weight, bias, stride, padding, output_padding, dilation, groups)
         return reshape(result, result.shape[1:])
-    inputs, outputs, *kernel = (fixed(size, "the weight's shape") for size in weight.shape)
+    inputs, outputs, *kernel = _sizes(weight)
     need_equal(x.shape[1], inputs, "the input's and the weight's channels")
     need(groups > 0 and inputs % groups == 0, "{} channels do not form {} groups", inputs, groups)
     if bias is not None:
@@ -115,7 +119,8 @@ def transposed(
     need(filled, "the sizes {} are too small: they give {}", x.shape[2:], tuple(sizes))
 
     weight = reshape(weight, (groups, inputs // groups, outputs, *kernel))
-    if all(w.stride == 1 or (w.dilation == 1 and w.kernel % w.stride == 0) for w in axes):
+    even = all(w.stride == 1 or (w.dilation == 1 and w.kernel % w.stride == 0) for w in axes)
+    if even and x.dtype.is_float:
         return _by_phases(x, weight, bias, axes, extras, sizes)
     return _by_patches(x, weight, bias, axes, sizes)
 

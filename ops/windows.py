@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from delegate.ops.addressing import clamped, count_up, crossed, flags, integers, take_at
 from delegate.ops.core.build import pad
-from delegate.ops.core.sizes import Size, maximum, minimum
+from delegate.ops.core.sizes import LARGEST_SIZE, Size, maximum, minimum
 from delegate.ops.core.tensor import Scalar, Tensor
 from delegate.ops.core.tracing import need, supported
 from delegate.ops.core.view import permute, restride
@@ -30,6 +30,7 @@ class Window:
     def __post_init__(self) -> None:
         valid = min(self.kernel, self.stride, self.dilation) > 0 and self.padding >= 0
         need(valid, "sizes and steps must be positive, and padding not negative, in {}", self)
+        need(max(self.span, self.stride, self.padding) <= LARGEST_SIZE, "{} is too large", self)
 
     @property
     def span(self) -> int:

@@ -41,11 +41,18 @@ def test_advanced_indexing():
             x[:, i, :, j],
             x[..., j],
             x[i, j, i, j],
-            x[None, 1:, i[0, 0]],
+            torch.ops.aten.index(x, [None, j[0]]),
             x[:, [0, -1]],
         )
 
     check(reads, rand(4, 5, 4, 6), ids(Dyn(1, 5), 1, below=4, low=-4), ids(3, below=4, low=-4))
+
+
+def test_more_indices_than_bindings():
+    indices = [ids(9, below=2, low=-2) for _ in range(8)]
+    check(
+        lambda x, *i: (x[i], x.index_put(i, i[0].float())), rand(*[2] * 8), *indices, unfused=False
+    )
 
 
 def test_every_dtype_is_gathered():

@@ -33,6 +33,14 @@ def test_max_pool_ties_and_special_values():
     check(pools, x, *others, unfused=False)
 
 
+def test_indices_are_exact_in_half_precision():
+    def pools(x):
+        values, indices = F.max_pool2d(x, 2, return_indices=True)
+        return values.sum(), indices
+
+    check(pools, rand(1, 4, 4, 4), precision="fp16", tolerance=1e-2)
+
+
 @pytest.mark.parametrize("ceil_mode", [False, True])
 def test_avg_pool(ceil_mode):
     def pools(x, whole):
@@ -51,7 +59,7 @@ def test_avg_pool(ceil_mode):
 def test_sizes_vary():
     def pools(x):
         return (
-            F.max_pool2d(x, 3, 2, 1, return_indices=True),
+            F.max_pool2d(x, 3, 1, 1, return_indices=True),
             F.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
             F.adaptive_avg_pool2d(x, 1),
             F.adaptive_avg_pool2d(x, (3, 7)),

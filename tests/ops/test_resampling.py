@@ -8,7 +8,7 @@ from harness import Dyn, check, rand
 def test_nearest(mode):
     def resizes(x):
         return (
-            F.interpolate(x, scale_factor=2, mode=mode),
+            F.interpolate(x, scale_factor=(2, 1.05), mode=mode),
             F.interpolate(x, scale_factor=(1.7, 0.6), mode=mode),
             F.interpolate(x.byte(), size=(5, 21), mode=mode),
             F.interpolate(x[0], size=7, mode=mode),

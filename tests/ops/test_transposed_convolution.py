@@ -37,3 +37,8 @@ def test_one_and_three_dims():
         )
 
     check(spreads, rand(2, 4, 2, 3, 5), rand(4, 1, 2, 3, 4), unfused=False)
+
+
+def test_integers_are_exact():
+    whole = rand(3, 3, 4, dtype=torch.int64, low=-(2**28), high=2**28)
+    check(lambda x: F.conv_transpose1d(x, x, x[0, :, 0], stride=2), whole, unfused=False)

@@ -6,12 +6,10 @@ Exits with 1 if any result is wrong or any case crashes. OpInfo needs the `expec
 import argparse
 import collections
 import dataclasses
+import functools
 import gc
 import json
 import logging
-import multiprocessing
-import multiprocessing.connection
-import os
 import random
 import re
 import sys
@@ -24,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))  # so that a plain checkout r
 import torch
 from borrowed import DTYPES, executorch_groups, opinfo_groups
 from judge import OUTCOMES, Verdict, judge
+from workers import Death, run_jobs
 
 
 def parse_arguments():
@@ -43,13 +42,22 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def choose_groups(options):
+def prepare_jobs(options, done):
+    """Runs in each worker."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    torch.set_num_threads(1)
     groups = opinfo_groups(options.dtypes) if options.suite != "executorch" else []
     groups += executorch_groups() if options.suite != "opinfo" else []
     groups = [group for group in groups if re.search(options.filter, group.name)]
     groups = groups[options.offset :: options.stride]
     random.Random(0).shuffle(groups)  # a run that is cut short is still a fair sample
-    return groups
+    gc.freeze()  # or every collection walks through all of OpInfo
+    return {
+        (group.suite, group.name): functools.partial(records_of, group, options.samples)
+        for group in groups
+        if group.name not in done
+    }
 
 
 def records_of(group, samples):
@@ -57,71 +65,15 @@ def records_of(group, samples):
     if samples is not None and len(cases) > samples:
         cases = sorted(random.Random(group.name).sample(cases, samples), key=lambda pair: pair[0])
     verdicts = judge([case for _, case in cases])
-    return [record(group, v, index, case.description) for (index, case), v in zip(cases, verdicts)]
+    return [
+        record(group.suite, group.name, v, index, case.description)
+        for (index, case), v in zip(cases, verdicts)
+    ]
 
 
-def record(group, verdict, index=0, description=""):
-    place = {"suite": group.suite, "name": group.name, "sample": index, "arguments": description}
+def record(suite, name, verdict, index=0, description=""):
+    place = {"suite": suite, "name": name, "sample": index, "arguments": description}
     return place | dataclasses.asdict(verdict)
-
-
-class Worker:
-    """A forked process, so that a crash costs one op and the imports are paid for once."""
-
-    def __init__(self, groups, samples):
-        self.pipe, other_end = multiprocessing.Pipe()
-        context = multiprocessing.get_context("fork")
-        self.process = context.Process(target=self._serve, args=(other_end, groups, samples))
-        self.process.start()
-        other_end.close()
-        self.position, self.started = None, 0.0
-
-    @staticmethod
-    def _serve(pipe, groups, samples):
-        while True:
-            pipe.send(records_of(groups[pipe.recv()], samples))
-
-    def begin(self, position):
-        self.position, self.started = position, time.monotonic()
-        self.pipe.send(position)
-
-    def stop(self):
-        self.process.kill()
-        self.process.join()
-
-
-def run_groups(groups, options, deadline):
-    """Yields the records of each group as it ends."""
-    pending, idle, busy = collections.deque(range(len(groups))), [], []
-    try:
-        while (pending or busy) and time.monotonic() < deadline:
-            while pending and len(busy) < options.jobs:
-                busy.append(idle.pop() if idle else Worker(groups, options.samples))
-                busy[-1].begin(pending.popleft())
-            ready = multiprocessing.connection.wait([worker.pipe for worker in busy], timeout=1)
-            for worker in list(busy):
-                if (
-                    worker.pipe in ready
-                    or time.monotonic() - worker.started > options.op_time_limit
-                ):
-                    busy.remove(worker)
-                    yield _outcome(worker, groups[worker.position], idle)
-    finally:
-        for worker in idle + busy:
-            worker.stop()
-
-
-def _outcome(worker, group, idle):
-    try:
-        if worker.pipe.poll():
-            records = worker.pipe.recv()
-            idle.append(worker)
-            return records
-        detail = "it did not end in time"
-    except (EOFError, OSError):
-        detail = "the process died"
-    worker.stop()
-    return [record(group, Verdict("crash", detail=detail))]
 
 
 def report(records):
@@ -154,30 +106,26 @@ def report(records):
 def main():
     options = parse_arguments()
     deadline = time.monotonic() + (options.time_limit or float("inf"))
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    torch.set_num_threads(1)
-    # Importing OpInfo would start CUDA, and forked workers could then not use that driver.
-    os.environ.update(CUDA_VISIBLE_DEVICES="", PYTORCH_NVML_BASED_CUDA_CHECK="1")
-    groups, records = choose_groups(options), []
+    records = []
     if options.resume and options.results and options.results.exists():
         records = [json.loads(line) for line in options.results.read_text().splitlines()]
-        done = {item["name"] for item in records}
-        groups = [group for group in groups if group.name not in done]
     elif options.results:
         options.results.write_text("")
 
-    gc.freeze()  # or every collection walks through all of OpInfo
-    finished = 0
-    for new in run_groups(groups, options, deadline):
-        finished += 1
+    prepare = functools.partial(prepare_jobs, options, {item["name"] for item in records})
+    progress = "No op was run."
+    ended = run_jobs(prepare, options.jobs, deadline, options.op_time_limit)
+    for count, (key, new, total) in enumerate(ended, 1):
+        if isinstance(new, Death):
+            new = [record(*key, Verdict("crash", detail=new.reason))]
         records += new
+        progress = f"{count} of {total} ops and dtypes were run."
         if options.results:
             with options.results.open("a") as file:
                 file.writelines(json.dumps(item) + "\n" for item in new)
     report(records)
-    print(f"\n{finished} of {len(groups)} ops and dtypes were run.")
-    return int(any(item["outcome"] in ("WRONG", "crash") for item in records))
+    print(f"\n{progress}")
+    return int(not records or any(item["outcome"] in ("WRONG", "crash") for item in records))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """The conformance command's own verdicts, and the list of ops."""
 
+import functools
+import math
+
 import op_list
 import pytest
 import torch
@@ -8,6 +11,7 @@ from harness import Function
 from judge import difference, judge
 from torch._decomp import decomposition_table
 from torch._export.utils import _is_cia_op
+from workers import run_jobs
 
 from delegate.export.names import is_native
 
@@ -64,3 +68,11 @@ def test_dtypes_shapes_and_nan_count_as_differences():
     assert not difference([wanted.numpy() + 1e-5], [wanted])
     for found in (wanted.double(), wanted[None], wanted.nan_to_num(), wanted + 1e-3):
         assert difference([found.numpy()], [wanted])
+
+
+def test_a_worker_that_dies_costs_one_job():
+    jobs = {"dies": functools.partial(math.sqrt, -1), "lives": functools.partial(math.sqrt, 9)}
+    dead, alive = run_jobs(functools.partial(dict, jobs), 1, math.inf, math.inf)
+    assert "code 1" in dead[1].reason
+    assert "ValueError" in dead[1].reason
+    assert alive == ("lives", 3, 2)

@@ -11,6 +11,7 @@ from delegate.ops.core.tracing import need, need_equal
 from delegate.ops.kernels.search import owners
 from delegate.ops.reductions import widened
 from delegate.ops.scatter import scatter_along
+from delegate.ops.summing import where_inside
 
 _KINDS = {0: "sum", 1: "mean", 2: "amax"}
 
@@ -45,8 +46,11 @@ def embedding_bag(
         need(per_sample_weights.rank == 1, "the sample weights must be a vector")
         need_equal(per_sample_weights.numel, indices.numel, "the numbers of weights and indices")
         rows = mul(rows, trailed(per_sample_weights, 1))
-    bag = owners(starts, count_up(indices.numel))
-    bag = integers("select(a - 1, -1, (b == c) | (a > d))", bag, words, padding_idx, bags)
+    begun = owners(starts, count_up(indices.numel))
+    # Indices past the last offset still belong to the last bag, but PyTorch's plain sum skips them.
+    if include_last_offset and _KINDS[mode] != "amax" and padding_idx < 0:
+        rows = where_inside(rows, [trailed(flags("b >= a", begun, bags), 1)])
+    bag = integers("select(min(a, d) - 1, -1, b == c)", begun, words, padding_idx, bags)
     empty = fill(0, rows.dtype, (bags, weight.shape[1]))
     result = scatter_along(empty, 0, trailed(bag, 1), rows, _KINDS[mode], include_self=mode == 0)
     return cast(result, weight.dtype), None, None, None

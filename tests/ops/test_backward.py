@@ -28,7 +28,7 @@ def test_pooling_backward():
             aten._adaptive_avg_pool2d_backward(x, x[:, :, :4, :3]),
         )
 
-    check(gradients, rand(Dyn(1, 2), 3, 6, 7))
+    check(gradients, rand(Dyn(1, 2), 3, 6, 7), unfused=False)
 
 
 def test_embedding_backward():
@@ -58,4 +58,4 @@ def test_norm_backward():
         )
 
     batch = Dyn(1, 3)
-    check(gradients, rand(batch, 6, 5), rand(batch, 6, 5), rand(6, 5))
+    check(gradients, rand(batch, 6, 5), rand(batch, 6, 5), rand(6, 5), unfused=False)

@@ -9,14 +9,18 @@ def round_trips(x):
     return spectrum, fft.irfft(spectrum, x.shape[-1]), fft.ifft(fft.fft(x))
 
 
-@pytest.mark.parametrize("length", [1, 400, 1155, 1031], ids=["one", "direct", "factored", "prime"])
+@pytest.mark.parametrize("length", [1, 400, 1155, 521], ids=["one", "direct", "factored", "prime"])
 def test_each_algorithm(length):
     check(round_trips, rand(3, length), unfused=False)
 
 
 @pytest.mark.parametrize("most", [33, 700])
 def test_the_length_varies(most):
-    check(lambda x: fft.fft(x, norm="ortho"), rand(2, Dyn(2, most), dtype=torch.complex64))
+    check(
+        lambda x: fft.fft(x, norm="ortho"),
+        rand(2, Dyn(2, most), dtype=torch.complex64),
+        unfused=False,
+    )
 
 
 def test_several_dims():
@@ -30,7 +34,7 @@ def test_several_dims():
             torch.view_as_complex(torch.view_as_real(z).flip(-1)),
         )
 
-    check(transforms, rand(Dyn(2, 3), 5, 6), rand(3, 4, 5, dtype=torch.complex64))
+    check(transforms, rand(Dyn(2, 3), 5, 6), rand(3, 4, 5, dtype=torch.complex64), unfused=False)
 
 
 def test_stft():

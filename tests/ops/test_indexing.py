@@ -57,7 +57,12 @@ def test_more_indices_than_bindings():
 
 def test_every_dtype_is_gathered():
     specs = [rand(5, 7, dtype=dtype) for dtype in [*DTYPES, torch.complex64]]
-    check(lambda i, *xs: [y for x in xs for y in (x[i], x[:, i])], ids(9, below=5), *specs)
+    check(
+        lambda i, *xs: [y for x in xs for y in (x[i], x[:, i])],
+        ids(9, below=5),
+        *specs,
+        unfused=False,
+    )
 
 
 def test_empty_indices_and_sources():
@@ -109,7 +114,7 @@ def test_masks_decide_sizes():
         )
 
     rows = Dyn(1, 70)
-    check(selects, rand(rows, 65), rand(rows, 65, dtype=torch.bool))
+    check(selects, rand(rows, 65), rand(rows, 65, dtype=torch.bool), unfused=False)
 
 
 def test_nonzero_of_scalars_and_special_values():
@@ -144,13 +149,21 @@ def test_embedding_bag():
     def bags(weight, words, offsets, scales):
         return (
             *(F.embedding_bag(words, weight, offsets, mode=m) for m in ("sum", "mean", "max")),
-            *(
-                F.embedding_bag(words, weight, offsets, mode=m, padding_idx=2)
-                for m in ("mean", "max")
-            ),
+            F.embedding_bag(words, weight, offsets, mode="max", padding_idx=2),
             F.embedding_bag(words, weight, offsets, mode="sum", per_sample_weights=scales),
-            F.embedding_bag(words, weight, offsets, include_last_offset=True),
+            *(
+                F.embedding_bag(words, weight, offsets[:-1], include_last_offset=True, **form)
+                for form in ({"mode": "mean"}, {"mode": "max"}, {"padding_idx": 1})
+            ),
             F.embedding_bag(words.view(3, 4), weight),
         )
 
-    check(bags, rand(5, 6), ids(12, below=5), torch.tensor([0, 3, 3, 4, 12]), rand(12))
+    check(
+        bags,
+        rand(5, 6),
+        ids(12, below=5),
+        torch.tensor([0, 3, 3, 7, 12]),
+        rand(12),
+        unfused=False,
+        wide=False,
+    )

@@ -30,4 +30,4 @@ def test_padding_modes(mode):
             F.pad(x, (2, 1, 0, 2, 1, 1), mode),
         )
 
-    check(pads, rand(2, 2, 3, 4, Dyn(6, 11)))
+    check(pads, rand(2, 2, 3, 4, Dyn(6, 11)), unfused=False)

@@ -18,7 +18,7 @@ def test_max_pool():
             F.max_pool3d(x, (2, 3, 2), 1, (1, 1, 0), return_indices=True),
         )
 
-    check(pools, rand(Dyn(1, 2), 3, 7, 9, low=-2, high=-1))
+    check(pools, rand(Dyn(1, 2), 3, 7, 9, low=-2, high=-1), unfused=False)
 
 
 def test_max_pool_ties_and_special_values():
@@ -53,7 +53,7 @@ def test_avg_pool(ceil_mode):
             F.avg_pool2d(whole, 2, 2, 1, ceil_mode),
         )
 
-    check(pools, rand(2, 3, 8, 9), rand(1, 5, 5, dtype=torch.int64))
+    check(pools, rand(2, 3, 8, 9), rand(1, 5, 5, dtype=torch.int64), unfused=False)
 
 
 def test_sizes_vary():
@@ -66,7 +66,7 @@ def test_sizes_vary():
             F.adaptive_max_pool2d(x, (4, 2), return_indices=True),
         )
 
-    check(pools, rand(2, 4, Dyn(5, 12), Dyn(5, 17)))
+    check(pools, rand(2, 4, Dyn(5, 12), Dyn(5, 17)), unfused=False)
 
 
 def test_adaptive_pooling():

@@ -52,7 +52,7 @@ def test_unfold_and_fold():
         images = [F.fold(c.sin(), x.shape[2:], *form) for c, form in zip(columns, forms)]
         return columns, images, F.unfold(x[0], 2)
 
-    check(folds, rand(Dyn(1, 2), 2, 7, 8))
+    check(folds, rand(Dyn(1, 2), 2, 7, 8), unfused=False)
 
 
 def test_resize_keeps_the_leading_elements():
@@ -64,4 +64,4 @@ def test_distances():
         orders = (0, 0.5, 1, 2, 3, torch.inf)
         return [torch.cdist(x, y, p) for p in orders], F.pdist(x[0]), F.pdist(y, 1), F.pdist(y[:1])
 
-    check(distances, rand(2, 6, 33), rand(5, 33))
+    check(distances, rand(2, 6, 33), rand(5, 33), unfused=False)

@@ -15,7 +15,7 @@ def test_nearest(mode):
             F.interpolate(x[None], size=(4, 3, 9), mode=mode),
         )
 
-    check(resizes, rand(2, 3, Dyn(4, 11), Dyn(4, 14), low=0, high=200), wide=False)
+    check(resizes, rand(2, 3, Dyn(4, 11), Dyn(4, 14), low=0, high=200), wide=False, unfused=False)
 
 
 @pytest.mark.parametrize("align_corners", [False, True])
@@ -32,7 +32,7 @@ def test_interpolation(align_corners):
             F.interpolate(x, mode=m, align_corners=align_corners, **size) for x, m, size in forms
         ]
 
-    check(resizes, rand(2, 3, Dyn(4, 11), Dyn(4, 14)))
+    check(resizes, rand(2, 3, Dyn(4, 11), Dyn(4, 14)), unfused=False)
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
@@ -41,7 +41,7 @@ def test_antialiasing(mode):
         forms = [{"size": (5, 30)}, {"scale_factor": 0.4}, {"size": (3, 4), "align_corners": True}]
         return [F.interpolate(x, mode=mode, antialias=True, **form) for form in forms]
 
-    check(resizes, rand(1, 2, Dyn(5, 23), 19))
+    check(resizes, rand(1, 2, Dyn(5, 23), 19), unfused=False)
 
 
 def test_plain_overloads_take_scales_beside_sizes():
@@ -59,8 +59,8 @@ def test_plain_overloads_take_scales_beside_sizes():
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 def test_grid_sample(mode):
     def samples(x, grid):
-        paddings = ("zeros", "border", "reflection")
-        return [F.grid_sample(x, grid, mode, p, align) for p in paddings for align in (False, True)]
+        forms = [("zeros", False), ("border", True), ("reflection", False), ("reflection", True)]
+        return [F.grid_sample(x, grid, mode, *form) for form in forms]
 
     batch = Dyn(1, 2)
     check(

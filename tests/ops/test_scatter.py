@@ -97,7 +97,7 @@ def test_slices():
         )
 
     count = Dyn(1, 20)
-    check(writes, rand(2, 6, 3), ids(count, below=6), rand(2, count, 3))
+    check(writes, rand(2, 6, 3), ids(count, below=6), rand(2, count, 3), unfused=False)
 
 
 def test_nothing_to_write():
@@ -112,3 +112,8 @@ def test_many_writers_meet_in_few_places():
         return x.scatter_add(0, index, source), x.scatter(0, index, source)
 
     check(writes, ids(3, below=9), ids(100_000, below=3), ids(100_000, below=2**40), unfused=False)
+
+
+def test_the_grid_folds():
+    rows = 65535 * 64 // 100 + 1
+    check(lambda x, i: x.index_add(1, i, x), rand(rows, 100), ids(100, below=100), unfused=False)

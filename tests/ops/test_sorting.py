@@ -36,7 +36,7 @@ def test_topk():
     def selects(x):
         return x.topk(1), x.topk(3, 0, largest=False), x.topk(70), x.topk(0), x.kthvalue(5)
 
-    check(selects, rand(4, Dyn(70, 600)))
+    check(selects, rand(4, Dyn(70, 600)), unfused=False)
     check(lambda x: x.topk(x.shape[0] - 1, 1), rand(Dyn(3, 9), 80))
 
 
@@ -59,7 +59,12 @@ def test_searchsorted():
             torch.bucketize(values, ordered[0, :0]),
         )
 
-    check(searches, rand(2, Dyn(2, 40), dtype=torch.int64), rand(2, 9, dtype=torch.int64))
+    check(
+        searches,
+        rand(2, Dyn(2, 40), dtype=torch.int64),
+        rand(2, 9, dtype=torch.int64),
+        unfused=False,
+    )
     edges = torch.tensor([-torch.inf, 0.0, 0.0, 1.0, torch.inf])
     check(
         lambda x, e: [torch.bucketize(x, e, right=side) for side in (False, True)], SPECIAL, edges

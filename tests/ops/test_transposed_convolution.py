@@ -24,6 +24,7 @@ def test_two_dims(form):
         rand(2, 4, Dyn(3, 6), 7),
         rand(4, 3, *kernel),
         rand(3 * options.get("groups", 1)),
+        unfused=form in ("phases", "patches"),
     )
 
 

@@ -1,11 +1,14 @@
 """Gets one `ExportedProgram` for each method from whatever `export` was given."""
 
 import contextlib
+import functools
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._dynamo.exc import UserError, UserErrorType
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -89,14 +92,26 @@ def _capture_module(
     with torch.no_grad(), _without_caches(model, kwargs), quietly():
         try:
             with any_length(), watch_branches() as branches:
-                program = torch.export.export(
-                    model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
-                )
+                program = _trace(model, args, kwargs, dynamic_shapes)
         except Exception as error:
             raise UnsupportedError(
                 f"torch.export cannot capture {type(model).__name__}: {error}"
             ) from error
         program.graph_module.meta[NEVER_ONE] = symbols_wrong_at_one(model, program, branches)
+    return program
+
+
+def _trace(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
+    export = functools.partial(torch.export.export, dynamic_shapes=dynamic_shapes, strict=False)
+    try:
+        return export(model, args, kwargs)
+    except UserError as error:
+        if error.error_type != UserErrorType.CONSTRAINT_VIOLATION:
+            raise
+        doubts = "".join(re.findall(r"\n  - .*", str(error)))
+    # Torch often fails to prove what holds at every size, so each call checks it instead.
+    program = export(model, args, kwargs, prefer_deferred_runtime_asserts_over_guards=True)
+    warnings.warn(f"some of the declared sizes may be refused at run time:{doubts}", stacklevel=5)
     return program
 
 

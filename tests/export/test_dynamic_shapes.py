@@ -59,6 +59,13 @@ def test_sizes_that_take_another_branch_are_refused(condition, accepted, refused
     check_rows(*exported, accepted, refused)
 
 
+def test_a_declared_range_that_torch_cannot_prove_is_checked_at_each_call():
+    with pytest.warns(UserWarning, match=r"may be refused(.|\n)*% 4") as caught:
+        exported = export_rows(lambda x: x + 1 if x.shape[0] % 4 else x * 3, Dim("n", max=9))
+    assert caught[0].filename == __file__
+    check_rows(*exported, [9, 3], [8, 10])
+
+
 def test_a_shortcut_for_size_one_does_not_exclude_it():
     check_rows(*export_rows(lambda x: x.mean(0) if x.shape[0] > 1 else x[0], AUTO), [1, 4])
 

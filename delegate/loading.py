@@ -49,13 +49,20 @@ def load(
 
 
 def run(
-    program: Source | Program, inputs: Sequence[Any] | Mapping[str, Any], method: str = "forward"
+    program: Source | Program,
+    inputs: Sequence[Any] | Mapping[str, Any],
+    method: str = "forward",
+    *,
+    outputs: Sequence[int] | None = None,
 ) -> list[Any]:
-    """Calls a method on its flat inputs, a list or a dict by name, and returns its flat outputs."""
+    """Calls a method on its flat inputs, a list or a dict by name, and returns its flat outputs.
+
+    With `outputs`, only those at these positions are computed; mutable buffers still update.
+    """
     if isinstance(program, Program):
-        return program._run(inputs, method)
+        return program._run(inputs, method, outputs)
     with load(program) as loaded:
-        return loaded._run(inputs, method)
+        return loaded._run(inputs, method, outputs)
 
 
 def _is_data(path: Path) -> bool:

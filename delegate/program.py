@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from delegate import trees
@@ -37,7 +38,7 @@ class Program:
         self._device_choice, self._custom_ops = device, custom_ops
         self._methods = read_methods(content, data)
         self._traces: dict[str, Trace] = {name: trace(m) for name, m in self._methods.items()}
-        self._executors: dict[str, Executor] = {}
+        self._executors: dict[tuple[str, tuple[int, ...] | None], Executor] = {}
         self._shared: Shared | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -63,7 +64,7 @@ class Program:
     ) -> Profile:
         """Makes one call, and times each dispatch on the GPU."""
         profile = Profile()
-        self._run(inputs, method, profile)
+        self._run(inputs, method, profile=profile)
         return profile
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -130,15 +131,19 @@ class Program:
             self._shared = Shared(device, self._custom_ops)
         return self._shared
 
-    def _executor(self, method: str) -> Executor:
-        if method not in self._executors:
-            self._executors[method] = self._open().executor(self._traces[method])
-        return self._executors[method]
+    def _executor(self, method: str, outputs: tuple[int, ...] | None = None) -> Executor:
+        if (method, outputs) not in self._executors:
+            traced = self._traces[method]
+            if outputs is not None:
+                traced = replace(traced, outputs=[traced.outputs[index] for index in outputs])
+            self._executors[method, outputs] = self._open().executor(traced)
+        return self._executors[method, outputs]
 
     def _run(
         self,
         inputs: Sequence[Any] | Mapping[str, Any],
         method: str,
+        outputs: Sequence[int] | None = None,
         profile: Profile | None = None,
     ) -> list[Any]:
         found = self._method(method)
@@ -147,9 +152,11 @@ class Program:
                 kind = type(inputs).__name__
                 raise InputError(f"inputs must be a list or a dict of arrays, not one {kind}")
             inputs = trees.by_name(found, inputs)
-        devices.check_process()
+        chosen = None if outputs is None else trees.output_positions(found, outputs)
+        if self._shared is not None:  # before the lock, which a forked child may find held
+            devices.check_process()
         with self._lock:
-            return self._executor(method).run(inputs, profile)
+            return self._executor(method, chosen).run(inputs, profile)
 
 
 def _unpickled(content: bytes, data: list[bytes], *options: Any) -> Program:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 from delegate.schema.errors import InputError
@@ -30,6 +31,15 @@ def by_name(method: Method, inputs: Mapping[str, Any]) -> list[Any]:
     if set(inputs) != set(names):
         raise InputError(f"expected the inputs {names}, got {list(inputs)}")
     return [inputs[name] for name in names]
+
+
+def output_positions(method: Method, outputs: Any) -> tuple[int, ...]:
+    count = len(method.outputs)
+    if not isinstance(outputs, list | tuple | range) or not all(
+        isinstance(index, Integral) and -count <= int(index) < count for index in outputs
+    ):
+        raise InputError(f"outputs must list positions below {count}, but it is {outputs!r:.80}")
+    return tuple(int(index) % count for index in outputs)
 
 
 def flatten_call(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

@@ -18,6 +18,7 @@ from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need, need_equal, supported
 from delegate.ops.matmul import product_of
 from delegate.ops.reductions import reduce, widened
+from delegate.ops.windows import per_axis
 from delegate.schema.dtypes import DType
 
 
@@ -94,12 +95,6 @@ def _channels_last(x: Tensor) -> Tensor:
     return x if pace(x.layout.dims[-1]) <= 1 else buffered(x, narrow=True)
 
 
-def per_axis(values: Sequence[object], rank: int, name: str) -> tuple:
-    """A window argument with a value for each axis; a single one stands for all."""
-    need(len(values) in (1, rank), "argument '{}' needs {} values, not {}", name, rank, len(values))
-    return tuple(values) * (rank // len(values))
-
-
 def convolve(
     x: Tensor,
     weight: Tensor,
@@ -117,10 +112,10 @@ def convolve(
         return view.reshape(y, y.shape[1:])
     floats = all(t.dtype.is_float and t.dtype.bits <= 32 for t in (x, weight))
     supported(floats, f"a convolution of {x.dtype} values is not computed")
-    stride, dilation = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
-    margins = tuple(
-        p if isinstance(p, tuple) else (p, p) for p in per_axis(padding, rank, "padding")
-    )
+    stride = tuple(per_axis(stride, rank, "stride"))
+    dilation = tuple(per_axis(dilation, rank, "dilation"))
+    need(len(padding) in (1, rank), "argument 'padding' needs 1 or {} items", rank)
+    margins = tuple(p if isinstance(p, tuple) else (p, p) for p in padding) * (rank // len(padding))
     need(min(*stride, *dilation, groups) > 0, "stride, dilation and groups must be positive")
     outputs, channels = (fixed(size, "the number of channels") for size in weight.shape[:2])
     need(outputs % groups == 0, "{} channels do not make {} groups", outputs, groups)

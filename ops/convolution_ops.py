@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from delegate.ops.convolution import convolve, per_axis
+from delegate.ops.convolution import convolve
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import need
 from delegate.ops.transposed_convolution import transposed as convolve_transposed
+from delegate.ops.windows import per_axis
 
 
 @op("aten.convolution.default")

@@ -6,13 +6,13 @@ from delegate.ops import binary
 from delegate.ops.casts import cast
 from delegate.ops.core import view
 from delegate.ops.core.build import buffered, fill, pad
-from delegate.ops.core.layout import pace
+from delegate.ops.core.layout import Layout, Shape, dense, pace
 from delegate.ops.core.primitives import Composite, Inline
 from delegate.ops.core.registry import op
 from delegate.ops.core.rules import Graph, rule
 from delegate.ops.core.sizes import divides, product, round_up
 from delegate.ops.core.tensor import Scalar, Tensor
-from delegate.ops.core.tracing import need, need_equal, supported
+from delegate.ops.core.tracing import current, need, need_equal, supported
 from delegate.ops.kernels.matmul import Matmul
 from delegate.ops.reductions import reduce, widened
 from delegate.ops.views import concatenate
@@ -25,10 +25,15 @@ _PANEL = 32  # columns of a packed weight that lie together, for all of K
 class Product(Composite):
     """a[batch, M, K] @ b[batch, K, N], plus a bias[batch, 1, N] if there is one, in float32."""
 
+    def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
+        return dense(shape)
+
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
         a, b, *bias = args
         b = _packed(b) if b.is_constant and not a.is_constant else _along_rows(b)
-        y = Tensor(Matmul(), (_along_rows(a), b), result.shape, DType.FLOAT32)
+        y = Tensor(
+            Matmul(current().half_precision), (_along_rows(a), b), result.shape, DType.FLOAT32
+        )
         return binary.add(y, widened(bias[0])) if bias else y
 
 

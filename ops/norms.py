@@ -12,13 +12,13 @@ from delegate.ops.convolution import Convolution
 from delegate.ops.core import view
 from delegate.ops.core.arguments import Ignored, ResultDType
 from delegate.ops.core.build import compute, fill
-from delegate.ops.core.layout import Layout, Shape, dense, inverse, pace
+from delegate.ops.core.layout import Shape, inverse, pace
 from delegate.ops.core.primitives import Composite
 from delegate.ops.core.registry import op
 from delegate.ops.core.rules import Graph, rule
 from delegate.ops.core.sizes import Size, equal, lowest
 from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import need, need_equal, supported
+from delegate.ops.core.tracing import current, need, need_equal, supported
 from delegate.ops.kernels.normalize import LONGEST_HELD_ROW, Kind, Normalize
 from delegate.ops.reductions import as_rows, average, axes, moments, reduce, widened
 from delegate.schema.dtypes import DType
@@ -32,17 +32,27 @@ def _floats(x: Tensor) -> Tensor:
     return widened(x)
 
 
+@dataclass(frozen=True)
+class Normalized(Composite):
+    dims: tuple[int, ...]
+    kind: Kind
+    epsilon: float = 0.0
+
+    def expand(self, result: Tensor, *args: Tensor) -> Tensor:
+        (x,) = args
+        rows, order = as_rows(x, self.dims)
+        count, n = rows.shape
+        row_pace, step_pace = map(pace, rows.layout.dims)
+        few_and_long = lowest(n) > LONGEST_HELD_ROW and lowest(count) <= _FEW_ROWS
+        if 0 < row_pace < step_pace or few_and_long:
+            return _by_reductions(x, self.dims, self.kind, self.epsilon)
+        y = Tensor(Normalize(self.kind, self.epsilon), (rows,), rows.shape, x.dtype)
+        return view.permute(view.reshape(y, [x.shape[dim] for dim in order]), inverse(order))
+
+
 def normalize(x: Tensor, dims: Sequence[int], kind: Kind, epsilon: float = 0.0) -> Tensor:
     """Normalizes over `dims`, in float32."""
-    x = _floats(x)
-    rows, order = as_rows(x, dims)
-    count, n = rows.shape
-    row_pace, step_pace = map(pace, rows.layout.dims)
-    few_and_long = lowest(n) > LONGEST_HELD_ROW and lowest(count) <= _FEW_ROWS
-    if 0 < row_pace < step_pace or few_and_long:
-        return _by_reductions(x, dims, kind, epsilon)
-    y = Tensor(Normalize(kind, epsilon), (rows,), rows.shape, x.dtype)
-    return view.permute(view.reshape(y, [x.shape[dim] for dim in order]), inverse(order))
+    return Tensor(Normalized(tuple(dims), kind, epsilon), (_floats(x),), x.shape, DType.FLOAT32)
 
 
 def _by_reductions(x: Tensor, dims: Sequence[int], kind: Kind, epsilon: float) -> Tensor:
@@ -178,9 +188,6 @@ def group_norm(
 class ChannelScale(Composite):
     """x * scale + shift, with one of each for every index of dim 1."""
 
-    def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
-        return dense(shape, args[0].order)
-
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
         x, *parameters = args
         return compute("a * b + c", x, *(view.reshape(p, _channel_shape(x)) for p in parameters))
@@ -194,6 +201,7 @@ def _fold_into_weights(y: Tensor, graph: Graph) -> Tensor | None:
     if not all(t.is_constant for t in (scale, shift, *x.args[1:])):
         return None
     source, weight, *bias = x.args
+    current().source = f"{x.source}+{y.source}"
     weight = binary.mul(widened(weight), view.reshape(scale, (*scale.shape, *[1] * (x.rank - 1))))
     shift = compute("a * b + c", widened(bias[0]), scale, shift) if bias else shift
     return Tensor(x.primitive, (source, weight, shift), x.shape, x.dtype)

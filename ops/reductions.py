@@ -1,13 +1,15 @@
 """Sums, products, extrema and variances."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from delegate.ops import binary, comparisons
+from delegate.ops import binary, comparisons, logical
 from delegate.ops.casts import cast
 from delegate.ops.core import view
 from delegate.ops.core.arguments import Ignored, ResultDType
 from delegate.ops.core.build import compute, fill
 from delegate.ops.core.layout import inverse
+from delegate.ops.core.primitives import Composite
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size, product
 from delegate.ops.core.tensor import Tensor
@@ -61,8 +63,7 @@ def reduce(x: Tensor, dims: Sequence[int], kind: Kind, keepdim: bool = False) ->
         result = Tensor(kernel(kind), (rows,), rows.shape[:1], dtype)
     result = view.reshape(result, [1 if dim in dims else x.shape[dim] for dim in order])
     result = view.permute(result, inverse(order))
-    if not keepdim:
-        result = view.reshape(result, [n for dim, n in enumerate(x.shape) if dim not in dims])
+    result = result if keepdim else _without(result, dims)
     return result if finds else cast(result, x.dtype)
 
 
@@ -70,12 +71,40 @@ def _count(x: Tensor, dims: Sequence[int]) -> Size:
     return product(x.shape[dim] for dim in dims)
 
 
-def _ratio(total: Tensor, count: Size | float) -> Tensor:
-    return binary.div(total, fill(count, DType.FLOAT32))
+@dataclass(frozen=True)
+class Mean(Composite):
+    """Keeps the dims."""
+
+    dims: tuple[int, ...]
+
+    def expand(self, result: Tensor, *args: Tensor) -> Tensor:
+        count = fill(_count(args[0], self.dims), DType.FLOAT32)
+        return binary.div(reduce(args[0], self.dims, "sum", keepdim=True), count)
+
+
+@dataclass(frozen=True)
+class Any(Composite):
+    """Keeps the dims."""
+
+    dims: tuple[int, ...]
+
+    def expand(self, result: Tensor, *args: Tensor) -> Tensor:
+        return comparisons.gt(reduce(cast(args[0], DType.INT32), self.dims, "max", True), 0)
+
+
+def _folded(primitive: Mean | Any, x: Tensor, keepdim: bool) -> Tensor:
+    shape = tuple(1 if dim in primitive.dims else n for dim, n in enumerate(x.shape))
+    y = Tensor(primitive, (x,), shape, x.dtype)
+    return y if keepdim else _without(y, primitive.dims)
+
+
+def _without(x: Tensor, dims: Sequence[int]) -> Tensor:
+    return view.reshape(x, [n for dim, n in enumerate(x.shape) if dim not in dims])
 
 
 def average(x: Tensor, dims: Sequence[int], keepdim: bool = True) -> Tensor:
-    return _ratio(reduce(widened(x), dims, "sum", keepdim), _count(x, dims))
+    supported(can_reduce("sum", x.dtype), f"the mean of {x.dtype} values is not computed")
+    return _folded(Mean(tuple(dims)), widened(x), keepdim)
 
 
 @op("aten.sum.dim_IntList")
@@ -143,20 +172,15 @@ _register_extrema("max", "argmax")
 _register_extrema("min", "argmin")
 
 
-def _truths(x: Tensor, dim: Dims, keepdim: bool, kind: Kind) -> Tensor:
-    dims = axes(x, dim) if dim != () else []  # here an empty list means none
-    found = reduce(cast(cast(x, DType.BOOL), DType.INT32), dims, kind, keepdim)
-    return comparisons.gt(found, 0)
-
-
 @op("aten.any.default", "aten.any.dim", "aten.any.dims")
 def any_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _truths(x, dim, keepdim, "max")
+    dims = axes(x, dim) if dim != () else []  # here an empty list means none
+    return _folded(Any(tuple(dims)), cast(x, DType.BOOL), keepdim)
 
 
 @op("aten.all.default", "aten.all.dim", "aten.all.dims")
 def all_(x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _truths(x, dim, keepdim, "min")
+    return logical.logical_not(any_(logical.logical_not(x), dim, keepdim))
 
 
 def moments(
@@ -165,10 +189,12 @@ def moments(
     """The variance, from centred values, and the mean, both in float32."""
     supported(x.dtype.is_float and x.dtype.bits <= 32, f"the variance of {x.dtype} is not computed")
     centre = average(x, dims)
-    squares = compute("(a - b) * (a - b)", widened(x), centre)
-    total = reduce(squares, dims, "sum", keepdim)
-    freedom = compute("max(a - b, 0.0)", fill(_count(x, dims), DType.FLOAT32), float(correction))
-    return binary.div(total, freedom), view.reshape(centre, total.shape)
+    centred = binary.sub(widened(x), centre)
+    variance = average(binary.mul(centred, centred), dims, keepdim)
+    if correction:
+        count = fill(_count(x, dims), DType.FLOAT32)
+        variance = compute("a * divide(b, max(b - c, 0.0))", variance, count, float(correction))
+    return variance, view.reshape(centre, variance.shape)
 
 
 @op("aten.var_mean.correction")

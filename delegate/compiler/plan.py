@@ -46,7 +46,8 @@ class Dispatch:
         """The ops that this dispatch does the work of."""
         roots = [port.term for port in self.ports.values() if port.term]
         fused = [term.source for term in terms.walk(*roots) if isinstance(term, Apply)]
-        return list(dict.fromkeys([self.source, *reversed(fused)]))
+        joined = "+".join([self.source, *reversed(fused)])  # a rule joins its sources so too
+        return list(dict.fromkeys(joined.split("+")))
 
 
 @dataclass

@@ -173,5 +173,8 @@ class Assemble(Primitive):
 class Composite(Primitive):
     """Stays whole while fusion rules look at the graph, and is then replaced by `expand`."""
 
+    def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
+        return dense(shape, args[0].order)
+
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
         raise NotImplementedError

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, first_of
 from delegate.ops.core.layout import Layout, Shape, dense
-from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, last_symbol
+from delegate.ops.core.sizes import Size, all_of, ceil_div, last_symbol
 from delegate.ops.core.tensor import Tensor
 
 WIDEST_HEAD = 128  # wider ones would not fit a thread's registers
@@ -34,15 +34,9 @@ class Block:
         return 16 * (self.queries * (depth + self.TX + 2) + keys + self.TX * self.TY)
 
 
-# Largest first: a larger block loads less for each product, while it still fills the cores.
-BLOCKS = [
-    Block(8, 16, 4),
-    Block(16, 8, 4),
-    Block(16, 8, 2),
-    Block(8, 8, 2),
-    Block(4, 8, 1),
-    Block(2, 4, 1),
-]
+# The first loads least for each product. The second, with half the queries, is for when there are
+# too few to fill the cores. The others fit where workgroup memory is small.
+BLOCKS = [Block(16, 8, 4), Block(16, 8, 2), Block(8, 8, 2), Block(4, 8, 1)]
 
 
 @dataclass(frozen=True)
@@ -64,22 +58,10 @@ class Attention(Kernel):
         (batch, heads, queries, size), keys = q.shape, k.shape[2]
         depth, value_depth = ceil_div(size, 4), ceil_div(v.shape[3], 4)
         assert isinstance(depth, int) and isinstance(value_depth, int)
-        fitting = [
-            b for b in BLOCKS if b.workgroup_bytes(depth, value_depth) <= caps.workgroup_bytes
-        ]
-        blocks = {block.name: block for block in fitting}
-        smallest = fitting[: 1 + next((i for i, b in enumerate(fitting) if b.queries <= 16), 99)][
-            -1
-        ]
-        routes: dict[str, Condition] = {
-            name: block is smallest
-            or all_of(
-                queries > block.queries * 3 // 4,
-                batch * heads * ceil_div(queries, block.queries)
-                >= caps.cores * block.queries // 32,
-            )
-            for name, block in blocks.items()
-        }
+        budget = caps.workgroup_bytes
+        blocks = {b.name: b for b in BLOCKS if b.workgroup_bytes(depth, value_depth) <= budget}
+        crowded = all_of(queries > 16, batch * heads * ceil_div(queries, 16) > caps.cores)
+        routes = {name: block.queries <= 16 or crowded for name, block in blocks.items()}
         for route, when in first_of(caps, routes).items():
             block = blocks[route]
             count = ceil_div(queries, block.queries)

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import ClassVar
 
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch
-from delegate.ops.core.sizes import Condition, Size, all_of, any_of, ceil_div, divides, select
+from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, divides, select
 from delegate.ops.core.tensor import Tensor
-from delegate.ops.kernels.tiles import Tile, choose, chunk_of
+from delegate.ops.kernels.tiles import MOST_SPLIT_WAVES, Tile, choose, chunk_of
 from delegate.schema.dtypes import DType
 
 
@@ -18,31 +18,29 @@ from delegate.schema.dtypes import DType
 class Matmul(Kernel):
     """`b` may have more columns than the result, as a packed weight does."""
 
+    half: bool = False  # whether the program's precision allows packed f16 arithmetic
     streams: ClassVar[bool] = False
     narrow: ClassVar[bool] = True
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
         a, b = args
         batches, m, n = out.shape
-        choices = choose(caps, batches, m, n, a.shape[2])
+        choices = choose(caps, self.half, batches, m, n, a.shape[2])
         splits: Size = 0
         for choice in choices:
             splits = select(all_of(choice.when, choice.splits > 1), choice.splits, splits)
         width = ceil_div(n, 4)
         # K is split only while the tiles are too few for the cores, which bounds the partial sums.
-        reserve = max(2 * caps.cores * choice.tile.BM * choice.tile.BN for choice in choices)
-        partial = Scratch(
-            (splits * batches, m, 4 * width),
-            DType.FLOAT32,
-            reserve * (splits != 0 and not isinstance(splits, int)),
-        )
+        largest = max(choice.tile.BM * choice.tile.BN for choice in choices)
+        reserve = 0 if isinstance(splits, int) else MOST_SPLIT_WAVES * caps.cores * largest
+        partial = Scratch((splits * batches, m, 4 * width), DType.FLOAT32, reserve)
         for choice in choices:
             whole, split = (all_of(choice.when, c) for c in (choice.splits <= 1, choice.splits > 1))
             if whole is not False:
                 yield _tiled(choice.tile, a, b, out, out, 1, whole)
             if split is not False:
                 yield _tiled(choice.tile, a, b, out, partial, choice.splits, split)
-        if any_of(splits > 1) is not False:
+        if (splits > 1) is not False:
             yield Launch(
                 "matmul_sum",
                 "matmul/sum",

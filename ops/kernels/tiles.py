@@ -1,7 +1,9 @@
 """The matmul's tiles, and the cost model that picks one for a shape."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from delegate.ops.core.kernel import Caps
 from delegate.ops.core.sizes import (
@@ -10,32 +12,37 @@ from delegate.ops.core.sizes import (
     ceil_div,
     clamp,
     equal,
+    last_symbol,
     maximum,
     minimum,
     round_up,
     select,
 )
 
+_MOST_SPLITS = 16
+MOST_SPLIT_WAVES = 3  # K is split only until there are this many workgroups for each core
+_SUM_NANOSECONDS = 2500  # the launch that adds up the splits
+_SUMMED_PER_NANOSECOND = 750
+
 
 @dataclass(frozen=True)
 class Tile:
+    """The parameters of `matmul.wgsl`, or with no TM, those of `matvec.wgsl`."""
+
     BM: int
     BN: int
     BK: int
-    TM: int = 0  # 0 for the kernel for a few rows
-    TN: int = 4
-    slices: int = 1
-    ahead: int = 1
-    half: int = 0  # how many products are summed in f16; 0 for f32 throughout
+    TM: int
+    TN: int
+    slices: int
+    half: bool = False
     flip: bool = False
-    roll: int = 0
 
     @property
     def name(self) -> str:
         if not self.TM:
             return f"matmul/rows-{self.BM}"
-        shape = f"{self.BM}x{self.BN}x{self.BK}-{self.TM}x{self.TN}"
-        return f"matmul/{shape}-{self.threads}{'a' * (self.ahead - 1)}{f'h{self.half}' * bool(self.half)}{'f' * self.flip}{f'r{self.roll}' * bool(self.roll)}"
+        return f"matmul/{self.BM}x{self.BN}x{self.BK}{'-f16' * self.half}"
 
     @property
     def threads(self) -> int:
@@ -51,15 +58,46 @@ class Tile:
         return 8 * staged + 16 * summed if self.half else 16 * max(staged, summed)
 
 
-TILES = [
-    Tile(128, 64, 16, 8, 8),
-    Tile(64, 64, 16, 8, 4),
-    Tile(64, 32, 32, 8, 4, slices=2),
-    Tile(32, 32, 32, 4, 4, slices=4),
-    Tile(16, 32, 64, 4, 4, slices=8),
-    Tile(4, 32, 128, slices=32),
-    Tile(1, 32, 128, slices=32),
-]
+class Cost(NamedTuple):
+    """A tile's time on one core, in nanoseconds. `benchmarks/tune_matmul.py` fits these."""
+
+    resident: int  # how many workgroups a core runs at once: a wave
+    wave: int
+    wave_step: int  # for each BK, the latency that a wave cannot hide
+    group: int
+    group_step: int
+
+    def of(self, groups: Size, steps: Size) -> Size:
+        waves = ceil_div(groups, self.resident)
+        return waves * (self.wave + steps * self.wave_step) + groups * (
+            self.group + steps * self.group_step
+        )
+
+
+TILES: dict[Tile, Cost] = {
+    Tile(128, 128, 16, 8, 16, 1, flip=True): Cost(2, 0, 3408, 5786, 0),
+    Tile(128, 64, 16, 8, 8, 1, flip=True): Cost(4, 0, 768, 1021, 657),
+    Tile(64, 128, 16, 8, 8, 1): Cost(8, 1727, 258, 736, 821),
+    Tile(64, 64, 32, 8, 8, 2): Cost(2, 2148, 257, 96, 846),
+    Tile(64, 64, 16, 8, 4, 1): Cost(5, 990, 292, 438, 434),
+    Tile(64, 32, 32, 8, 4, 2): Cost(5, 821, 302, 433, 431),
+    Tile(32, 64, 32, 4, 8, 2): Cost(6, 801, 304, 453, 440),
+    Tile(32, 32, 128, 8, 4, 8): Cost(9, 171, 59, 1021, 1307),
+    Tile(32, 32, 32, 4, 4, 2): Cost(5, 646, 353, 214, 204),
+    Tile(16, 32, 64, 4, 4, 8): Cost(4, 271, 326, 245, 269),
+    Tile(16, 16, 128, 4, 4, 16): Cost(5, 472, 214, 225, 424),
+    Tile(4, 32, 128, 0, 4, 32): Cost(4, 900, 600, 100, 240),
+    Tile(1, 32, 128, 0, 4, 32): Cost(4, 900, 600, 100, 60),
+    Tile(64, 128, 32, 8, 8, 1, half=True): Cost(4, 0, 1406, 0, 1044),
+    Tile(128, 64, 32, 8, 8, 1, half=True): Cost(4, 0, 1670, 0, 1003),
+    Tile(64, 64, 32, 8, 4, 1, half=True): Cost(12, 1450, 245, 0, 718),
+    Tile(32, 64, 64, 4, 8, 2, half=True): Cost(3, 1299, 254, 251, 726),
+    Tile(32, 32, 128, 4, 4, 4, half=True): Cost(6, 438, 94, 810, 986),
+    Tile(32, 32, 64, 4, 4, 2, half=True): Cost(3, 0, 335, 828, 327),
+    Tile(16, 32, 128, 4, 4, 8, half=True): Cost(5, 0, 190, 1164, 545),
+}
+# Each route that a call takes for the first time is compiled then, so varying sizes get fewer.
+_ONLY_FOR_FIXED_SIZES = {(128, 128, 16), (64, 128, 16), (64, 64, 32), (64, 32, 32), (16, 16, 128)}
 
 
 @dataclass(frozen=True)
@@ -69,29 +107,56 @@ class Choice:
     splits: Size
 
 
-@lru_cache(maxsize=1024)
-def choose(caps: Caps, batches: Size, m: Size, n: Size, k: Size) -> list[Choice]:
-    """The tiles that may run, each with when it does and how many workgroups share K."""
-    usable = [tile for tile in TILES if tile.workgroup_bytes <= caps.workgroup_bytes]
-    usable = [tile for tile in usable if tile.name in caps.forced_routes] or usable
-    best: Size = 0
-    least: Size | None = None
-    all_splits = []
-    for number, tile in enumerate(usable):
-        count = maximum(batches * ceil_div(m, tile.BM) * ceil_div(n, tile.BN), 1)
-        splits = clamp(minimum(caps.cores // count, k // 256), 1, 16)
-        if "matmul/split" in caps.forced_routes:
-            splits = 3
-        all_splits.append(splits)
-        reuse = 64 * (tile.BM + tile.BN) // 4 + tile.BM * tile.BN
-        cost = ceil_div(count * splits, caps.cores) * reuse * chunk_of(tile, k, splits)
-        cost = cost + select(splits > 1, 400000, 0)
-        best = number if least is None else select(cost < least, number, best)
-        least = cost if least is None else minimum(cost, least)
-    choices = [Choice(tile, equal(best, i), all_splits[i]) for i, tile in enumerate(usable)]
-    return [choice for choice in choices if choice.when is not False]
-
-
 def chunk_of(tile: Tile, k: Size, splits: Size) -> Size:
     """How much of K each workgroup takes."""
     return round_up(ceil_div(k, splits), tile.BK)
+
+
+def _candidates(caps: Caps, half: bool, varies: bool) -> list[Tile]:
+    usable = [
+        tile
+        for tile in TILES
+        if tile.workgroup_bytes <= caps.workgroup_bytes and (not tile.half or (half and caps.f16))
+    ]
+    forced = [tile for tile in usable if tile.name in caps.forced_routes]
+    if varies:
+        skipped = _ONLY_FOR_FIXED_SIZES
+        usable = [tile for tile in usable if tile.half or astuple(tile)[:3] not in skipped]
+    return forced or usable
+
+
+@lru_cache(maxsize=1024)
+def choose(caps: Caps, half: bool, batches: Size, m: Size, n: Size, k: Size) -> list[Choice]:
+    """The tiles that may run, each with when it does and how many workgroups share K."""
+    tiles = _candidates(caps, half, last_symbol([batches, m, n, k]) >= 0)
+    timed = [_best_split(caps, tile, batches, m, n, k) for tile in tiles]
+    _, best = _cheapest([(time, number) for number, (time, _) in enumerate(timed)])
+    choices = (Choice(tile, equal(best, i), timed[i][1]) for i, tile in enumerate(tiles))
+    return [choice for choice in choices if choice.when is not False]
+
+
+def estimate(cost: Cost, cores: int, tile: Tile, count: Size, k: Size, splits: Size) -> Size:
+    """The time for `count` tiles, without that for adding up the splits."""
+    return cost.of(ceil_div(count * splits, cores), ceil_div(ceil_div(k, splits), tile.BK))
+
+
+def _best_split(
+    caps: Caps, tile: Tile, batches: Size, m: Size, n: Size, k: Size
+) -> tuple[Size, Size]:
+    count = maximum(batches * ceil_div(m, tile.BM) * ceil_div(n, tile.BN), 1)
+    most = clamp(k // max(2 * tile.BK, 64), 1, _MOST_SPLITS)
+    waves = range(1, MOST_SPLIT_WAVES + 1)
+    options = [1, *(clamp(wave * caps.cores // count, 1, most) for wave in waves)]
+    timed = []
+    for splits in [3] if "matmul/split" in caps.forced_routes else dict.fromkeys(options):
+        adding = _SUM_NANOSECONDS + splits * batches * m * n // _SUMMED_PER_NANOSECOND
+        time = estimate(TILES[tile], caps.cores, tile, count, k, splits)
+        timed.append((time + select(splits > 1, adding, 0), splits))
+    return _cheapest(timed)
+
+
+def _cheapest(options: Sequence[tuple[Size, Size]]) -> tuple[Size, Size]:
+    least, best = options[0]
+    for time, option in options[1:]:
+        least, best = minimum(time, least), select(time < least, option, best)
+    return least, best

@@ -2,11 +2,12 @@ import math
 
 import pytest
 import torch
-from harness import Dyn, check, rand
+from harness import Dyn, check, dispatches, exported, load, rand
 from torch import nn
 from torch.nn import functional as F
 
 from delegate.ops.kernels.tiles import TILES
+from delegate.runtime.devices import open_device
 
 N, M = Dyn(1, 9), Dyn(1, 70)
 
@@ -35,19 +36,34 @@ def test_product(name):
     check(*CASES[name], unfused=False)
 
 
-@pytest.mark.parametrize("tile", [t for t in TILES if not t.half], ids=lambda tile: tile.name)
-def test_tile_edges(tile, device):
-    if tile.workgroup_bytes > device.caps.workgroup_bytes:
-        tile = TILES[-1]  # what such a device runs instead is checked by the other cases
+CAPS = open_device().caps
+FITTING = [tile for tile in TILES if tile.workgroup_bytes <= CAPS.workgroup_bytes]
+
+
+@pytest.mark.parametrize("tile", [t for t in FITTING if not t.half], ids=lambda tile: tile.name)
+def test_tile_edges(tile):
     layer = nn.Linear(2 * tile.BK + 1, tile.BN + 1)
     rows = Dyn(max(1, tile.BM - 1), tile.BM + 1)
     check(layer, rand(rows, layer.in_features), routes=[tile.name], unfused=False)
 
 
-def test_k_split_over_workgroups():
+@pytest.mark.parametrize("tile", [t for t in FITTING if t.half and CAPS.f16], ids=lambda t: t.name)
+def test_f16_sums_that_overflow_are_computed_again(tile):
+    layer = nn.Linear(2 * tile.BK + 1, tile.BN + 1).eval()
+    layer.weight.data = (layer.weight.data * 40).half().float()
+    x = torch.randn(tile.BM + 1, layer.in_features).half().float()
+    x[1] *= 2**14
+    x[-1, 5] = 1e6
+    with load(exported(layer, x, precision="fp16"), [tile.name]) as program:
+        assert [d.launch.route for d in dispatches(program, [x])][0].startswith(tile.name)
+        got, want = program(x.numpy()), layer(x).detach().numpy()
+    assert (abs(got - want).max(1) <= 5e-3 * abs(want).max(1)).all()
+
+
+@pytest.mark.parametrize("tile", ["matmul/16x32x64", "matmul/rows-4"])
+def test_k_split_over_workgroups(tile):
     layer = nn.Sequential(nn.Linear(700, 21), nn.ReLU())
-    routes = [("matmul/sum", "matmul/split", tile.name) for tile in (TILES[-3], TILES[-1])]
-    check(layer, rand(2, N, 700), routes=routes)
+    check(layer, rand(2, N, 700), routes=[("matmul/sum", "matmul/split", tile)], unfused=False)
 
 
 def test_nan_stays_in_its_row():

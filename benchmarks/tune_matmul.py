@@ -1,0 +1,143 @@
+"""Times every matmul tile over many shapes, and fits the costs in `ops/kernels/tiles.py`.
+
+    python benchmarks/tune_matmul.py [--save FILE | --fit FILE]
+
+Weights rotate through more copies than the cache holds, as a model's layers do.
+"""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from common import hold_clocks, one_op
+
+from delegate.compiler.plan import Dispatch
+from delegate.ops.kernels import matmul, tiles
+from delegate.ops.kernels.tiles import Choice, Cost, Tile
+from delegate.runtime.executor import Executor
+from delegate.runtime.gpu import Command
+
+# Each is M, N, K; or for a 3x3 convolution the batch, the image's side and the channels.
+_LINEAR = [
+    *[
+        (4096, 4096, 4096),
+        (4096, 768, 768),
+        (4096, 3072, 768),
+        (1536, 512, 2048),
+        (25088, 512, 128),
+    ],
+    *[(1500, 1536, 384), (512, 1024, 1024), (128, 2304, 768), (128, 768, 768), (128, 768, 3072)],
+    *[(200, 3072, 768), (200, 768, 768), (128, 1536, 384), (80, 384, 1536), (3136, 256, 64)],
+    *[(49, 2048, 512), (784, 128, 512), (12544, 96, 16), (196, 64, 384), (196, 1024, 256)],
+    *[(32, 1024, 2048), (16, 4096, 1024), (8, 768, 3072), (4, 2048, 2048), (1, 1024, 2048)],
+    *[(1, 768, 768), (1, 16384, 1024)],
+]
+_CONVOLUTIONS = [(32, 14, 256), (16, 56, 64), (1, 56, 64), (1, 28, 128), (1, 7, 512), (1, 256, 32)]
+_CACHE_BYTES = 120_000_000
+
+
+class Sample(NamedTuple):
+    tile: str
+    cores: int
+    shape: tuple[int, int, int]
+    splits: int
+    nanoseconds: float
+
+
+def _count(tile: Tile, m: int, n: int) -> int:
+    return -(-m // tile.BM) * -(-n // tile.BN)
+
+
+def _time_all(executor: Executor, dispatches: list[Dispatch], repeats: int) -> Any:
+    linker, gpu = executor._linker, executor._shared.device.gpu
+    linker.compile(dispatches)
+    gpu.write(linker.parameters, memoryview(linker.parameter_image(dispatches, [0])))
+    for storage in dispatches[0].reads:
+        block = executor._block(storage)
+        values = np.random.default_rng(0).standard_normal(1 << 16).astype(storage.dtype.numpy)
+        block.write(np.resize(values.view(np.uint8), block.nbytes).data)
+    weight = executor._block(
+        dispatches[0].reads[0 if dispatches[0].reads[0].role == "constant" else 1]
+    )
+    copies = [gpu.buffer(weight.nbytes) for _ in range(min(200, 1 + _CACHE_BYTES // weight.nbytes))]
+    gpu.submit(gpu.record([(weight.buffers[0], 0, c, 0, weight.nbytes) for c in copies], [], []))
+    rotation, passes = itertools.cycle(copies), []
+    for dispatch in dispatches:
+        commands: list[Command] = []
+        for _ in range(repeats):
+            weight.buffers[0] = next(rotation)
+            linker.forget_buffers()
+            commands += linker.commands([dispatch], [dispatch.launch.groups])
+        passes.append(commands)
+    return np.min([gpu.time(passes) for _ in range(3)], axis=0) / repeats * 1e9
+
+
+def measure(case: tuple[int, int, int], convolves: bool, half: bool) -> list[Sample]:
+    if convolves:
+        batch, side, channels = case
+        m, n, k = batch * side * side, channels, 9 * channels
+        image, weight = [batch, channels, side, side], np.zeros((n, n, 3, 3))
+        program = one_op("aten.conv2d.default", [image, weight, None, (1,), (1,)], image, half)
+    else:
+        m, n, k = case
+        program = one_op("aten.linear.default", [[m, k], np.zeros((n, k))], [m, n], half)
+    caps = program._open().device.caps
+    choices = []
+    for tile in tiles.TILES:
+        count = _count(tile, m, n)
+        if tile.half == half and tile.workgroup_bytes <= caps.workgroup_bytes and count < 20000:
+            options = {min(max(wave * caps.cores // count, 1), 16) for wave in range(4)}
+            choices += [Choice(tile, True, s) for s in options if s == 1 or k // s >= 2 * tile.BK]
+    choices.sort(key=lambda choice: choice.splits)  # the last one sizes the partial sums
+    with program, mock.patch.object(matmul, "choose", lambda *args: choices):
+        executor = program._executor("forward")
+        dispatches = executor.plan.segments[0].dispatches
+        dispatches = [d for d in dispatches if d.launch.template in ("matmul", "matvec")]
+        times = _time_all(executor, dispatches, 2 if m * n * k > 2e9 else 10)
+    return [Sample(c.tile.name, caps.cores, (m, n, k), c.splits, t) for c, t in zip(choices, times)]
+
+
+def fit(tile: Tile, samples: list[Sample]) -> tuple[Cost, float]:
+    """The costs with the least relative error, none of them negative, and that error."""
+    times = np.array([sample.nanoseconds for sample in samples])
+    launch = 2000  # the same for every tile, so no part of the choice
+    fits = []
+    for resident, used in itertools.product(range(1, 13), itertools.product((0, 1), repeat=4)):
+        units = [Cost(resident, *unit) for unit in np.diag(used).tolist()]
+        terms = [
+            [tiles.estimate(u, cores, tile, _count(tile, m, n), k, splits) for u in units]
+            for _, cores, (m, n, k), splits, _ in samples
+        ]
+        scaled, wanted = np.array(terms) / times[:, None], 1 - launch / times
+        weights = np.linalg.lstsq(scaled, wanted)[0].round().clip(0)
+        error = float(np.sqrt(np.mean((scaled @ weights - wanted) ** 2)))
+        fits.append((Cost(resident, *map(int, weights)), error))
+    return min(fits, key=lambda item: item[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", type=Path, help="only measure, and write the samples here")
+    parser.add_argument("--fit", type=Path, help="only fit, to the samples saved here")
+    options = parser.parse_args()
+    if options.fit:
+        samples = [Sample(*row) for row in json.loads(options.fit.read_text())]
+    else:
+        hold_clocks()
+        cases = [(case, False) for case in _LINEAR] + [(case, True) for case in _CONVOLUTIONS]
+        samples = [s for case in cases for half in (False, True) for s in measure(*case, half)]
+    if options.save:
+        options.save.write_text(json.dumps(samples))
+        return
+    for tile in tiles.TILES:
+        if own := [sample for sample in samples if sample.tile == tile.name]:
+            cost, error = fit(tile, own)
+            print(f"{tile.name:24} Cost{tuple(cost)}  # off by {error:.0%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+"""Each case is checked fused and unfused, and must take exactly `count` dispatches."""
+
+import math
+
+import pytest
+import torch
+from harness import Dyn, check, dispatches, exported, load, rand, reference
+from torch import nn
+from torch.nn import functional as F
+
+B, S = Dyn(1, 3), Dyn(1, 21)
+
+
+class With(nn.Module):
+    """A function of some layers and of the inputs."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+        for name, tensor in self.state_dict().items():
+            if "running" in name:
+                tensor.uniform_(0.5, 1.5)
+
+    def forward(self, *inputs):
+        return self.function(*self.layers, *inputs)
+
+
+def heads(x):
+    return x.unflatten(-1, (2, 8)).transpose(1, 2)
+
+
+def rms_norm(x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * 1.5
+
+
+def layer_norm(x):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / torch.sqrt((centred**2).mean(-1, keepdim=True) + 1e-5) + 2
+
+
+def layer_norm_by_variance(x):
+    return (x - x.mean(-1, keepdim=True)) / (x.var(-1, False, True) + 1e-5).sqrt()
+
+
+def gelu(x):
+    return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def attention(q, k, v, bias):
+    return (q @ k.transpose(-1, -2) / 3 + bias).softmax(-1) @ v
+
+
+def filled_attention(q, k, v, bias):
+    scores = ((q * 0.3) @ k.transpose(-1, -2)).masked_fill(bias > 0.5, -math.inf)
+    return scores.softmax(-1) @ v
+
+
+def decomposed_attention(q, k, v, bias):
+    scores = (q * 0.5) @ (k.transpose(-1, -2) * 0.5) + torch.where(bias > 0.5, -math.inf, 0.0)
+    hidden = torch.logical_not(torch.logical_not(scores == -math.inf).any(-1, True))
+    return torch.where(hidden, torch.zeros_like(scores), scores.softmax(-1)) @ v
+
+
+def self_attention(q, k, v, out, x):
+    mixed = F.scaled_dot_product_attention(heads(q(x)), heads(k(x)), heads(v(x)))
+    return x + out(mixed.transpose(1, 2).flatten(2))
+
+
+def bottleneck(first, norm, second, x):
+    return F.relu(second(F.relu(norm(first(x)))) + x)
+
+
+QKV = [rand(B, 2, S, 8)] * 3 + [rand(S, S)]
+CASES = {
+    "pointwise_chain": (lambda: lambda x, y: (x * y).sigmoid() + x.t().t() - 1, [rand(B, 5)] * 2, 1),
+    "dead_code": (lambda: lambda x: [x.softmax(0) @ x.t(), x + 1][1], [rand(B, 5)], 1),
+    "constants": (lambda: With(lambda w, x: x * (w.weight.exp() @ w.weight).sum(0), nn.Linear(5, 5)), [rand(B, 5)], 1),
+    "linear_epilogue": (lambda: With(lambda f, x: gelu(f(x)) * 0.5 + x, nn.Linear(8, 8)), [rand(B, S, 8)], 1),
+    "permuted_epilogue": (lambda: With(lambda f, x: heads(f(x)).tanh(), nn.Linear(8, 16)), [rand(B, S, 8)], 1),
+    "swiglu": (lambda: With(lambda g, u, d, x: d(F.silu(g(x)) * u(x)), nn.Linear(8, 12), nn.Linear(8, 12, False), nn.Linear(12, 8)), [rand(B, S, 8)], 3),
+    "rms_norm": (lambda: rms_norm, [rand(B, S, 24)], 1),
+    "layer_norm": (lambda: layer_norm, [rand(B, S, 24)], 1),
+    "layer_norm_by_variance": (lambda: layer_norm_by_variance, [rand(B, 24)], 1),
+    "attention": (lambda: attention, QKV, 1),
+    "filled_attention": (lambda: filled_attention, QKV, 1),
+    "decomposed_attention": (lambda: decomposed_attention, QKV, 1),
+    "self_attention": (lambda: With(self_attention, *(nn.Linear(16, 16) for _ in range(4))), [rand(B, S, 16)], 3),
+    "embeddings": (lambda: With(lambda e, n, ids: n(e(ids) + e(ids.flip(1))), nn.Embedding(10, 8), nn.LayerNorm(8)), [rand(B, S, dtype=torch.int64, low=0)], 1),
+    # The first dispatch makes the input channels-last.
+    "bottleneck": (lambda: With(bottleneck, nn.Conv2d(8, 4, 3, 1, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 8, 1)), [rand(2, 8, 5, 6)], 3),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fusion(name):
+    make, specs, count = CASES[name]
+    check(make(), *specs, count=count)
+
+
+NEAR_MISSES = {
+    "norm_of_another_tensor": lambda x: x * torch.rsqrt((x + 1).pow(2).mean(-1, True) + 1e-6),
+    "centred_on_another_dim": lambda x: rms_norm(x - x.mean(0, keepdim=True)),
+    "mean_without_keepdim": lambda x: x * torch.rsqrt(x.pow(2).mean(-1) + 1e-6),
+    "softmax_over_queries": lambda x: (x @ x.t()).softmax(0) @ x,
+    "weights_are_a_result": lambda x: ((w := (x @ x.t()).softmax(1)) @ x, w),
+    "small_fill": lambda x: (x @ x.t()).masked_fill(x > 0, -1.0).softmax(1) @ x,
+    "mask_before_scale": lambda x: ((x @ x.t() + x) * 0.25).softmax(1) @ x,
+    "product_read_twice": lambda x: ((y := x @ x).relu(), y.t() + y),
+}
+
+
+def test_near_misses_stay_right():
+    check(lambda x: [function(x) for function in NEAR_MISSES.values()], rand(6, 6), unfused=False)
+
+
+def test_batch_norm_is_not_folded_into_a_convolution_with_other_readers():
+    model = With(
+        lambda conv, norm, x: norm(y := conv(x)) + y, nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+    )
+    check(model, rand(1, 4, 1, 1), count=1)
+
+
+def test_dispatches_run_in_dependency_order():
+    model = With(lambda a, b, x: b(a(x).softmax(-1)).sum(-1), nn.Linear(8, 8), nn.Linear(8, 8))
+    x = torch.randn(3, 8)
+    made = dispatches(load(exported(model, x)), [x])
+    assert [d.launch.route.split("/")[0] for d in made] == [
+        "matmul",
+        "normalize",
+        "matmul",
+        "reduce",
+    ]
+    for earlier, later in zip(made, made[1:], strict=False):
+        assert set(earlier.writes) <= set(later.reads)
+
+
+@pytest.mark.parametrize("f16", [True, False], ids=["as_the_device_is", "without_the_feature"])
+def test_fp16_stores_halves_and_keeps_the_interface(f16, device):
+    layers = [nn.Linear(64, 64) for _ in range(4)]
+    model, x = With(self_attention_of_64, *layers).eval(), torch.randn(2, 40, 64)
+    program = load(exported(model, x, precision="fp16"), f16=f16 and device.caps.f16)
+    made = dispatches(program, [x])
+    assert [str(d.writes[0].dtype) for d in made] == ["float16", "float16", "float32"]
+    got, (want,) = program(x.numpy()), reference(model, [x])
+    assert got.dtype == "float32" and abs(got - want.numpy()).max() < 3e-3 * want.abs().max()
+
+
+def self_attention_of_64(q, k, v, out, x):
+    return x + out(F.scaled_dot_product_attention(q(x), k(x), v(x)))

@@ -93,7 +93,7 @@ def _run(model, cases, expected, exact):
     except Exception as error:
         if len(cases) > 1:
             return [_run(Batch([c]), [c], [e], [x])[0] for c, e, x in zip(cases, expected, exact)]
-        refused = isinstance(error, delegate.UnsupportedError)
+        refused = isinstance(error, delegate.UnsupportedError | delegate.InputError)
         return [Verdict("refused" if refused else "crash", detail=_summary(error))]
     verdicts = []
     for case, found, wanted, has_values in zip(cases, results, expected, exact, strict=True):

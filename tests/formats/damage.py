@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 from pathlib import Path
 
 from delegate.schema import record
@@ -66,8 +67,43 @@ def resealed(content):
     return content
 
 
+def _altered(item, random):
+    """A table, vector or scalar with one thing in it changed."""
+    if isinstance(item, bool):
+        return not item
+    if isinstance(item, int):
+        return random.choice([item + 1, item - 1, item * 2, -1, -5, 2**62, *EDGE_VALUES, *range(9)])
+    if isinstance(item, float):
+        return random.choice([0.0, -1.0, 0.5, 1e300, math.inf, math.nan])
+    if not isinstance(item, tuple) or not item:
+        return item
+    items, at = list(item), random.randrange(len(item))
+    if hasattr(item, "kind") or random.random() < 0.7:
+        items[at] = _altered(items[at], random)
+    else:
+        items[at : at + 1] = random.choice([[], [items[at]] * 2])
+    return item._make(items) if hasattr(item, "kind") else tuple(items)
+
+
+def _rewired(content, random):
+    """Still a sound flatbuffer, but with a value or a call changed."""
+
+    def change(*tables):
+        items = random.choice([items for items in tables if items] or [[None]])
+        at = random.randrange(len(items))
+        items[at] = random.choice(items) if random.random() < 0.25 else _altered(items[at], random)
+
+    if open_container(content).program.plans[0].delegates and random.random() < 0.6:
+        return edited(content, graph=lambda graph: change(graph.values, graph.chain))
+    return edited(content, plan=lambda plan: change(plan.values, plan.chains[0].instructions))
+
+
 def mutated(content, random):
-    """With a few bytes, words or digits changed."""
+    """With a table changed, or else a few bytes or words."""
+    if random.random() < 0.6:
+        # The file may be too damaged to decode already, or the new number too large for its field.
+        with contextlib.suppress(Exception):
+            return _rewired(content, random)
     damaged = bytearray(content)
     for _ in range(random.choice([1, 1, 2, 4])):
         at = random.randrange(len(damaged) - 4)

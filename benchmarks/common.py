@@ -22,16 +22,21 @@ def hold_clocks() -> None:
         _kept.append(torch.zeros(1, device="cuda"))
 
 
+def once_ms(call: Callable[..., object], *args: Any) -> float:
+    start = time.perf_counter()
+    call(*args)
+    return 1e3 * (time.perf_counter() - start)
+
+
 def median_ms(call: Callable[[], object], seconds: float = 0.5) -> float:
     """The median wall time of a call, after warming up."""
     for _ in range(3):
         call()
     times: list[float] = []
-    while len(times) < 5 or sum(times) < seconds:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1e3 * float(np.median(times))
+    deadline = time.perf_counter() + seconds
+    while len(times) < 5 or time.perf_counter() < deadline:
+        times.append(once_ms(call))
+    return float(np.median(times))
 
 
 def one_op(name: str, args: Sequence[Any], result: Sequence[int], half: bool = False) -> Program:

@@ -19,6 +19,9 @@ import numpy as np
 import peers
 from common import hold_clocks, median_ms
 
+from delegate.compiler.liveness import lifetimes
+from delegate.ops.core.sizes import highest
+
 
 class Row(NamedTuple):
     model: str
@@ -50,6 +53,7 @@ _OTHERS = [
 ]
 ROWS = [Row(*row, precision, True) for row in _HEADLINE for precision in ("fp32", "fp16")]
 ROWS += [Row(*row, "fp32", False) for row in _OTHERS]
+_OPENED_TWICE = "bert_base-1x128-fp32"
 _TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2}
 
 
@@ -92,9 +96,22 @@ def time_ours(row: Row, folder: Path, profiles: Path | None) -> dict[str, float]
         if not (scale > 1e-2 and error <= _TOLERANCES[row.precision]):
             raise AssertionError(f"off by {error:.1e} of the largest magnitude, {scale:.1e}")
         result = {"ms": median_ms(lambda: delegate.run(program, [x])), "first_s": first}
+        result |= _memory(program)
         if profiles is not None:
             program.profile([x]).save(profiles / f"{row.name}.json")
     return {**result, "error": error}
+
+
+def _memory(program: Any) -> dict[str, float]:
+    """GPU memory for weights over the file's size, and for activations over their live peak."""
+    executor = program._executor("forward")
+    spans = lifetimes(executor.plan)
+    live = (
+        sum(highest(s.nbytes) for s, (first, last) in spans.items() if first <= moment <= last)
+        for moment, _ in spans.values()
+    )
+    weights = program._open().residents.nbytes / len(program._content)
+    return {"weights_ratio": weights, "activations_ratio": executor.pool.nbytes / max(live)}
 
 
 def time_peer(row: Row, folder: Path) -> dict[str, float]:
@@ -140,6 +157,9 @@ def main() -> None:
             print(f"an export failed: {error!r}")
         for row in rows:
             try:
+                if row.name == _OPENED_TWICE and not options.no_peers:  # warms the driver's cache
+                    _alone(time_ours, row, folder, None)
+                    _alone(time_peer, row, folder)
                 result = _alone(time_ours, row, folder, options.out if options.profiles else None)
                 if not options.no_peers:
                     result |= _alone(time_peer, row, folder) | time_cuda(row)

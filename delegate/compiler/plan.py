@@ -10,11 +10,11 @@ from delegate.compiler import fuse, terms
 from delegate.compiler.rewrite import Canonical, rewrite
 from delegate.compiler.schedule import schedule
 from delegate.compiler.steps import HostStep, Job
-from delegate.compiler.terms import Apply, Load, Storage, Term
+from delegate.compiler.terms import Apply, Load, Storage, Term, check_count
 from delegate.compiler.trace import Trace
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch
 from delegate.ops.core.layout import Layout, Shape, dense, memory_order, permuted, reshaped
-from delegate.ops.core.sizes import Condition, all_of, ceil_div, divides, product
+from delegate.ops.core.sizes import Condition, all_of, ceil_div, divides, lowest, product
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import Check, recording
 
@@ -87,6 +87,10 @@ def make_plan(trace: Trace, caps: Caps, constants: Canonical) -> Plan:
     fuse.update_in_place(steps)
     if trace.tracing.half_precision:
         fuse.narrow_storage(steps)
+
+    for job in [*steps.at_load, *steps.steps]:
+        for storage in [*job.reads, job.written] if isinstance(job, Job) else ():
+            check_count(storage, lowest(storage.count))
 
     inputs = {s.name: s for s in steps.stored.values() if s.role == "input"}
     segments = [Segment([inputs.get(name) for name, _ in trace.inputs])]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from delegate.ops.core.layout import Layout, Runs
 from delegate.ops.core.primitives import Pointwise, Require
-from delegate.ops.core.sizes import Size, ceil_div
+from delegate.ops.core.sizes import LARGEST_SIZE, Size, ceil_div
 from delegate.ops.core.tensor import Scalar
 from delegate.schema.dtypes import DType
+from delegate.schema.errors import UnsupportedError
 
 # A weight is read from the file, and a constant is computed from weights at load.
 Role: TypeAlias = Literal["input", "weight", "state", "host", "constant", "temporary"]
@@ -30,6 +31,12 @@ class Storage:
     @property
     def nbytes(self) -> Size:
         return ceil_div(self.count * self.dtype.bits, 8)
+
+
+def check_count(storage: Storage, count: int) -> None:
+    """Kernels index with 32 bits."""
+    if count > LARGEST_SIZE:
+        raise UnsupportedError(f"{storage.name}: {count:,} elements are over {LARGEST_SIZE:,}")
 
 
 @dataclass(eq=False)
@@ -71,7 +78,7 @@ class Apply:
     primitive: Pointwise
     children: tuple[Term, ...]
     dtype: DType
-    source: str = field(default="")
+    source: str = ""
     inlined: bool = False  # counts as one plain load, whatever lies beneath
 
 

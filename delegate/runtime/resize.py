@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from delegate.compiler.plan import Dispatch, Segment
-from delegate.compiler.terms import Storage
+from delegate.compiler.terms import Storage, check_count
 from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.sizes import LARGEST_SIZE, Expr, Number, Real
+from delegate.ops.core.sizes import Expr, Number, Real
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import Check
 from delegate.runtime.devices import Device
@@ -71,9 +71,8 @@ class Resizer:
             if not values[holds]:
                 raise InputError(_explained(check, symbols))
         counts = [values[count] for count in self._counts]
-        if counts and max(counts) > LARGEST_SIZE:
-            name = self.storages[counts.index(max(counts))].name
-            raise UnsupportedError(f"{name}: {max(counts):,} elements are over {LARGEST_SIZE:,}")
+        if counts:
+            check_count(self.storages[counts.index(max(counts))], max(counts))
         for (when, loops), dispatch in self._loops.items():
             check_limits(self._device, dispatch, values[when] and values[loops])
         running = [

@@ -106,7 +106,7 @@ class Transfer:
 
     def _allocate(self, trip: Trip) -> tuple[Staging, Staging]:
         def capacity(planned: int, needed: int) -> int:
-            size = planned if needed <= planned else max(needed, planned * 3 // 2)
+            size = planned if needed <= planned else needed * 3 // 2
             return size // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT
 
         up_bytes = capacity(self._planned[0], trip.up.nbytes)

@@ -9,8 +9,10 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import delegate
+from delegate.compiler import shader
 from delegate.export import export
 from delegate.ops.core.kernel import Caps
+from delegate.runtime import linker
 
 SMALL_BINDING = 1 << 12
 
@@ -110,8 +112,17 @@ def test_grids_fold_past_65535_workgroups():
     x = np.random.default_rng(0).integers(0, 9, 65537 * 1024 + 5, np.uint8)
     program = load(exported(lambda x: x + 1, torch.from_numpy(x)))
     assert np.array_equal(program(x), x + 1)
-    a, b = rand(66_000, 1, 4), rand(66_000, 4, 1)
-    check(torch.bmm, a, b, unfused=False, routes=["matmul/rows-1"])
+
+
+def test_every_kernel_guards_the_surplus_of_a_folded_grid(monkeypatch):
+    for module in (linker, shader):
+        monkeypatch.setattr(module, "MOST_GROUPS_PER_AXIS", 4)
+
+    def kernels(x):
+        attended = F.scaled_dot_product_attention(x, x, x)
+        return x @ x.transpose(1, 2), x.softmax(-1), x.sum(-1), x.cumsum(-1), attended
+
+    check(kernels, rand(Dyn(1, 67), 9, 12), unfused=False)
 
 
 def test_a_loop_that_the_driver_would_cut_short_is_refused():

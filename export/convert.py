@@ -296,10 +296,8 @@ class Converter:
         if isinstance(traced, torch.Tensor):
             if traced.layout != torch.strided:
                 raise UnsupportedError(f"tensors of layout {traced.layout} cannot be exported")
-            dims = [self._symbols.size(size) for size in traced.shape]
-            shape, sizes = tuple(dim[0] for dim in dims), tuple(dim[1] for dim in dims)
-            dtype = dtype_of(traced.dtype)
-            return self._add(TensorInfo(dtype, shape, sizes=None if sizes == shape else sizes))
+            shape, sizes = self._symbols.shape(traced.shape)
+            return self._add(TensorInfo(dtype_of(traced.dtype), shape, sizes=sizes))
         if isinstance(traced, bool | torch.SymBool):
             return self._add(NumberInfo("bool"))
         if isinstance(traced, int | torch.SymInt):

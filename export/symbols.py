@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,9 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from delegate.export.names import TORCH_FOLDER
 from delegate.export.size_one import NEVER_ONE
 from delegate.schema.graph import Formula, Symbol
+from delegate.schema.limits import MAX_ELEMENTS
 
+_INT32_MAX = 2**31 - 1
 _INT64_MAX = 2**63 - 1
 
 # By class name, since torch's own functions move between modules from release to release.
@@ -61,6 +64,22 @@ class Symbols:
                     self._declare(symbol)
             self._sizes[expr] = self._bound(expr), self.formula(expr)
         return self._sizes[expr]
+
+    def shape(self, shape: torch.Size) -> tuple[tuple[int, ...], tuple[Formula | None, ...] | None]:
+        """A tensor's bounds, and its formulas if it varies.
+
+        Generous maxima multiply past what a file may declare, so those bounds are lowered. The
+        symbols keep theirs, and only they decide which inputs run.
+        """
+        dims = [self.size(size) for size in shape]
+        bounds, sizes = [dim[0] for dim in dims], tuple(dim[1] for dim in dims)
+        varying = [dim for dim, size in enumerate(sizes) if not isinstance(size, int)]
+        while varying and math.prod(filter(None, bounds)) > MAX_ELEMENTS:
+            largest = max(varying, key=bounds.__getitem__)
+            if bounds[largest] < 4:
+                break
+            bounds[largest] //= 2
+        return tuple(bounds), sizes if varying else None
 
     def formula(self, expr: sympy.Basic) -> Formula | None:
         """None where the expression leaves the integers."""
@@ -120,7 +139,7 @@ class Symbols:
                 ranges[symbol] = ValueRanges(known.example, known.example)
             else:
                 ranges[symbol] = ValueRanges(min(max(known.low, 1), known.high), known.high)
-        return max(_finite(bound_sympy(expr, ranges).upper) or 0, 0)
+        return int(max(min(bound_sympy(expr, ranges).upper, _INT32_MAX), 0))
 
     def _may_fail(self, expr: sympy.Basic) -> bool:
         ranges = {}

@@ -66,6 +66,12 @@ def test_a_declared_range_that_torch_cannot_prove_is_checked_at_each_call():
     check_rows(*exported, [9, 3], [8, 10])
 
 
+@pytest.mark.parametrize("maximum", [2**30, 2**40])
+def test_a_generous_maximum(maximum):
+    exported = export_rows(lambda x: (x @ x.t()).flatten().softmax(0), Dim("n", max=maximum))
+    check_rows(*exported, [6, 1, 50])
+
+
 def test_a_shortcut_for_size_one_does_not_exclude_it():
     check_rows(*export_rows(lambda x: x.mean(0) if x.shape[0] > 1 else x[0], AUTO), [1, 4])
 

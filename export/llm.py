@@ -1,0 +1,138 @@
+"""`export_llm`: from a causal language model of transformers to a program that generates."""
+
+import importlib.util
+import json
+import os
+import sys
+import warnings
+from typing import Any, Literal
+
+import torch
+
+from delegate.export.api import _check_choice
+from delegate.export.capture import capture
+from delegate.export.decompose import decompose
+from delegate.export.partition import partition
+from delegate.export.quantized_layers import as_layer
+from delegate.export.weights import Weights, stored_tensor
+from delegate.program import Program
+from delegate.schema.errors import InputError, UnsupportedError
+from delegate.schema.graph import Argument, Method
+from delegate.schema.writer import write_methods
+
+_TOKENS_PER_CALL = 512
+
+
+def export_llm(
+    model: torch.nn.Module | str | os.PathLike[str],
+    max_context: int = 2048,
+    weights: Literal["int8", "int4"] | None = "int4",
+    precision: Literal["fp32", "fp16"] = "fp16",
+    *,
+    tokenizer: Any = None,
+    progress: bool | None = None,
+) -> Program:
+    """Export a causal language model with its cache, for `delegate.llm`. This needs no GPU.
+
+    Args:
+        model: A transformers model, which is left as it is, or its folder or hub name.
+        max_context: How many tokens the cache holds.
+        weights: How linear and embedding weights are quantized; None leaves them as floats.
+        precision: "fp16" stores the cache, activations and float weights in half the space.
+        tokenizer: A transformers tokenizer, or its folder or hub name, to put in the file.
+            By default it is the one beside the model, if there is one.
+        progress: Whether to show progress. By default it is shown on a terminal.
+    """
+    _check_choice("precision", precision, ("fp32", "fp16"))
+    _check_choice("weights", weights, (None, "int8", "int4"))
+    if type(max_context) is not int or max_context < 2:
+        raise InputError(f"max_context: expected an integer of 2 or more, found {max_context!r}")
+    if importlib.util.find_spec("transformers") is None:
+        raise ModuleNotFoundError(
+            "export_llm needs transformers: install it with `pip install transformers`",
+            name="transformers",
+        )
+    # These import transformers, which takes seconds and which `export` does without.
+    from tqdm import tqdm
+
+    from delegate.export.llm_attention import STAND_INS, with_caches
+    from delegate.export.llm_sources import load_model, load_tokenizer, stop_ids, text_settings
+
+    loaded = load_model(model)
+    tokenizer = load_tokenizer(tokenizer, loaded)
+    shown = sys.stderr.isatty() if progress is None else progress
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
+    with tqdm(desc="Tracing", total=1, disable=not shown, leave=False, bar_format=layout) as bar:
+        traced, capacity = _trace(loaded, max_context, precision)
+        program, expansions = decompose(traced)
+        store = Weights([program], precision, weights)
+        matrices = _matrices(program) if weights else []
+        bar.set_description_str("Quantizing")
+        bar.reset(total=sum(matrix.numel() for matrix in matrices) or 1)
+        for matrix in matrices:
+            store.packed(matrix)
+            bar.update(matrix.numel())
+        bar.set_description_str("Writing")
+        forward, reports = partition("forward", program, expansions, store)
+        on_host = [f"\n  {op}: {why}" for op, why in dict.fromkeys(reports) if op not in STAND_INS]
+        if on_host:
+            raise UnsupportedError(f"these ops cannot run on the GPU:{''.join(on_host)}")
+        getters: dict[str, list[Argument]] = {
+            "get_max_seq_len": [min(_TOKENS_PER_CALL, capacity)],
+            "get_max_context_len": [capacity],
+            "get_eos_ids": [*stop_ids(loaded, tokenizer)],
+            "use_kv_cache": [True],
+        }
+        if tokenizer is not None:
+            getters["get_tokenizer"] = [tokenizer.backend_tokenizer.to_str()]
+            getters["get_tokenizer_config"] = [json.dumps(text_settings(tokenizer))]
+        constants = [Method(name, [], [], [], value) for name, value in getters.items() if value]
+        return Program(memoryview(b"".join(write_methods([with_caches(forward), *constants]))))
+
+
+def _trace(
+    model: Any, max_context: int, precision: str
+) -> tuple[torch.export.ExportedProgram, int]:
+    """The graph, and how many tokens its cache holds."""
+    from delegate.export.llm_decoder import Decoder
+    from delegate.export.llm_rotary import join_rotations
+
+    name = type(model).__name__
+    try:
+        with torch.no_grad():
+            decoder = Decoder(
+                model, max_context, torch.half if precision == "fp16" else torch.float
+            )
+    except Exception as error:  # a model that departs from the conventions may fail anywhere
+        raise UnsupportedError(f"{name} cannot be exported with a cache: {error}") from error
+    capacity = decoder.capacity
+    if capacity < max_context:
+        message = f"the context is {capacity} tokens: {name} cannot be reproduced beyond that"
+        warnings.warn(message, stacklevel=3)
+    length = torch.export.Dim("tokens", min=1, max=min(_TOKENS_PER_CALL, capacity))
+    example = torch.zeros((1, min(3, capacity)), dtype=torch.long), torch.zeros(1, dtype=torch.long)
+    program = capture(decoder, example, None, ({1: length}, None))["forward"]
+    join_rotations(program.graph)
+    _explain_position_checks(program.graph, capacity)
+    return program, capacity
+
+
+def _explain_position_checks(graph: torch.fx.Graph, capacity: int) -> None:
+    """They come before the first tensor op, and torch words them in its own symbols."""
+    message = f"input_pos: the tokens must lie within the context, at positions 0 to {capacity - 1}"
+    for node in graph.nodes:
+        if node.target is torch.ops.aten._assert_scalar.default:
+            node.update_arg(1, message)
+        elif node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor):
+            return
+
+
+def _matrices(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
+    """The weights [outputs, inputs] of the linear layers, whose quantization takes the time."""
+    names = program.graph_signature.inputs_to_parameters
+    matrices = []
+    for layer in filter(None, map(as_layer, program.graph.nodes)):
+        if not layer.is_embedding and layer.weight.name in names:
+            weight = stored_tensor(program, names[layer.weight.name])
+            matrices.append(weight.t() if layer.is_transposed else weight)
+    return matrices

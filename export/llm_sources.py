@@ -1,0 +1,76 @@
+"""Gets a model and its tokenizer from transformers, and what generation needs to know of them."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.utils import cached_file
+
+from delegate.schema.errors import InputError
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+def load_model(source: Any) -> Any:
+    if isinstance(source, str | os.PathLike):
+        try:
+            return AutoModelForCausalLM.from_pretrained(
+                os.fspath(source), dtype=torch.float32, trust_remote_code=False
+            )
+        except (OSError, ValueError) as error:
+            raise InputError(f"model: cannot load {os.fspath(source)!r}: {error}") from error
+    is_model = isinstance(source, PreTrainedModel)
+    if not (is_model and source.can_generate()) or source.config.is_encoder_decoder:
+        raise InputError(
+            "model: expected a causal language model of transformers, or its folder or hub name, "
+            f"found {type(source).__name__}"
+        )
+    if any(weight.is_meta for weight in source.parameters()):
+        raise InputError("model: some weights are on the meta device and have no data")
+    return source
+
+
+def load_tokenizer(given: Any, model: Any) -> Any:
+    """The given tokenizer, or else the model's own, or None."""
+    if given is None and not _has_tokenizer(model.name_or_path):
+        return None
+    tokenizer = model.name_or_path if given is None else given
+    if isinstance(tokenizer, str | os.PathLike):
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(os.fspath(tokenizer), trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise InputError(f"tokenizer: cannot load {tokenizer!r}: {error}") from error
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer
+    if given is None:
+        return None
+    raise InputError(
+        "tokenizer: expected one of transformers' tokenizers that can be saved as tokenizer.json, "
+        f"found {type(tokenizer).__name__}"
+    )
+
+
+def _has_tokenizer(source: str) -> bool:
+    """Asked of a folder without one, transformers makes up an empty tokenizer."""
+    for name in _TOKENIZER_FILES if source else ():
+        try:
+            if cached_file(source, name):
+                return True
+        except (OSError, ValueError):
+            continue
+    return False
+
+
+def stop_ids(model: Any, tokenizer: Any) -> list[int]:
+    found = [model.generation_config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
+    lists = [ids if isinstance(ids, list | tuple) else [ids] for ids in found if ids is not None]
+    return sorted({int(token) for ids in lists for token in ids})
+
+
+def text_settings(tokenizer: Any) -> dict[str, Any]:
+    """The part of a tokenizer_config.json that a chat template needs."""
+    template = tokenizer.chat_template
+    if isinstance(template, dict):
+        template = template.get("default")
+    return {**tokenizer.special_tokens_map, "chat_template": template}

@@ -1,8 +1,9 @@
 """Single kernels by GPU time, beside PyTorch on CUDA, and the host's costs by the wall clock.
 
-python benchmarks/kernels.py
+python benchmarks/single_ops.py [matmul] [streaming] [one_call] [changing_shapes]
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -98,5 +99,6 @@ def changing_shapes() -> None:
 
 if __name__ == "__main__":
     hold_clocks()
-    for section in (matmul, streaming, one_call, changing_shapes):
-        section()
+    sections = {f.__name__: f for f in (matmul, streaming, one_call, changing_shapes)}
+    for name in sys.argv[1:] or sections:
+        sections[name]()

@@ -105,6 +105,7 @@ def fit(tile: Tile, samples: list[Sample]) -> tuple[Cost, float]:
     """The costs with the least relative error, none of them negative, and that error."""
     times = np.array([sample.nanoseconds for sample in samples])
     launch = 2000  # the same for every tile, so no part of the choice
+    weight = times**0.25 / np.mean(times**0.25)  # a wrong choice costs more in a long kernel
     fits = []
     for resident, used in itertools.product(range(1, 13), itertools.product((0, 1), repeat=4)):
         units = [Cost(resident, *unit) for unit in np.diag(used).tolist()]
@@ -112,7 +113,7 @@ def fit(tile: Tile, samples: list[Sample]) -> tuple[Cost, float]:
             [tiles.estimate(u, cores, tile, _count(tile, m, n), k, splits) for u in units]
             for _, cores, (m, n, k), splits, _ in samples
         ]
-        scaled, wanted = np.array(terms) / times[:, None], 1 - launch / times
+        scaled, wanted = np.array(terms) * (weight / times)[:, None], weight * (1 - launch / times)
         weights = np.linalg.lstsq(scaled, wanted)[0].round().clip(0)
         error = float(np.sqrt(np.mean((scaled @ weights - wanted) ** 2)))
         fits.append((Cost(resident, *map(int, weights)), error))
@@ -129,7 +130,9 @@ def main() -> None:
     else:
         hold_clocks()
         cases = [(case, False) for case in _LINEAR] + [(case, True) for case in _CONVOLUTIONS]
-        samples = [s for case in cases for half in (False, True) for s in measure(*case, half)]
+        samples = [s for case in cases for s in measure(*case, half=False)]
+        # Not the convolutions: as a program's last op, they would store f16 one element at a time.
+        samples += [s for case in _LINEAR for s in measure(case, convolves=False, half=True)]
     if options.save:
         options.save.write_text(json.dumps(samples))
         return

@@ -29,6 +29,18 @@ def load(
     """
     if isinstance(source, Program):
         return source
+    program = read_program(source, data, device, custom_ops)
+    program._open()
+    return program
+
+
+def read_program(
+    source: Source,
+    data: Sequence[Source] | Source | None = None,
+    device: str | int | None = None,
+    custom_ops: Collection[str] = (),
+) -> Program:
+    """As `load`, but the device is opened only when the program first runs."""
     custom_ops = (custom_ops,) if isinstance(custom_ops, str) else tuple(custom_ops)
     content = _content(source)
     given = () if data is None else data if isinstance(data, list | tuple) else [data]
@@ -44,7 +56,6 @@ def load(
         except MissingData:
             tried = ", ".join(path.name for path in beside) or "no .ptd file"
             raise MissingData(f"{error}; found {tried} in {folder}") from None
-    program._open()
     return program
 
 

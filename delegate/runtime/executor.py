@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,6 +17,7 @@ from delegate.compiler.rewrite import Canonical
 from delegate.compiler.terms import Load, Storage
 from delegate.compiler.trace import Trace
 from delegate.ops.core.evaluation import evaluator
+from delegate.ops.core.sizes import highest
 from delegate.runtime import fallback
 from delegate.runtime.constants import compute_constants
 from delegate.runtime.devices import Device
@@ -124,7 +126,7 @@ class Executor:
             uploads = uploads + [s for s in segment.uploads if s is not None and s in used]
             downloads = _downloads(segment)
             written = [s for dispatch in segment.dispatches for s in dispatch.writes]
-            sized = [s for s in dict.fromkeys(uploads + written) if s in self.pool.slot_of]
+            sized = list(dict.fromkeys(uploads + self._distinct_needs(written)))
             transfer = None
             if segment.dispatches or any(downloads):
                 up, down = (self._planned_bytes(group) for group in (uploads, downloads))
@@ -139,6 +141,16 @@ class Executor:
                 before = stages[-2].segment.host if len(stages) > 1 else None
                 first_symbol = before.call.symbols_after if before else trace.input_symbols
         return stages
+
+    def _distinct_needs(self, storages: list[Storage]) -> list[Storage]:
+        """One storage for each demand that a resize may make of the pool."""
+        part, slot_of = self._shared.device.caps.binding_bytes, self.pool.slot_of
+        needs = {
+            s if highest(s.nbytes) > part else (slot_of[s], s.nbytes): s
+            for s in storages
+            if s in slot_of
+        }
+        return list(needs.values())
 
     def _planned_bytes(self, storages: Sequence[Storage | None]) -> int:
         evaluate = evaluator([storage.nbytes + 64 for storage in storages if storage])
@@ -209,7 +221,7 @@ class Executor:
             stage.downloads, sizes.results, stage.segment.results
         ):
             if storage is not None:
-                count = int(np.prod(shape, dtype=np.int64))
+                count = math.prod(shape)
                 down.add(self._block(storage), count * value.dtype.numpy.itemsize)
         if can_fail:
             down.add_buffer(linker.failure, FAILURE_BYTES)

@@ -7,15 +7,12 @@ memory is as free as a permute.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from delegate.ops.core.sizes import Size, exact_quotient, highest, lowest, product
+from delegate.ops.core.sizes import Size, exact_quotient, highest, lowest, product, remembered
 
 Shape: TypeAlias = tuple[Size, ...]
 Runs: TypeAlias = tuple[tuple[Size, Size], ...]  # no runs: a dim of size 1
-
-_remembered = lru_cache(maxsize=4096)  # a model's layers repeat the same few views
 
 
 class Layout(NamedTuple):
@@ -23,7 +20,7 @@ class Layout(NamedTuple):
     offset: Size = 0
 
 
-@_remembered
+@remembered
 def dense(shape: Shape, order: tuple[int, ...] | None = None) -> Layout:
     """A layout without gaps; `order` lists the dims from outermost to innermost."""
     dims: list[Runs] = [()] * len(shape)
@@ -47,7 +44,7 @@ def order_by_pace(paces: Sequence[int]) -> tuple[int, ...]:
     return tuple(next(moving) if p else d for d, p in enumerate(paces))
 
 
-@_remembered
+@remembered
 def memory_order(layout: Layout) -> tuple[int, ...]:
     return order_by_pace([pace(runs) for runs in layout.dims])
 
@@ -76,7 +73,7 @@ def expanded(layout: Layout, shape: Shape) -> Layout:
     return Layout(tuple(dims), layout.offset)
 
 
-@_remembered
+@remembered
 def reshaped(layout: Layout, shape: Shape) -> Layout | None:
     """None if a run would have to be split where it provably cannot."""
     if 0 in shape:

@@ -12,10 +12,13 @@ import math
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 LARGEST_SIZE = 2**31 - 1
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+remembered = lru_cache(maxsize=4096)  # a model's layers repeat the same few sizes and views
 
 Monomial: TypeAlias = "tuple[Expr, ...]"
 Polynomial: TypeAlias = "dict[Monomial, int]"
@@ -45,9 +48,7 @@ class Expr:
         return _combine(0, self, -1)
 
     def __mul__(self, other: Size) -> Size:
-        if other == 1:
-            return self
-        return _from_polynomial(_multiply(_polynomial(self), _polynomial(other)))
+        return self if other == 1 else _times(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -288,6 +289,12 @@ def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
     return {factors: scale for factors, scale in total.items() if scale}
 
 
+@remembered
+def _times(a: Size, b: Size) -> Size:
+    return _from_polynomial(_multiply(_polynomial(a), _polynomial(b)))
+
+
+@remembered
 def _combine(a: Size, b: Size, sign: int) -> Size:
     return a if b == 0 else _from_polynomial(_add(_polynomial(a), _polynomial(b), sign))
 
@@ -322,6 +329,7 @@ def _split(size: Size, divisor: int) -> tuple[Size, Size]:
     return quotient, size - quotient * divisor
 
 
+@remembered
 def _floordiv(a: Size, b: Size) -> Size:
     if isinstance(b, Expr) or b <= 0:
         exact = exact_quotient(a, b)

@@ -22,7 +22,7 @@ from delegate.ops.core.sizes import (
 _MOST_SPLITS = 16
 MOST_SPLIT_WAVES = 3  # K is split only until there are this many workgroups for each core
 _SUM_NANOSECONDS = 2500  # the launch that adds up the splits
-_SUMMED_PER_NANOSECOND = 750
+_SUMMED_PER_NANOSECOND = 400
 
 
 @dataclass(frozen=True)
@@ -75,26 +75,26 @@ class Cost(NamedTuple):
 
 
 TILES: dict[Tile, Cost] = {
-    Tile(128, 128, 16, 8, 16, 1, flip=True): Cost(2, 0, 3408, 5786, 0),
-    Tile(128, 64, 16, 8, 8, 1, flip=True): Cost(4, 0, 768, 1021, 657),
-    Tile(64, 128, 16, 8, 8, 1): Cost(8, 1727, 258, 736, 821),
-    Tile(64, 64, 32, 8, 8, 2): Cost(2, 2148, 257, 96, 846),
-    Tile(64, 64, 16, 8, 4, 1): Cost(5, 990, 292, 438, 434),
-    Tile(64, 32, 32, 8, 4, 2): Cost(5, 821, 302, 433, 431),
-    Tile(32, 64, 32, 4, 8, 2): Cost(6, 801, 304, 453, 440),
-    Tile(32, 32, 128, 8, 4, 8): Cost(9, 171, 59, 1021, 1307),
-    Tile(32, 32, 32, 4, 4, 2): Cost(5, 646, 353, 214, 204),
-    Tile(16, 32, 64, 4, 4, 8): Cost(4, 271, 326, 245, 269),
-    Tile(16, 16, 128, 4, 4, 16): Cost(5, 472, 214, 225, 424),
-    Tile(4, 32, 128, 0, 4, 32): Cost(4, 900, 600, 100, 240),
-    Tile(1, 32, 128, 0, 4, 32): Cost(4, 900, 600, 100, 60),
-    Tile(64, 128, 32, 8, 8, 1, half=True): Cost(4, 0, 1406, 0, 1044),
-    Tile(128, 64, 32, 8, 8, 1, half=True): Cost(4, 0, 1670, 0, 1003),
-    Tile(64, 64, 32, 8, 4, 1, half=True): Cost(12, 1450, 245, 0, 718),
-    Tile(32, 64, 64, 4, 8, 2, half=True): Cost(3, 1299, 254, 251, 726),
-    Tile(32, 32, 128, 4, 4, 4, half=True): Cost(6, 438, 94, 810, 986),
-    Tile(32, 32, 64, 4, 4, 2, half=True): Cost(3, 0, 335, 828, 327),
-    Tile(16, 32, 128, 4, 4, 8, half=True): Cost(5, 0, 190, 1164, 545),
+    Tile(128, 128, 16, 8, 16, 1, flip=True): Cost(2, 2461, 3389, 2291, 0),
+    Tile(128, 64, 16, 8, 8, 1, flip=True): Cost(3, 2332, 375, 607, 762),
+    Tile(64, 128, 16, 8, 8, 1): Cost(4, 2211, 251, 573, 810),
+    Tile(64, 64, 32, 8, 8, 2): Cost(2, 2825, 309, 182, 771),
+    Tile(64, 64, 16, 8, 4, 1): Cost(5, 1384, 299, 376, 455),
+    Tile(64, 32, 32, 8, 4, 2): Cost(3, 2048, 281, 3, 441),
+    Tile(32, 64, 32, 4, 8, 2): Cost(5, 1910, 256, 29, 490),
+    Tile(32, 32, 128, 8, 4, 8): Cost(11, 1098, 19, 1004, 1250),
+    Tile(32, 32, 32, 4, 4, 2): Cost(5, 1235, 304, 0, 234),
+    Tile(16, 32, 64, 4, 4, 8): Cost(3, 1019, 346, 0, 251),
+    Tile(16, 16, 128, 4, 4, 16): Cost(5, 1154, 253, 97, 414),
+    Tile(4, 32, 128, 0, 4, 32): Cost(11, 872, 321, 0, 260),
+    Tile(1, 32, 128, 0, 4, 32): Cost(3, 24, 661, 0, 0),
+    Tile(64, 128, 32, 8, 8, 1, half=True): Cost(4, 2548, 304, 517, 1308),
+    Tile(128, 64, 32, 8, 8, 1, half=True): Cost(4, 2477, 274, 463, 1328),
+    Tile(64, 64, 32, 8, 4, 1, half=True): Cost(11, 1860, 249, 42, 696),
+    Tile(32, 64, 64, 4, 8, 2, half=True): Cost(10, 1842, 213, 359, 749),
+    Tile(32, 32, 128, 4, 4, 4, half=True): Cost(12, 954, 8, 804, 983),
+    Tile(32, 32, 64, 4, 4, 2, half=True): Cost(8, 1215, 211, 258, 411),
+    Tile(16, 32, 128, 4, 4, 8, half=True): Cost(12, 1150, 37, 698, 623),
 }
 # Each route that a call takes for the first time is compiled then, so varying sizes get fewer.
 _ONLY_FOR_FIXED_SIZES = {(128, 128, 16), (64, 128, 16), (64, 64, 32), (64, 32, 32), (16, 16, 128)}

@@ -189,9 +189,10 @@ def choose(condition: Value, a: Value, b: Value) -> Value:
 def item(x: Tensor) -> Value:
     need(sizes.equal(x.numel, 1), "needs one element, but there are {}", x.numel)
     supported(not x.dtype.is_complex, "a complex number cannot be read back")
-    if not x.dtype.is_float:
-        low, high = (0, 1) if x.dtype is DType.BOOL else (INT64_MIN, INT64_MAX)
-        return read_integer(x, low, high, planning_value=1)
+    if x.dtype is DType.BOOL:
+        return sizes.equal(read_integer(x, 0, 1, planning_value=1), 1)
+    if x.dtype.is_integer:
+        return read_integer(x, INT64_MIN, INT64_MAX, planning_value=1)
     value = tracing.current().new_real()
     host_call(lambda array: [float(array.item())], [x], [], [value])
     return value

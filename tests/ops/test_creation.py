@@ -89,6 +89,7 @@ def test_items():
     check_lengths(
         {
             "integer": lambda x: x[-1].long().item() * 2**40,
+            "bool": lambda x: (x[-1] > 3).item(),
             "float": lambda x: x * (x[-1].item() / 3),
             "size": lambda x: torch.ones(x[-1].long().item() + 1),
         }

@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +18,13 @@ def export_onnx(model: Any, x: Any, path: Path) -> None:
     torch.onnx.export(model, (x,), path, input_names=["x"], output_names=["y"], verbose=False)
 
 
-def _session_opener(path: Path) -> Callable[[bool], Any]:
+def time_onnx_runtime(path: Path, x: np.ndarray[Any, Any]) -> dict[str, float]:
+    """The better of a plain session and one with graph capture and fixed device buffers."""
     os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"  # containers hide the GPU from sysfs
     import onnxruntime as ort
     import onnxruntime_ep_webgpu as provider
 
     def open_session(capture: bool) -> Any:
-        if not capture:
-            ort.set_default_logger_severity(3)
-            ort.register_execution_provider_library("webgpu", provider.get_library_path())
         devices = [d for d in ort.get_ep_devices() if d.ep_name == provider.get_ep_name()]
         flag = "1" if capture else "0"
         settings = {"enableGraphCapture": flag, "enableInt64": flag, "validationMode": "disabled"}
@@ -36,13 +33,9 @@ def _session_opener(path: Path) -> Callable[[bool], Any]:
         options.add_provider_for_devices(devices[:1], settings)
         return ort.InferenceSession(path, options, enable_fallback=False)
 
-    return open_session
-
-
-def time_onnx_runtime(path: Path, x: np.ndarray[Any, Any]) -> dict[str, float]:
-    """The better of a plain session and one with graph capture and fixed device buffers."""
-    open_session = _session_opener(path)
+    ort.set_default_logger_severity(3)
     start = time.perf_counter()
+    ort.register_execution_provider_library("webgpu", provider.get_library_path())
     plain = open_session(False)
     (y,) = plain.run(None, {"x": x})
     first = time.perf_counter() - start

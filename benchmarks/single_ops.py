@@ -90,11 +90,9 @@ def changing_shapes() -> None:
     for inputs in calls:
         changed.append(once_ms(delegate.run, program, inputs))
         steady.append(once_ms(delegate.run, program, inputs))
-    extra = np.subtract(changed, steady)
+    typical, slow = np.quantile(np.subtract(changed, steady), [0.5, 0.95])
     print(f"BERT-base with dynamic shapes, 128 tokens: {steady[128 - 20]:.2f} ms")
-    print(
-        f"a new shape: {np.median(extra):.2f} ms extra, {np.quantile(extra, 0.95):.2f} at the 95th percentile"
-    )
+    print(f"a new shape: {typical:.2f} ms extra, {slow:.2f} at the 95th percentile")
 
 
 if __name__ == "__main__":

@@ -16,15 +16,14 @@ from delegate.ops.core.primitives import Composite
 from delegate.ops.core.sizes import Size, divides, product
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need, need_equal, supported
-from delegate.ops.matmul import product_of
+from delegate.ops.matmul import addmm, product_of
 from delegate.ops.reductions import reduce, widened
 from delegate.ops.windows import per_axis
-from delegate.schema.dtypes import DType
 
 
 @dataclass(frozen=True)
 class Convolution(Composite):
-    """x[N, C, ...] with weight[O, C / groups, ...], plus a bias[O] if there is one, in float32."""
+    """x[N, C, ...] with weight[O, C / groups, ...], plus a bias[O], in 32 bits or more."""
 
     stride: tuple[int, ...]
     padding: tuple[tuple[Size, Size], ...]
@@ -44,12 +43,11 @@ class Convolution(Composite):
     def _windows(self, x: Tensor, kernel: Shape, shape: Shape) -> Tensor:
         """x[N, ..., C], padded already, as [N, positions..., taps..., C]."""
         for axis in reversed(range(len(kernel))):
-            steps = (shape[1 + axis], self.stride[axis]), (kernel[axis], self.dilation[axis])
-            x = (
-                view.restride(x, 1 + axis, 0, *steps)
-                if kernel[axis] != 1
-                else view.unsqueeze(view.restride(x, 1 + axis, 0, steps[0]), 2 + axis)
-            )
+            positions = shape[1 + axis], self.stride[axis]
+            if kernel[axis] == 1:  # no element is shown twice, so pointwise work may stay lazy
+                x = view.unsqueeze(view.restride(x, 1 + axis, 0, positions), 2 + axis)
+            else:
+                x = view.restride(x, 1 + axis, 0, positions, (kernel[axis], self.dilation[axis]))
         return view.permute(x, [0, *range(1, x.rank - 1, 2), *range(2, x.rank - 1, 2), x.rank - 1])
 
     def _depthwise(self, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape) -> Tensor:
@@ -66,14 +64,13 @@ class Convolution(Composite):
         kernel, channels, rank = weight.shape[1:-1], weight.shape[-1], x.rank - 2
         margins = [(0, 0), *self.padding]
         patches = self._reads_rows(x, kernel)
-        if patches:
-            pass
-        elif self.groups == 1 and product(kernel) != 1 and not divides(4, channels):
-            # A stem: one copy makes every load an aligned vector with no bounds to check.
+        is_stem = self.groups == 1 and product(kernel) != 1 and not divides(4, channels)
+        if is_stem and not patches:
+            # One copy makes every load an aligned vector with no bounds to check.
             extra = (0, -channels % 4)
             x = buffered(pad(x, [*margins, extra]), narrow=True)
             weight = pad(weight, [*[(0, 0)] * (rank + 1), extra])
-        else:
+        elif not patches:
             x = pad(_channels_last(x), [*margins, (0, 0)])
         windows = self._windows(x, kernel, shape)
         windows = view.reshape(windows, (*windows.shape[:-1], self.groups, weight.shape[-1]))
@@ -82,6 +79,9 @@ class Convolution(Composite):
             windows, weight = view.move(windows, -1, 2 + rank), view.move(weight, -1, 1)
         a = view.merge(windows, 1, 1 + rank, 1 + rank)
         b = view.reshape(weight, (self.groups, shape[-1] // self.groups, a.shape[2]))
+        if not a.dtype.is_float:
+            bias = bias and view.reshape(bias, (self.groups, 1, b.shape[1]))
+            return view.move(addmm(bias, widened(a), view.move(widened(b), 1, 2)), 0, 1)
         return view.move(product_of(a, view.move(b, 1, 2), bias), 0, 1)
 
     def _reads_rows(self, x: Tensor, kernel: Shape) -> bool:
@@ -111,7 +111,8 @@ def convolve(
         y = convolve(view.unsqueeze(x, 0), weight, bias, stride, padding, dilation, groups)
         return view.reshape(y, y.shape[1:])
     floats = all(t.dtype.is_float and t.dtype.bits <= 32 for t in (x, weight))
-    supported(floats, f"a convolution of {x.dtype} values is not computed")
+    integers = x.dtype.is_integer and weight.dtype is x.dtype
+    supported(floats or integers, f"a convolution of {x.dtype} values is not computed")
     stride = tuple(per_axis(stride, rank, "stride"))
     dilation = tuple(per_axis(dilation, rank, "dilation"))
     need(len(padding) in (1, rank), "argument 'padding' needs 1 or {} items", rank)
@@ -127,5 +128,5 @@ def convolve(
         need(room >= reach, "the padded input ({}) is smaller than the kernel ({})", room, reach)
         shape.append((room - reach) // stride[axis] + 1)
     args = (x, weight) if bias is None else (x, weight, view.expand(bias, (outputs,)))
-    y = Tensor(Convolution(stride, margins, dilation, groups), args, tuple(shape), DType.FLOAT32)
+    y = Tensor(Convolution(stride, margins, dilation, groups), args, tuple(shape), widened(x).dtype)
     return cast(y, x.dtype)

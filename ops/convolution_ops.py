@@ -6,7 +6,7 @@ from delegate.ops.convolution import convolve
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size
 from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import need
+from delegate.ops.core.tracing import fixed, need
 from delegate.ops.transposed_convolution import transposed as convolve_transposed
 from delegate.ops.windows import per_axis
 
@@ -20,13 +20,12 @@ def convolution(
     padding: Sequence[Size],
     dilation: Sequence[int],
     transposed: bool,
-    output_padding: Sequence[Size],
+    output_padding: Sequence[int],
     groups: int,
 ) -> Tensor:
     if transposed:
-        return convolve_transposed(
-            x, weight, bias, stride, padding, output_padding, dilation, groups
-        )
+        crop = [fixed(size, "the padding") for size in padding]
+        return convolve_transposed(x, weight, bias, stride, crop, output_padding, dilation, groups)
     return convolve(x, weight, bias, stride, padding, dilation, groups)
 
 

@@ -16,7 +16,16 @@ from delegate.ops.core.build import host_call
 from delegate.ops.core.evaluation import evaluator
 from delegate.ops.core.layout import Shape
 from delegate.ops.core.primitives import Stored
-from delegate.ops.core.sizes import INT64_MAX, INT64_MIN, LARGEST_SIZE, Expr, Real, Size, equal
+from delegate.ops.core.sizes import (
+    INT64_MAX,
+    INT64_MIN,
+    LARGEST_SIZE,
+    Expr,
+    Real,
+    Size,
+    equal,
+    highest,
+)
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import Tracing, Varies, need, recording
 from delegate.schema.errors import FormatError, UnsupportedError
@@ -164,7 +173,7 @@ class _Tracer:
         return state
 
     def _new_size(self, formula: Any, low: int, high: int, planned: int) -> Size:
-        """The size that `formula` gives, or else a new symbol, which a bare name then stands for."""
+        """The size that `formula` gives, or a new symbol, which a bare name then stands for."""
         if formula is not None and formulas.symbols_in(formula) <= self.symbols.keys():
             return formulas.to_size(formula, self.symbols)
         size = self.tracing.new_symbol(low, high, planned)
@@ -265,10 +274,10 @@ class _Tracer:
         shape = list(result.shape)
         for dim, size in enumerate(shape):
             # Broadcasting has to know a 1, which the arithmetic of sizes cannot always prove.
-            if self.bounded and info.shape[dim] == 1 and isinstance(size, Expr) and size.high > 1:
-                if size.last_symbol < self.result.input_symbols:
-                    need(equal(size, 1), "dim {} of the result must be 1, not {}", dim, size)
-                    shape[dim] = 1
+            from_inputs = isinstance(size, Expr) and size.last_symbol < self.result.input_symbols
+            if from_inputs and self.bounded and info.shape[dim] == 1 and highest(size) > 1:
+                need(equal(size, 1), "dim {} of the result must be 1, not {}", dim, size)
+                shape[dim] = 1
         return cast(view.reshape(result, shape), info.dtype)
 
     def _run_on_host(self, node: Node, reason: str) -> None:

@@ -1,7 +1,7 @@
 """Takes a second off opening a device.
 
 To read a type's name, cffi parses every typedef of the library again, and wgpu names some forty
-types. Nearly all are a typedef or a primitive, or a pointer to or an array of one, which need no parser.
+types. Nearly all are a plain name, or a pointer to or an array of one, and need no parser.
 """
 
 import re

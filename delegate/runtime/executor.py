@@ -132,7 +132,7 @@ class Executor:
                 up, down = (self._planned_bytes(group) for group in (uploads, downloads))
                 transfer = Transfer(device.gpu, up + _PARAMETER_ROOM, down + FAILURE_BYTES)
             binder, resizer = Binder(slots, first_symbol), Resizer(device, segment, sized)
-            host = segment.host and self._host_function(segment.host.call.function)
+            host = self._host_function(segment.host.call.function) if segment.host else None
             stages.append(_Stage(segment, binder, resizer, uploads, downloads, transfer, host))
             uploads = [] if transfer else uploads
             if segment.host is not None:
@@ -193,7 +193,7 @@ class Executor:
             return results
         if resized.can_fail:
             wanted.append(np.empty(FAILURE_BYTES, np.uint8))
-        timer = profile and partial(describe, profile, resized.sizes.dispatches, list(symbols))
+        timer = partial(describe, profile, resized.sizes.dispatches, symbols) if profile else None
         try:
             uploads = [*map(arrays.__getitem__, stage.uploads), resized.parameters]
             stage.transfer.run(resized.trip, uploads, wanted, timer)
@@ -245,7 +245,7 @@ class Executor:
 
 def _downloads(segment: Segment) -> list[Storage | None]:
     """A host call takes parts of the caller's inputs from the caller's own arrays."""
-    found = [load and load.storage for _, load in segment.results]
+    found = [load.storage if load else None for _, load in segment.results]
     return [None if s and s.role == "input" and segment.host else s for s in found]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.sizes import Expr, Real, Size, as_linear
+from delegate.ops.core.sizes import Expr, Real, Size, as_linear, last_symbol
 from delegate.ops.core.tensor import Tensor
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError
@@ -18,7 +18,7 @@ class Binder:
     """Takes values for a list of tensors, run-time numbers and values that were fixed at export."""
 
     def __init__(self, slots: Sequence[tuple[str, Any]], first_symbol: int) -> None:
-        """`slots` are (label, what is expected). Symbols before `first_symbol` are bound already."""
+        """`slots` are (label, what is expected). Symbols before `first_symbol` are bound."""
         self._slots = slots
         self._places: list[str] = []
         self._expected: list[Size | Real] = []
@@ -33,9 +33,8 @@ class Binder:
         self._solvers: dict[int, tuple[int, tuple[int, Expr, int] | None]] = {}
         for place, size in enumerate(self._expected):
             linear = None if isinstance(size, Real) else as_linear(size)
-            if not isinstance(size, int) and size.last_symbol >= first_symbol:
-                if linear or isinstance(size, Real):
-                    self._solvers.setdefault(size.last_symbol, (place, linear))
+            if (linear or isinstance(size, Real)) and last_symbol([size]) >= first_symbol:
+                self._solvers.setdefault(last_symbol([size]), (place, linear))
         self._evaluate = evaluator(self._expected)
 
     def bind(self, values: Sequence[Any], symbols: list[Any]) -> list[Any]:

@@ -36,7 +36,8 @@ def merge(x: Tensor, *counts: int) -> Tensor:
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
     if isinstance(x.primitive, Permute):
-        x, order = x.args[0], [x.primitive.order[dim] for dim in order]
+        order = [x.primitive.order[dim] for dim in order]
+        x = x.args[0]
     if list(order) == list(range(x.rank)):
         return x
     return Tensor(Permute(tuple(order)), (x,), tuple(x.shape[dim] for dim in order), x.dtype)

@@ -1,5 +1,6 @@
 """Each case is checked fused and unfused, and must take exactly `count` dispatches."""
 
+import itertools
 import math
 
 import pytest
@@ -72,23 +73,62 @@ def bottleneck(first, norm, second, x):
 
 QKV = [rand(B, 2, S, 8)] * 3 + [rand(S, S)]
 CASES = {
-    "pointwise_chain": (lambda: lambda x, y: (x * y).sigmoid() + x.t().t() - 1, [rand(B, 5)] * 2, 1),
+    "pointwise_chain": (
+        lambda: lambda x, y: (x * y).sigmoid() + x.t().t() - 1,
+        [rand(B, 5)] * 2,
+        1,
+    ),
     "dead_code": (lambda: lambda x: [x.softmax(0) @ x.t(), x + 1][1], [rand(B, 5)], 1),
-    "constants": (lambda: With(lambda w, x: x * (w.weight.exp() @ w.weight).sum(0), nn.Linear(5, 5)), [rand(B, 5)], 1),
-    "linear_epilogue": (lambda: With(lambda f, x: gelu(f(x)) * 0.5 + x, nn.Linear(8, 8)), [rand(B, S, 8)], 1),
-    "permuted_epilogue": (lambda: With(lambda f, x: heads(f(x)).tanh(), nn.Linear(8, 16)), [rand(B, S, 8)], 1),
-    "swiglu": (lambda: With(lambda g, u, d, x: d(F.silu(g(x)) * u(x)), nn.Linear(8, 12), nn.Linear(8, 12, False), nn.Linear(12, 8)), [rand(B, S, 8)], 3),
+    "constants": (
+        lambda: With(lambda w, x: x * (w.weight.exp() @ w.weight).sum(0), nn.Linear(5, 5)),
+        [rand(B, 5)],
+        1,
+    ),
+    "linear_epilogue": (
+        lambda: With(lambda f, x: gelu(f(x)) * 0.5 + x, nn.Linear(8, 8)),
+        [rand(B, S, 8)],
+        1,
+    ),
+    "permuted_epilogue": (
+        lambda: With(lambda f, x: heads(f(x)).tanh(), nn.Linear(8, 16)),
+        [rand(B, S, 8)],
+        1,
+    ),
+    "swiglu": (
+        lambda: With(
+            lambda g, u, d, x: d(F.silu(g(x)) * u(x)),
+            nn.Linear(8, 12),
+            nn.Linear(8, 12, False),
+            nn.Linear(12, 8),
+        ),
+        [rand(B, S, 8)],
+        3,
+    ),
     "rms_norm": (lambda: rms_norm, [rand(B, S, 24)], 1),
     "layer_norm": (lambda: layer_norm, [rand(B, S, 24)], 1),
     "layer_norm_by_variance": (lambda: layer_norm_by_variance, [rand(B, 24)], 1),
     "attention": (lambda: attention, QKV, 1),
     "filled_attention": (lambda: filled_attention, QKV, 1),
     "decomposed_attention": (lambda: decomposed_attention, QKV, 1),
-    "self_attention": (lambda: With(self_attention, *(nn.Linear(16, 16) for _ in range(4))), [rand(B, S, 16)], 3),
-    "embeddings": (lambda: With(lambda e, n, ids: n(e(ids) + e(ids.flip(1))), nn.Embedding(10, 8), nn.LayerNorm(8)), [rand(B, S, dtype=torch.int64, low=0)], 1),
+    "self_attention": (
+        lambda: With(self_attention, *(nn.Linear(16, 16) for _ in range(4))),
+        [rand(B, S, 16)],
+        3,
+    ),
+    "embeddings": (
+        lambda: With(
+            lambda e, n, ids: n(e(ids) + e(ids.flip(1))), nn.Embedding(10, 8), nn.LayerNorm(8)
+        ),
+        [rand(B, S, dtype=torch.int64, low=0)],
+        1,
+    ),
     # The first dispatch makes the input channels-last.
-    "bottleneck": (lambda: With(bottleneck, nn.Conv2d(8, 4, 3, 1, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 8, 1)), [rand(2, 8, 5, 6)], 3),
-}  # fmt: skip
+    "bottleneck": (
+        lambda: With(bottleneck, nn.Conv2d(8, 4, 3, 1, 1), nn.BatchNorm2d(4), nn.Conv2d(4, 8, 1)),
+        [rand(2, 8, 5, 6)],
+        3,
+    ),
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -130,7 +170,7 @@ def test_dispatches_run_in_dependency_order():
         "matmul",
         "reduce",
     ]
-    for earlier, later in zip(made, made[1:], strict=False):
+    for earlier, later in itertools.pairwise(made):
         assert set(earlier.writes) <= set(later.reads)
 
 

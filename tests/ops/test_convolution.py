@@ -42,3 +42,11 @@ def test_padding_is_zero_beside_infinities():
     layer = nn.Conv2d(4, 4, 3, padding=1)
     layer.weight.data.abs_()
     check(layer, x)
+
+
+def test_integers_are_exact():
+    def both(x, w, bias):
+        return F.conv2d(x, w, bias, padding=1, groups=2), F.conv2d(x, w[:, :1], groups=4)
+
+    shapes = (2, 4, 5, 5), (4, 2, 3, 3), (4,)
+    check(both, *(rand(*s, dtype=torch.int64, low=-(2**25), high=2**25) for s in shapes))

@@ -55,7 +55,7 @@ def test_f16_sums_that_overflow_are_computed_again(tile):
     x[1] *= 2**14
     x[-1, 5] = 1e6
     with load(exported(layer, x, precision="fp16"), [tile.name]) as program:
-        assert [d.launch.route for d in dispatches(program, [x])][0].startswith(tile.name)
+        assert dispatches(program, [x])[0].launch.route.startswith(tile.name)
         got, want = program(x.numpy()), layer(x).detach().numpy()
     assert (abs(got - want).max(1) <= 5e-3 * abs(want).max(1)).all()
 

@@ -96,7 +96,7 @@ def test_too_many_bindings_are_refused():
     program = load(
         exported(torch.neg, rand(2**16)), binding_bytes=SMALL_BINDING, storage_bindings=8
     )
-    with pytest.raises(delegate.UnsupportedError, match="aten.neg.*bindings"):
+    with pytest.raises(delegate.UnsupportedError, match=r"aten.neg.*bindings"):
         program(np.ones(2**16, np.float32))
 
 
@@ -127,7 +127,7 @@ def test_every_kernel_guards_the_surplus_of_a_folded_grid(monkeypatch):
 
 def test_a_loop_that_the_driver_would_cut_short_is_refused():
     program = load(exported(lambda x: x.softmax(-1), rand(100, Dyn(1, 50_000))), loop_budget=100)
-    with pytest.raises(delegate.UnsupportedError, match="softmax.*loops"):
+    with pytest.raises(delegate.UnsupportedError, match=r"softmax.*loops"):
         program(np.ones((100, 50_000), np.float32))
 
 

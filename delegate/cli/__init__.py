@@ -1,0 +1,104 @@
+"""The `delegate` command.
+
+Each subcommand is a module of this package, imported only when it is chosen. Its docstring is its
+help, and it defines `add_arguments(parser)` and `run(options)`.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from delegate.cli.terminal import one_line
+from delegate.schema.errors import DelegateError
+
+COMMANDS = {
+    "devices": "list the GPU adapters and test each",
+    "export": "make a .pte file from a .pt2 file or a transformers model",
+    "inspect": "describe a file; needs no GPU",
+    "run": "run a file on .npy or .npz inputs",
+    "bench": "time whole calls",
+    "chat": "talk to a language model",
+    "profile": "show where a call's GPU time goes",
+    "shaders": "write out a file's WGSL; needs no GPU",
+}
+_FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_MISUSED, f"error: {one_line(message)}; see '{self.prog} --help'\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command line, and returns its exit code."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run(list(sys.argv[1:] if arguments is None else arguments))
+        sys.stdout.flush()
+    except SystemExit as stop:  # from argparse
+        return int(stop.code or 0)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # Python would report it again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (DelegateError, OSError, ModuleNotFoundError, MemoryError) as error:
+        print(f"error: {one_line(_explained(error))}", file=sys.stderr)
+        return _FAILED
+    return 0
+
+
+def _run(arguments: list[str]) -> None:
+    if not arguments or arguments[0] not in COMMANDS:
+        _answer_without_command(arguments)
+    name, *rest = arguments
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = _parser(f"delegate {name}", command.__doc__)
+    command.add_arguments(parser)
+    if getattr(command, "REPORTS", True):
+        parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    command.run(parser.parse_intermixed_args(rest))
+
+
+def _answer_without_command(arguments: list[str]) -> NoReturn:
+    parser = _parser("delegate", "Export a PyTorch model once, then run it on any GPU.")
+    parser.epilog = "Each command has its own --help."
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    if parser.parse_args(arguments).version:
+        print("delegate", _version())
+        parser.exit()
+    parser.print_help(sys.stderr)
+    parser.exit(_MISUSED)
+
+
+def _version() -> str:
+    from importlib import metadata  # slow to import
+
+    try:
+        return metadata.version("delegate")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def _parser(name: str, description: str | None) -> _Parser:
+    # An abbreviation that works today would break when a flag is added.
+    raw = argparse.RawDescriptionHelpFormatter
+    return _Parser(name, description=description, formatter_class=raw, allow_abbrev=False)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__
+
+
+def _show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
+    print(f"warning: {one_line(str(message))}", file=sys.stderr)

@@ -1,0 +1,96 @@
+"""List the GPU adapters, and test each with a small network against numpy.
+
+The exit code is 1 if there is no adapter, or if one fails its test.
+--json adds every feature and limit.
+"""
+
+import argparse
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import delegate
+from delegate.cli.terminal import Report, progress, show, size, table
+from delegate.runtime import devices
+from delegate.schema.dtypes import DType
+from delegate.schema.graph import Input, Method, Node, Ref, TensorInfo
+from delegate.schema.writer import write_methods
+
+_PASSED = "passed"
+_NOTABLE_FEATURES = ("shader-f16", "subgroup", "timestamp-query")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "DELEGATE_ADAPTER, an index or part of a name, changes the default."
+
+
+def run(options: argparse.Namespace) -> None:
+    default = devices._choose(os.environ.get("DELEGATE_ADAPTER") or None)
+    adapters = [
+        _described(index, adapter, index == default)
+        for index, adapter in enumerate(devices._adapters())
+    ]
+    show(options, {"adapters": adapters}, _lines)
+    if failed := [adapter["name"] for adapter in adapters if adapter["self_test"] != _PASSED]:
+        raise delegate.DeviceError(f"the self-test failed on {', '.join(failed)}")
+
+
+def _described(index: int, adapter: Any, is_default: bool) -> Report:
+    progress(f"Testing {adapter.info['device']}")
+    return {
+        "index": index,
+        "name": adapter.info["device"],
+        "default": is_default,
+        "type": adapter.info["adapter_type"],
+        "backend": adapter.info["backend_type"],
+        "driver": adapter.info["description"],
+        "features": sorted(adapter.features),
+        "limits": dict(adapter.limits),
+        "self_test": _self_test(index),
+    }
+
+
+def _self_test(index: int) -> str:
+    """softmax(tanh(a @ b)), at sizes that no tile divides."""
+    shapes = [(37, 70), (70, 45), (37, 45), (37, 45), (37, 45)]
+    a, b, product, squashed, result = map(Ref, range(len(shapes)))
+    method = Method(
+        "forward",
+        [TensorInfo(DType.FLOAT32, shape) for shape in shapes],
+        [
+            Node("aten.mm.default", (a, b), (product,)),
+            Node("aten.tanh.default", (product,), (squashed,)),
+            Node("aten._softmax.default", (squashed, 1, False), (result,)),
+        ],
+        [Input("a", a), Input("b", b)],
+        [result],
+    )
+    random = np.random.default_rng(0)
+    inputs = [random.standard_normal(shape, np.float32) / 3 for shape in shapes[:2]]
+    try:
+        with delegate.load(b"".join(write_methods([method])), device=index) as program:
+            (found,) = delegate.run(program, inputs)
+    except delegate.DelegateError as error:
+        return f"failed: {error}"
+    powers = np.exp(np.tanh(inputs[0] @ inputs[1]))
+    worst = np.abs(found * powers.sum(axis=1, keepdims=True) / powers - 1).max()
+    return _PASSED if worst < 1e-4 else f"failed: the result is off by {worst:.2g} of itself"
+
+
+def _lines(report: Report) -> Iterator[str]:
+    for adapter in report["adapters"]:
+        limits = adapter["limits"]
+        kind = "software" if adapter["type"] == "CPU" else adapter["type"]
+        features = [name for name in _NOTABLE_FEATURES if name in adapter["features"]]
+        rows = [
+            ("type", f"{kind}, through {adapter['backend']}"),
+            ("driver", adapter["driver"]),
+            ("features", ", ".join(features) or "no optional ones"),
+            ("largest binding", size(limits["max-storage-buffer-binding-size"])),
+            ("workgroup memory", size(limits["max-compute-workgroup-storage-size"])),
+            ("self-test", adapter["self_test"]),
+        ]
+        yield f"{adapter['index']}: {adapter['name']}{' (default)' * adapter['default']}"
+        yield from table(rows, "<<", indent=3)

@@ -1,0 +1,50 @@
+"""The program that a command works on, and the arguments that name it."""
+
+import argparse
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from delegate import loading
+from delegate.cli.terminal import progress
+from delegate.compiler.host import Branch, Loop
+from delegate.compiler.plan import Plan, make_plan
+from delegate.compiler.trace import Trace
+from delegate.ops.core.kernel import Caps
+from delegate.program import Program
+from delegate.schema.reader import read_methods
+
+
+def add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a .pte file")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        action="append",
+        metavar="PTD",
+        help="a .ptd file with its weights; may be repeated (default: those beside FILE)",
+    )
+
+
+def add_device_argument(parser: argparse.ArgumentParser, default: str = "the fastest") -> None:
+    parser.add_argument(
+        "--device", help=f"an adapter's index or part of its name (default: {default})"
+    )
+
+
+def read_program(options: argparse.Namespace) -> Program:
+    """Checks the whole file, its weights' checksums included, and opens no device."""
+    progress(f"Reading {options.file}")
+    program = loading.read_program(options.file, options.data, getattr(options, "device", None))
+    with warnings.catch_warnings(action="ignore"):  # the first reading gave them
+        read_methods(program._content, program._data, verify_weights=True)
+    return program
+
+
+def plans(trace: Trace, caps: Caps) -> Iterator[Plan]:
+    """A method's plan, then those of its branches and loops."""
+    yield make_plan(trace, caps, {})
+    for call in trace.tracing.host_calls:
+        if isinstance(call.function, Branch | Loop):
+            for block in call.function.blocks:
+                yield from plans(block, caps)

@@ -1,0 +1,91 @@
+"""Run one method of a file, and describe or save its outputs.
+
+delegate run model.pte x.npy -o y.npy
+delegate run bert.pte input_ids=ids.npy attention_mask=mask.npy -o outputs.npz
+"""
+
+import argparse
+import io
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import delegate
+from delegate.cli import calls, files
+from delegate.cli.terminal import Report, progress, show, table, tensor_type
+from delegate.schema.atomic import write_atomically
+from delegate.schema.dtypes import DType
+
+_FIRST_VALUES = 6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    calls.add_call_arguments(parser)
+    parser.add_argument(
+        "-o", "--output", type=_array_file, help="a .npz file for the outputs, or .npy for one"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    with files.read_program(options) as program:
+        method = program._method(options.method)
+        inputs = calls.read_inputs(method, options.inputs)
+        names = calls.output_names(method)
+        if options.output and options.output.suffix == ".npy" and len(names) != 1:
+            raise delegate.InputError(
+                f"a .npy file holds one array, and {method.name} has {len(names)} outputs; use .npz"
+            )
+        progress("Compiling and running")
+        results = delegate.run(program, inputs, method.name)
+    outputs = {name: _storable(x) for name, x in zip(names, results) if x is not None}
+    if options.output:
+        write_atomically(options.output, [_encoded(outputs, options.output.suffix)])
+    show(options, {"outputs": [_described(*pair) for pair in outputs.items()]}, _lines)
+
+
+def _array_file(text: str) -> Path:
+    if Path(text).suffix not in (".npy", ".npz"):
+        raise argparse.ArgumentTypeError(f"{text} must end in .npy or .npz")
+    return Path(text)
+
+
+def _storable(value: Any) -> np.ndarray[Any, Any]:
+    """numpy's files have no bfloat16, and float32 holds it exactly."""
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
+
+
+def _encoded(outputs: dict[str, np.ndarray[Any, Any]], suffix: str) -> memoryview:
+    content = io.BytesIO()
+    if suffix == ".npy":
+        for array in outputs.values():
+            np.save(content, array, allow_pickle=False)
+    else:
+        # numpy.savez would take an output called "file" for its own argument.
+        with zipfile.ZipFile(content, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+    return content.getbuffer()
+
+
+def _described(name: str, array: np.ndarray[Any, Any]) -> Report:
+    def in_json(value: Any) -> Any:
+        is_plain = isinstance(value, int) or (isinstance(value, float) and np.isfinite(value))
+        return value if is_plain else str(value)
+
+    first = [in_json(value) for value in array.flat[:_FIRST_VALUES].tolist()]
+    return {"name": name, "dtype": str(array.dtype), "shape": array.shape, "first_values": first}
+
+
+def _lines(report: Report) -> Iterator[str]:
+    rows = []
+    for output in report["outputs"]:
+        values = [f"{x:.5g}" if isinstance(x, float) else str(x) for x in output["first_values"]]
+        more = ["..."] * int(np.prod(output["shape"]) > len(values))
+        kind = tensor_type(output["dtype"], output["shape"])
+        rows.append((output["name"], kind, " ".join(values + more)))
+    return table(rows, "<<<")

@@ -1,0 +1,95 @@
+"""Write out every shader that a file can run, at any of its sizes.
+
+The folder gets one .wgsl file for each distinct shader, and index.json, which lists the ops that
+each serves. It is replaced whole or not at all, and only if it holds nothing but an earlier result.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from delegate.cli import files
+from delegate.cli.terminal import Report, progress, show
+from delegate.compiler.plan import Plan
+from delegate.compiler.shader import write_shader
+from delegate.compiler.terms import Storage
+from delegate.ops.core.evaluation import evaluator
+from delegate.ops.core.kernel import Caps
+from delegate.runtime.devices import open_device
+from delegate.schema.errors import InputError
+
+_INDEX = "index.json"
+_OURS = re.compile(r"\d{4,}_\w+\.wgsl")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    files.add_file_arguments(parser)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
+    files.add_device_argument(parser, "none, for WebGPU's portable limits")
+
+
+def run(options: argparse.Namespace) -> None:
+    _check_replaceable(options.output)
+    program = files.read_program(options)
+    caps = Caps() if options.device is None else open_device(options.device).caps
+    progress("Writing shaders")
+    entries: dict[str, Report] = {}
+    for trace in program._traces.values():
+        for plan in files.plans(trace, caps):
+            _add_shaders(entries, plan, caps)
+    index = {"shaders": list(entries.values())}
+    texts = {entry["file"]: code for code, entry in entries.items()}
+    _replace_folder(options.output, {**texts, _INDEX: json.dumps(index, indent=2)})
+    show(options, {"folder": str(options.output), **index}, _lines)
+
+
+def _add_shaders(entries: dict[str, Report], plan: Plan, caps: Caps) -> None:
+    def parts(storage: Storage) -> int:
+        (nbytes,) = evaluator([storage.nbytes])(plan.trace.tracing.planning_values)
+        return max(1, -(-int(nbytes) // caps.binding_bytes))
+
+    in_calls = [dispatch for segment in plan.segments for dispatch in segment.dispatches]
+    failures: list[str] = []
+    for at_load, dispatches in ((True, plan.at_load), (False, in_calls)):
+        for dispatch in dispatches:
+            code = write_shader(dispatch, parts, caps.binding_bytes, failures, not at_load).code
+            route = dispatch.launch.route
+            name = f"{len(entries):04}_{re.sub(r'[^a-zA-Z0-9]+', '_', route)}.wgsl"
+            new = {"file": name, "route": route, "at_load": at_load, "ops": []}
+            entry = entries.setdefault(code, new)
+            entry["ops"] = list(dict.fromkeys(entry["ops"] + dispatch.ops))
+
+
+def _check_replaceable(folder: Path) -> None:
+    for path in sorted(folder.iterdir()) if folder.exists() else ():
+        if not path.is_file() or not (path.name == _INDEX or _OURS.fullmatch(path.name)):
+            raise InputError(f"{folder} would be replaced, but it holds {path.name}")
+    if folder.resolve() == Path.cwd():
+        raise InputError(f"{folder} would be replaced, but it is the current folder")
+
+
+def _replace_folder(folder: Path, texts: Mapping[str, str]) -> None:
+    target = folder.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=".shaders-", dir=target.parent))
+    new, old = staging / "new", staging / "old"
+    try:
+        new.mkdir()
+        for name, text in texts.items():
+            (new / name).write_text(text, encoding="utf-8")
+        if target.exists():
+            os.rename(target, old)
+        os.rename(new, target)
+    finally:
+        if old.exists() and not target.exists():
+            os.rename(old, target)
+        shutil.rmtree(staging)
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield f"Wrote {len(report['shaders']):,} shaders and {_INDEX} to {report['folder']}"

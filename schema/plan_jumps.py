@@ -72,7 +72,7 @@ class Jumps:
         made = {ref for node in nodes for ref in node.outputs}
         states = {*self.values.states.values(), *(s.value for s in self.builder.method.states)}
         self.builder.budget.spend(len(states))
-        operands = {}
+        operands: dict[Ref, None] = {}
         for ref in refs([*(node.args for node in nodes), *outputs]):
             stored = getattr(self.builder.info(ref), "data", None) is not None
             if ref not in made and (not stored or ref in states):
@@ -102,7 +102,7 @@ class Jumps:
             raise FormatError("the jumps do not form the two branches of a cond")
 
         spans = (position + 1, target - 1), (target, skip.destination)
-        branches = [self._block(*span, {}) for span in spans]
+        branches = [self._block(first, last, {}) for first, last in spans]
         merged = [key for key in branches[0][1] if isinstance(key, int) and key in branches[1][1]]
         parts = [(tuple(nodes), tuple(map(last.__getitem__, merged))) for nodes, last in branches]
         operands = tuple(self._operands(*parts[0]) | self._operands(*parts[1]))

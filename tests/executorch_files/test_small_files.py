@@ -32,7 +32,7 @@ def test_a_double_that_is_no_integer_is_refused(number):
         assert graph.values[select.args[1]].value.kind == "Double"
         graph.values[select.args[1]] = VK.Value(VK.Double(number))
 
-    with pytest.raises(delegate.FormatError, match="select_copy.*'dim'") as error:
+    with pytest.raises(delegate.FormatError, match=r"select_copy.*'dim'") as error:
         delegate.load(edited(executorch_file("doubles_as_integers"), graph=change))
     assert repr(number) in str(error.value)
 

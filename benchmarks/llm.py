@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from common import hold_clocks, median_ms
 
-import delegate
+import delegate.llm
 
 # Hidden size, MLP size, layers, heads, key heads, vocabulary, and whether embeddings are tied.
 SHAPES = {
@@ -102,6 +102,7 @@ def measure(program: delegate.Program, tokens: np.ndarray, options: argparse.Nam
             (options.profiles / f"llm-{name}.txt").write_text(str(profile))
             print(f"  {profile.seconds * 1e3:.3f} ms in {len(profile.dispatches)} dispatches")
 
+    llm = delegate.llm.load(program)
     report(f"prefill-{PREFILL}", 0, PREFILL)
     for context in options.contexts:
         for start in range(0, context, PREFILL):
@@ -112,6 +113,11 @@ def measure(program: delegate.Program, tokens: np.ndarray, options: argparse.Nam
             delegate.run(program, inputs(tokens, start, 1))
         rate = GENERATED / (time.perf_counter() - began)
         print(f"decode-{context}, advancing: {rate:.0f} tokens/s", flush=True)
+        for temperature in (0.0, 0.8):
+            generated = llm.generate(tokens[:context], 2 * GENERATED, temperature, stop_ids=())
+            times = [time.perf_counter() for _ in generated]
+            rate = GENERATED / (times[-1] - times[-1 - GENERATED])
+            print(f"generate-{context} at temperature {temperature}: {rate:.0f} tokens/s")
 
 
 def main() -> None:

@@ -42,6 +42,7 @@ class Program:
         self._shared: Shared | None = None
         self._lock = threading.Lock()
         self._closed = False
+        self._changes = 0  # counts the calls and resets, any of which may change state
 
     @property
     def methods(self) -> list[str]:
@@ -78,6 +79,7 @@ class Program:
             self._check_open()
             if self._shared is not None:
                 devices.check_process()
+                self._changes += 1
                 self._shared.residents.reset_states()
 
     def seed(self, seed: int) -> None:
@@ -153,10 +155,20 @@ class Program:
                 raise InputError(f"inputs must be a list or a dict of arrays, not one {kind}")
             inputs = trees.by_name(found, inputs)
         chosen = None if outputs is None else trees.output_positions(found, outputs)
+        return self._run_traced(inputs, method, chosen, profile)
+
+    def _run_traced(
+        self,
+        inputs: Sequence[Any],
+        name: str,
+        outputs: tuple[int, ...] | None = None,
+        profile: Profile | None = None,
+    ) -> list[Any]:
         if self._shared is not None:  # before the lock, which a forked child may find held
             devices.check_process()
         with self._lock:
-            return self._executor(method, chosen).run(inputs, profile)
+            self._changes += 1
+            return self._executor(name, outputs).run(inputs, profile)
 
 
 def _unpickled(content: bytes, data: list[bytes], *options: Any) -> Program:

@@ -1,7 +1,7 @@
 """`export_llm`: from a causal language model of transformers to a program that generates."""
 
 import importlib.util
-import json
+import operator
 import os
 import sys
 import warnings
@@ -15,6 +15,7 @@ from delegate.export.decompose import decompose
 from delegate.export.partition import partition
 from delegate.export.quantized_layers import as_layer
 from delegate.export.weights import Weights, stored_tensor
+from delegate.llm.text import Text
 from delegate.program import Program
 from delegate.schema.errors import InputError, UnsupportedError
 from delegate.schema.graph import Argument, Method
@@ -45,8 +46,8 @@ def export_llm(
     """
     _check_choice("precision", precision, ("fp32", "fp16"))
     _check_choice("weights", weights, (None, "int8", "int4"))
-    if type(max_context) is not int or max_context < 2:
-        raise InputError(f"max_context: expected an integer of 2 or more, found {max_context!r}")
+    if type(max_context) is not int or max_context < 4:
+        raise InputError(f"max_context: expected an integer of 4 or more, found {max_context!r}")
     if importlib.util.find_spec("transformers") is None:
         raise ModuleNotFoundError(
             "export_llm needs transformers: install it with `pip install transformers`",
@@ -56,10 +57,11 @@ def export_llm(
     from tqdm import tqdm
 
     from delegate.export.llm_attention import STAND_INS, with_caches
-    from delegate.export.llm_sources import load_model, load_tokenizer, stop_ids, text_settings
+    from delegate.export.llm_sources import load_model, load_tokenizer, stop_ids
 
     loaded = load_model(model)
     tokenizer = load_tokenizer(tokenizer, loaded)
+    text = None if tokenizer is None else Text.of(tokenizer)
     shown = sys.stderr.isatty() if progress is None else progress
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(desc="Tracing", total=1, disable=not shown, leave=False, bar_format=layout) as bar:
@@ -83,9 +85,9 @@ def export_llm(
             "get_eos_ids": [*stop_ids(loaded, tokenizer)],
             "use_kv_cache": [True],
         }
-        if tokenizer is not None:
-            getters["get_tokenizer"] = [tokenizer.backend_tokenizer.to_str()]
-            getters["get_tokenizer_config"] = [json.dumps(text_settings(tokenizer))]
+        if text is not None:
+            getters["get_tokenizer"] = [text.definition]
+            getters["get_tokenizer_config"] = [text.config]
         constants = [Method(name, [], [], [], value) for name, value in getters.items() if value]
         return Program(memoryview(b"".join(write_methods([with_caches(forward), *constants]))))
 
@@ -110,21 +112,24 @@ def _trace(
         message = f"the context is {capacity} tokens: {name} cannot be reproduced beyond that"
         warnings.warn(message, stacklevel=3)
     length = torch.export.Dim("tokens", min=1, max=min(_TOKENS_PER_CALL, capacity))
-    example = torch.zeros((1, min(3, capacity)), dtype=torch.long), torch.zeros(1, dtype=torch.long)
+    example = torch.zeros((1, 3), dtype=torch.long), torch.zeros(1, dtype=torch.long)
     program = capture(decoder, example, None, ({1: length}, None))["forward"]
     join_rotations(program.graph)
-    _explain_position_checks(program.graph, capacity)
+    _mend_position_checks(program.graph, capacity)
     return program, capacity
 
 
-def _explain_position_checks(graph: torch.fx.Graph, capacity: int) -> None:
+def _mend_position_checks(graph: torch.fx.Graph, capacity: int) -> None:
     """They come before the first tensor op, and torch words them in its own symbols."""
     message = f"input_pos: the tokens must lie within the context, at positions 0 to {capacity - 1}"
     for node in graph.nodes:
+        if node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor):
+            return
         if node.target is torch.ops.aten._assert_scalar.default:
             node.update_arg(1, message)
-        elif node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor):
-            return
+        elif node.target is operator.le and node.args[1] == capacity - 2:
+            # Torch takes the length to be 2 or more, which would shut out the last position.
+            node.update_arg(1, capacity - 1)
 
 
 def _matrices(program: torch.export.ExportedProgram) -> list[torch.Tensor]:

@@ -48,6 +48,11 @@ def _attended(q: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
     return q.new_empty((*q.shape[:3], values.shape[3]))
 
 
+@torch.library.register_fake("delegate_llm::rotate")
+def _rotated(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(q), torch.empty_like(k)
+
+
 @dataclasses.dataclass
 class Step:
     """One call of the model, on `length` tokens from position `start`."""

@@ -41,14 +41,7 @@ def load_tokenizer(given: Any, model: Any) -> Any:
             tokenizer = AutoTokenizer.from_pretrained(os.fspath(tokenizer), trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"tokenizer: cannot load {tokenizer!r}: {error}") from error
-    if hasattr(tokenizer, "backend_tokenizer"):
-        return tokenizer
-    if given is None:
-        return None
-    raise InputError(
-        "tokenizer: expected one of transformers' tokenizers that can be saved as tokenizer.json, "
-        f"found {type(tokenizer).__name__}"
-    )
+    return tokenizer if given is not None or hasattr(tokenizer, "backend_tokenizer") else None
 
 
 def _has_tokenizer(source: str) -> bool:
@@ -66,11 +59,3 @@ def stop_ids(model: Any, tokenizer: Any) -> list[int]:
     found = [model.generation_config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
     lists = [ids if isinstance(ids, list | tuple) else [ids] for ids in found if ids is not None]
     return sorted({int(token) for ids in lists for token in ids})
-
-
-def text_settings(tokenizer: Any) -> dict[str, Any]:
-    """The part of a tokenizer_config.json that a chat template needs."""
-    template = tokenizer.chat_template
-    if isinstance(template, dict):
-        template = template.get("default")
-    return {**tokenizer.special_tokens_map, "chat_template": template}

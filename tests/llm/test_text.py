@@ -1,0 +1,85 @@
+"""Tokenizers, templates and sampling, which need no GPU."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from delegate import FormatError, InputError
+from delegate.llm.sampling import Sampler
+from delegate.llm.text import Text
+
+TEMPLATE = """\
+{% for m in messages %}
+  {% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}
+{{ bos_token + m.role[0] }}:{% generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}
+{%- endfor %}
+{% if add_generation_prompt %}{{ bos_token }}a:{% endif %}"""
+MESSAGES = [{"role": "user", "content": "Hé {{ 1 + 1 }}"}]
+
+
+def byte_tokenizer():
+    alphabet = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def piece_tokenizer():
+    """As Llama 2's: spaces lead their words, and unknown characters fall back to bytes."""
+    pieces = ["▁", *"abc", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return tokenizer
+
+
+@pytest.mark.parametrize("tokenizer", [byte_tokenizer, piece_tokenizer])
+def test_text_streams_in_whole_characters(tokenizer):
+    text, line = Text.of(tokenizer()), "a é😀日本語語é  b c"
+    assert list(text.stream(text.encode(line))) == list(line)
+    assert "".join(text.stream(text.encode("a 😀")[:-3])) == "a \N{REPLACEMENT CHARACTER}"
+    for cut in range(1, len(line)):
+        head = text.encode(line[:cut])
+        assert "".join(text.stream(text.encode(line)[len(head) :], after=head)) == line[cut:]
+
+
+def test_a_template_renders_as_in_transformers(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.save_pretrained(tmp_path)
+    expected = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, tokenize=False)
+    for source in (tokenizer, tmp_path, tmp_path / "tokenizer.json"):
+        assert Text.of(source).render(MESSAGES) == expected
+        assert Text.of(source).end_ids == [1]
+    for messages, reason in ([{"role": "tool"}], "no tools"), ("Hi", "expected a list"):
+        with pytest.raises(InputError, match=reason):
+            Text.of(tokenizer).render(messages)
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ ''.__class__.__mro__ }}", "{{ messages.pop() }}", "{% if"]
+)
+def test_a_template_stays_in_its_sandbox(template):
+    with pytest.raises(FormatError, match="chat template"):
+        Text("", json.dumps({"chat_template": template})).render(MESSAGES)
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.9), (20, 0.5)])
+def test_sampling_follows_transformers(top_k, top_p):
+    logits = 3 * torch.randn(1, 500)
+    scores = hf.TopKLogitsWarper(top_k or 500)(None, logits / 0.7)
+    expected = hf.TopPLogitsWarper(top_p or 1.0)(None, scores).softmax(-1)[0].numpy()
+    sampler = Sampler(0.7, top_k, top_p, seed=0)
+    tokens, weights = sampler.candidates(logits[0].numpy())
+    assert sorted(tokens) == list(np.flatnonzero(expected))
+    np.testing.assert_allclose(weights / weights.sum(), expected[tokens], rtol=1e-4)
+    drawn = [sampler.draw(logits[0].numpy()) for _ in range(2000)]
+    assert np.abs(np.bincount(drawn, minlength=500) / 2000 - expected).max() < 0.04

@@ -92,6 +92,8 @@ def arange(
     start: Value, end: Value, step: Value = 1, *ignored: Ignored, dtype: ResultDType
 ) -> Tensor:
     start, end, step = map(numbers.whole, (start, end, step))
+    if dtype is DType.INT64:  # in PyTorch only this dtype counts its elements in integers
+        start, end, step = map(numbers.trunc, (start, end, step))
     count = _range_length(start, end, step)
     need(count >= 0, "a step of {} does not lead from {} to {}", step, start, end)
     if dtype.is_integer:

@@ -93,7 +93,7 @@ def report(records):
 
     rows = collections.defaultdict(collections.Counter)
     for item in records:
-        dtype = item["name"].partition("-")[2]
+        dtype = item["name"].rpartition("-")[2] if item["suite"] == "opinfo" else ""
         for label in (f"{item['suite']} {dtype}", "total"):
             rows[not item["core"], label][item["outcome"]] += 1
     print(f"\n{'':32}" + "".join(f"{outcome:>10}" for outcome in (*OUTCOMES, "rate")))

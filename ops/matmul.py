@@ -30,10 +30,9 @@ class Product(Composite):
 
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
         a, b, *bias = args
+        half = current().half_precision and not a.is_constant and _is_half_weight(b)
         b = _packed(b) if b.is_constant and not a.is_constant else _along_rows(b)
-        y = Tensor(
-            Matmul(current().half_precision), (_along_rows(a), b), result.shape, DType.FLOAT32
-        )
+        y = Tensor(Matmul(half), (_along_rows(a), b), result.shape, DType.FLOAT32)
         return binary.add(y, widened(bias[0])) if bias else y
 
 
@@ -42,6 +41,18 @@ def product_of(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     shape = (a.shape[0], a.shape[1], b.shape[2])
     args = (a, b) if bias is None else (a, b, view.reshape(bias, (shape[0], 1, shape[2])))
     return Tensor(Product(), args, shape, DType.FLOAT32)
+
+
+def _is_half_weight(x: Tensor) -> bool:
+    """Whether `x` is made of a float16 weight, as other factors, such as angles, are not."""
+    pending, seen = [x] if x.is_constant else [], set()
+    while pending:
+        x = pending.pop()
+        if x.dtype is DType.FLOAT16:
+            return True
+        pending += [arg for arg in x.args if arg not in seen]
+        seen.update(x.args)
+    return False
 
 
 def _along_rows(x: Tensor) -> Tensor:

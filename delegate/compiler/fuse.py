@@ -105,28 +105,26 @@ def update_in_place(schedule: Schedule) -> None:
             storage = merged[storage]
         return storage
 
-    copies = [(i, step, _copied(step)) for i, step in enumerate(schedule.steps)]
+    # A later copy would undo what earlier jobs wrote there, and those must not reach its source.
+    first_writes: dict[Storage, tuple[int, Job]] = {}
+    for position, step in enumerate(schedule.steps):
+        if isinstance(step, Job):
+            first_writes.setdefault(step.written, (position, step))
+    copies = [(i, job, source) for i, job in first_writes.values() if (source := _copied(job))]
     dropped: set[Step] = set()
     # Temporaries go first: a chain of updates must be one storage before it can become a state.
     for role in ("temporary", "state"):
-        feeds = {
-            (final(old), job.written) for _, job, old in copies if old and isinstance(job, Job)
-        }
-        for position, job, source in copies:
-            if source is None or not isinstance(job, Job) or job in dropped:
-                continue
-            source, target = final(source), final(job.written)
-            if source is not target:
-                if source.role != role or target.role != "temporary":
-                    continue
-                if last_read[source] > position or (
-                    role == "state" and (target, source) not in feeds
-                ):
-                    continue
+        feeds = {(final(source), job.written) for _, job, source in copies}
+        for position, job, original in copies:
+            source, target = final(original), final(job.written)
+            is_free = source.role == role and last_read[source] <= position
+            returns = role == "temporary" or (target, source) in feeds
+            if target.role == "temporary" and source is not target and is_free and returns:
                 merged[target] = source
                 source.exact |= target.exact
                 last_read[source] = last_read.get(target, position)
-            dropped.add(job)
+            if final(source) is final(target):
+                dropped.add(job)
     schedule.steps = [step for step in schedule.steps if step not in dropped]
     roots: list[Term] = [term for step in schedule.steps for term in step.terms]
     roots += [step.target for step in schedule.steps if isinstance(step, Job)]
@@ -135,40 +133,33 @@ def update_in_place(schedule: Schedule) -> None:
             term.storage = final(term.storage)
 
 
-def _copied(step: Step) -> Storage | None:
-    """The storage that a step copies whole and as it lies."""
-    if not isinstance(step, Job) or step.node is not None:
-        return None
-    (source,) = step.operands
+def _copied(job: Job) -> Storage | None:
+    """The storage that a job copies whole and as it lies."""
+    source = job.operands[0] if job.node is None else None
     if not isinstance(source, Load) or source.storage is None or source.children:
         return None
-    whole = source.storage.count == step.written.count == product(step.shape)
-    same = source.layout == step.target.layout and source.storage.dtype is step.written.dtype
-    return source.storage if whole and same else None
+    whole = source.storage.count == job.written.count == product(job.shape)
+    same = source.layout == job.target.layout and source.storage.dtype is job.written.dtype
+    return source.storage if whole and same and not source.reinterpreted else None
 
 
 def narrow_storage(schedule: Schedule) -> None:
-    """Keeps the float32 results of heavy kernels, and what is made of them, as float16.
+    """Keeps as float16 the float32 activations that stem from float16 weights.
 
-    Masks, statistics and other values that do not stem from those stay float32: they are small,
-    and often beyond float16's range.
+    Masks, statistics, rotary angles and the like stay float32: they are small, and float16 has
+    neither the range nor the digits for them.
     """
     narrowed: set[Storage] = set()
-    from_half: set[Storage] = (
-        set()
-    )  # the exporter leaves weights beyond float16's range as they are
-    for job in schedule.at_load:
-        if any(s.dtype is DType.FLOAT16 or s in from_half for s in job.reads):
-            from_half.add(job.written)
-            if job.narrow and job.node is None:
-                narrowed.add(job.written)
-    for step in schedule.steps:
-        if isinstance(step, Job) and step.written.role == "temporary":
-            inherits = step.node is None and not narrowed.isdisjoint(step.reads)
-            if (step.narrow or inherits) and step.written.dtype is DType.FLOAT32:
-                narrowed.add(step.written)
-            elif step.node is not None:  # such a kernel may add to the storage in place
-                narrowed.discard(step.written)
+    from_half: set[Storage] = set()
+    for job in [*schedule.at_load, *(step for step in schedule.steps if isinstance(step, Job))]:
+        storage, reads = job.written, job.reads
+        stems = any(s.dtype is DType.FLOAT16 or s in from_half for s in reads)
+        from_half.update([storage] * stems)
+        inherits = job.node is None and storage.role == "temporary" and narrowed.intersection(reads)
+        if (job.narrow and stems) or inherits:
+            narrowed.add(storage)
+        elif job.node is not None:  # such a kernel may add to the storage in place
+            narrowed.discard(storage)
     for storage in narrowed:
-        if storage.dtype is DType.FLOAT32 and not storage.exact:
+        if storage.dtype is DType.FLOAT32 and storage.role != "state" and not storage.exact:
             storage.dtype = DType.FLOAT16

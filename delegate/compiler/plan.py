@@ -8,7 +8,7 @@ from typing import Any
 
 from delegate.compiler import fuse, terms
 from delegate.compiler.rewrite import Canonical, rewrite
-from delegate.compiler.schedule import schedule
+from delegate.compiler.schedule import schedule, stored_key
 from delegate.compiler.steps import HostStep, Job
 from delegate.compiler.terms import Apply, Load, Storage, Term, check_count
 from delegate.compiler.trace import Trace
@@ -92,8 +92,8 @@ def make_plan(trace: Trace, caps: Caps, constants: Canonical) -> Plan:
         for storage in [*job.reads, job.written] if isinstance(job, Job) else ():
             check_count(storage, lowest(storage.count))
 
-    inputs = {s.name: s for s in steps.stored.values() if s.role == "input"}
-    segments = [Segment([inputs.get(name) for name, _ in trace.inputs])]
+    inputs = [stored_key(x) if isinstance(x, Tensor) else None for _, x in trace.inputs]
+    segments = [Segment([steps.stored.get(key) for key in inputs])]
     for step in steps.steps:
         if isinstance(step, Job):
             segments[-1].dispatches += _dispatches(step, caps)

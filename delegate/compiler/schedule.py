@@ -33,6 +33,12 @@ def binding_budget(caps: Caps) -> int:
     return min(caps.storage_bindings - _RESERVED_BINDINGS, _MOST_FUSED_STORAGES)
 
 
+def stored_key(node: Tensor) -> object:
+    """Equal for inputs, weights and states that are the same memory."""
+    assert isinstance(node.primitive, Stored)
+    return node.primitive.role, node.primitive.identity, node.dtype, node.numel
+
+
 def schedule(
     caps: Caps,
     calls: Sequence[tuple[HostCall, Sequence[Tensor]]],
@@ -88,7 +94,7 @@ class _Scheduler:
     def stored(self, node: Tensor) -> Storage:
         source = node.primitive
         assert isinstance(source, Stored)
-        key = (source.role, source.identity, node.dtype, node.numel)
+        key = stored_key(node)
         if key not in self.result.stored:
             storage = Storage(source.role, node.dtype, node.numel, source.name, key, source.data)
             self.result.stored[key] = storage

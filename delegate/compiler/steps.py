@@ -59,5 +59,5 @@ Step: TypeAlias = Job | HostStep
 class Schedule:
     at_load: list[Job] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
-    stored: dict[object, Storage] = field(default_factory=dict)  # by `Stored` primitive
+    stored: dict[object, Storage] = field(default_factory=dict)  # by `stored_key`
     outputs: list[Load | None] = field(default_factory=list)  # None where it is no tensor

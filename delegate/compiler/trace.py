@@ -195,7 +195,7 @@ class _Tracer:
             info = self.method.values[ref.id]
             if not isinstance(info, TensorInfo) or (info.data is None and 0 not in info.shape):
                 raise FormatError(f"value {ref.id} is read before anything writes it")
-            weight = Stored("weight", f"constant {ref.id}", id(info.data), info.data)
+            weight = Stored("weight", "a weight", id(info.data), info.data)
             self.values[ref.id] = Tensor(weight, (), info.shape, info.dtype)
         value = self.values[ref.id]
         if isinstance(value, Node):

@@ -67,7 +67,7 @@ class _Stage:
     downloads: list[Storage | None]  # for each result; None if the host has it already
     transfer: Transfer | None  # None if there is nothing to do on the GPU
     host: Callable[..., Sequence[Any]] | None
-    recent: dict[tuple[Any, ...], _Resized] = field(default_factory=dict)
+    recent: dict[str, _Resized] = field(default_factory=dict)
 
 
 class Executor:
@@ -175,7 +175,7 @@ class Executor:
         arrays: dict[Storage | None, Any],
         profile: Profile | None,
     ) -> list[Any]:
-        key = tuple(symbols)
+        key = repr(symbols)  # which tells -0.0 from 0.0
         resized = stage.recent.get(key)
         if resized is None or resized.generation != self._linker.generation:
             if len(stage.recent) >= _KEPT_SHAPES:

@@ -187,3 +187,22 @@ def test_fp16_stores_halves_and_keeps_the_interface(f16, device):
 
 def self_attention_of_64(q, k, v, out, x):
     return x + out(F.scaled_dot_product_attention(q(x), k(x), v(x)))
+
+
+def test_fp16_leaves_rotary_angles_and_masks_in_float32():
+    def angles(layer, x, positions):
+        frequencies = 1e-4 ** torch.linspace(0, 1, 64)
+        lowest = (positions[:, :1] > 0) * torch.finfo(torch.float32).min
+        return (positions @ frequencies[None]).cos(), (layer(x) + lowest).softmax(-1)
+
+    model, positions = With(angles, nn.Linear(64, 64)).eval(), torch.arange(4000.0, 4040)[:, None]
+    check(
+        model, rand(40, 64), positions, precision="fp16", wide=False, tolerance=3e-3, unfused=False
+    )
+
+
+def test_an_update_that_covers_everything_keeps_its_source():
+    def overwrite(x):
+        return torch.select_scatter(x.cumsum(1) + 1, x.softmax(1)[0], 0, 0)
+
+    check(overwrite, rand(1, 8))

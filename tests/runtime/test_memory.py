@@ -133,11 +133,13 @@ def test_a_loop_that_the_driver_would_cut_short_is_refused():
 
 def test_methods_share_packed_weights_and_close_frees_them():
     layer = nn.Linear(64, 64, bias=False).eval()
-    methods = {f"rows_{n}": torch.export.export(layer, (torch.ones(n, 64),)) for n in (1, 2)}
-    program = export(methods)
-    for rows in (1, 2):
-        x = torch.randn(rows, 64)
-        assert_matches(delegate.run(program, [x], f"rows_{rows}"), reference(layer, [x]))
+    modules, x = (
+        {"plain": layer, "after_tanh": nn.Sequential(nn.Tanh(), layer).eval()},
+        torch.randn(2, 64),
+    )
+    program = export({name: torch.export.export(module, (x,)) for name, module in modules.items()})
+    for name, module in modules.items():
+        assert_matches(delegate.run(program, [x], name), reference(module, [x]))
     residents = program._open().residents
     assert residents.nbytes == 64 * 64 * 4
     program.close()

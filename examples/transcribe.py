@@ -59,6 +59,7 @@ def fetch(name: str, language: str) -> Whisper:
     model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
     processor = transformers.WhisperProcessor.from_pretrained(name)
     tokenizer = processor.tokenizer
+    tokenizer.clean_up_tokenization_spaces = False
     if getattr(model.generation_config, "is_multilingual", True):
         tokenizer.set_prefix_tokens(language=language, task="transcribe")
     return Whisper(model, processor.feature_extractor, tokenizer.prefix_tokens, tokenizer.decode)

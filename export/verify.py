@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.utils import _pytree as pytree
@@ -108,11 +109,12 @@ def verify(
     outputs = [result for spec, result in results if spec.kind in shown]
     position = {node: index for index, node in enumerate([*outputs, *watched])}
 
-    with _with_results(exported, expansions, watched, Weights([exported], precision, weights)) as p:
+    store = Weights([exported], precision, weights)
+    with _with_results(exported, expansions, watched, store) as program:
 
         def on_gpu(nodes: Sequence[fx.Node]) -> Iterable[tuple[fx.Node, Any]]:
-            p.reset()
-            return zip(nodes, run(p, inputs, outputs=[position[node] for node in nodes]))
+            program.reset()
+            return zip(nodes, run(program, inputs, outputs=[position[node] for node in nodes]))
 
         # Before torch runs, so that unfit inputs get our errors.
         final = list(on_gpu([node for node in outputs if isinstance(node, fx.Node)]))
@@ -196,7 +198,7 @@ class _Recorder(fx.Interpreter):
             self.run(*operands, enable_io_processing=False)
 
     def run_node(self, n: fx.Node) -> Any:
-        if n.op == "call_function" and getattr(getattr(n.target, "_schema", 0), "is_mutable", 0):
+        if isinstance(n.target, OpOverload) and n.target._schema.is_mutable:
             source = n.all_input_nodes[0]
             self.results[source] = self.results[source].clone()  # about to be overwritten
         self.results[n] = super().run_node(n)

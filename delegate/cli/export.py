@@ -71,7 +71,9 @@ def _exported(options: argparse.Namespace) -> Program:
     from delegate.export import export, export_llm  # says what to install, if torch is missing
 
     chosen = {name: getattr(options, name) for name in ("precision", "weights", "max_context")}
-    settings = {k: None if v == "float" else v for k, v in chosen.items() if v is not None}
+    settings: dict[str, Any] = {
+        k: None if v == "float" else v for k, v in chosen.items() if v is not None
+    }
     if os.path.isfile(options.model):
         arguments = {"model": _saved_program(options.model)}
     else:

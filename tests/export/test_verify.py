@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import math
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -75,10 +77,12 @@ def test_it_shows_where_quantization_loses_accuracy():
 
 
 def test_it_finds_an_activation_that_overflows_fp16():
-    model, x = module_of(lambda x: ((x @ x) @ x).softmax(1).neg()), torch.full((8, 8), 200.0)
+    layers = [torch.nn.Linear(16, 16, bias=False) for _ in range(3)]
+    model, x = torch.nn.Sequential(*layers).eval(), torch.full((8, 16), 1000.0)
+    torch.nn.init.constant_(layers[0].weight, 100)
     assert verify(model, x)
     report = verify(model, x, precision="fp16")
-    assert not report and report.first.op == "aten.matmul.default"
+    assert not report and report.first.module == "1"  # it reads what the first stored
 
 
 def test_state_masks_and_rounding_noise_are_no_faults():
@@ -104,3 +108,11 @@ def test_an_exported_program_takes_other_inputs_and_is_left_as_it_was():
         verify(exported, torch.randn(4, 9))
     with pytest.raises(delegate.InputError, match="tolerance"):
         verify(exported, tolerance=math.nan)
+
+
+def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, {})
+    assert (tmp_path / "trace.json").exists()

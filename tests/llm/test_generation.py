@@ -170,10 +170,11 @@ def test_the_defaults_match_the_dequantized_model_and_leave_it_alone():
         assert model.training and model.dtype == torch.bfloat16
         check_logits(model.float().eval(), llm.program, 3e-2, calls=[(0, 1), (1, 1)])
         residents = llm.program._open().residents
-        held = len(residents)
+        held = residents.nbytes
         assert list(llm.generate([7], 1)) == greedy(model, [7], 1)
-        assert len(residents) == held, "choosing the token on the GPU stores no second copy"
-        assert all(len(e.plan.segments) == 1 for e in llm.program._executors.values())
+        assert residents.nbytes == held, "choosing the token on the GPU stores no second copy"
+        for executor in llm.program._executors.values():  # the position is never read back
+            assert sum(stage.transfer is not None for stage in executor._stages) == 1
         forward = llm.program._method("forward")
         assert {forward.values[s.value.id].dtype.value for s in forward.states} == {"float16"}
         with pytest.raises(InputError, match="no tokenizer"):

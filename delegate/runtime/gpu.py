@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,6 +31,7 @@ Copy: TypeAlias = tuple[Buffer, int, Buffer, int, int]  # source, offset, target
 _KEPT_PIPELINES = 4096
 _UPLOAD_CHUNK = 64 << 20
 _QUERIES_PER_SET = 4096
+_HANDLE_BYTES = 17  # of a command buffer: a pointer, an id and a flag
 _SPIN_SECONDS = 0.005  # waking from a blocking wait would cost a short call a third more
 _ffi, _lib, _checked_lib = _api.ffi, _api.lib, _api.libf
 shortcut_type_parsing(_ffi)
@@ -91,6 +93,24 @@ class Gpu:
         # A software adapter needs the core for itself.
         self.spin_seconds = 0 if adapter.info["adapter_type"] == "CPU" else _SPIN_SECONDS
         self.objects_created = 0  # buffers, bind groups and pipelines
+        self._submitted_flag: int | None = None
+        self._submitted_flag = self._find_submitted_flag() if self.raw else None
+
+    @property
+    def can_discard(self) -> bool:
+        """Whether a recording that is never submitted gets freed."""
+        return self._submitted_flag is not None
+
+    def _find_submitted_flag(self) -> int | None:
+        """wgpu-native 29 frees a command buffer only if it was submitted, which it notes in one
+        byte of the handle. This watches which byte that is, so that `_release` can set it."""
+        recording = self.record([], [], [])
+        before = bytes(_ffi.buffer(_ffi.cast("char *", recording), _HANDLE_BYTES))
+        self.submit(recording)
+        after = bytes(_ffi.buffer(_ffi.cast("char *", recording), _HANDLE_BYTES))
+        changed = [i for i in range(_HANDLE_BYTES) if before[i] != after[i]]
+        is_flag = len(changed) == 1 and (before[changed[0]], after[changed[0]]) == (0, 1)
+        return changed[0] if is_flag else None
 
     def buffer(self, nbytes: int, usage: str = "STORAGE|COPY_SRC|COPY_DST") -> Buffer:
         self.objects_created += 1
@@ -199,7 +219,7 @@ class Gpu:
             raise DeviceError(f"could not record commands: {error}") from None
         finally:
             lib.wgpuCommandEncoderRelease(encoder)
-        return _ffi.gc(finished, lib.wgpuCommandBufferRelease)
+        return _ffi.gc(finished, partial(_release, self._submitted_flag))
 
     def _record_publicly(
         self, before: Sequence[Copy], commands: Sequence[Command], after: Sequence[Copy]
@@ -243,6 +263,12 @@ class Gpu:
             pairs = np.frombuffer(self.read(ticks), np.int64).reshape(-1, 2)
             seconds += ((pairs[:, 1] - pairs[:, 0]) * period).tolist()
         return seconds
+
+
+def _release(submitted_flag: int | None, handle: Any) -> None:
+    if submitted_flag is not None:
+        _ffi.cast("uint8_t *", handle)[submitted_flag] = 1
+    _lib.wgpuCommandBufferRelease(handle)
 
 
 def _encode_pass(encoder: Any, commands: Sequence[Command], timestamps: Any) -> None:

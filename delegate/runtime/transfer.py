@@ -93,7 +93,8 @@ class Transfer:
             gpu.submit(self._record(trip, up, down))
         down.request()
         up.request()
-        ahead = trip, self._record(trip, up, down)  # for the next call, while the GPU works
+        # For the next call, while the GPU works.
+        ahead = (trip, self._record(trip, up, down)) if gpu.can_discard else None
         mapped = down.view()
         for result, offset in zip(results, trip.down.offsets):
             _copy(result, np.ndarray(result.shape, result.dtype, mapped, offset))

@@ -1,5 +1,6 @@
 """Threads, interrupts, forks, and processes that lack torch or a GPU."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import Dyn, exported, rand
+from wgpu.backends.wgpu_native._helpers import generate_report
 
 import delegate
 from delegate.runtime import gpu
@@ -59,6 +61,24 @@ def test_an_interrupt_leaves_the_program_usable(path, monkeypatch, owner, name):
         patch.setattr(owner, name, interrupted)
         program(x)
     np.testing.assert_array_equal(program(-x), -2 * x)
+
+
+def test_changing_shapes_and_closing_leave_nothing_behind(path, device):
+    def alive():
+        gc.collect()
+        device.gpu.finish()
+        return {kind: counts["kept"] for kind, counts in generate_report()["hub"].items()}
+
+    def cycle():
+        with delegate.load(path) as program:
+            for count in (1, 2, 3, 3):
+                program(np.ones(count, np.float32))
+
+    cycle()
+    before = alive()
+    cycle()
+    assert alive() == before
+    assert device.gpu.can_discard, "calls are no longer recorded ahead"
 
 
 def test_saving_over_a_loaded_file_harms_neither(path, tmp_path):

@@ -77,8 +77,8 @@ class Decoder(nn.Module):
 
 
 def _as_float32(weight: nn.Parameter) -> Tensor:
-    if type(weight) is not nn.Parameter:  # quantized already
-        return weight
+    if type(weight) is not nn.Parameter:  # quantized already; converting it must spare the original
+        return copy.deepcopy(weight)
     dtype = torch.float32 if weight.is_floating_point() else weight.dtype
     return nn.Parameter(weight.detach().to("cpu", dtype), requires_grad=False)
 

@@ -1,16 +1,17 @@
 """Draws a token by transformers' rules: temperature, then top-k, then top-p."""
 
 import math
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from delegate.schema.errors import InputError
 
+_NUMBERS = (int, float, np.integer, np.floating)
+
 
 def check_count(name: str, value: Any) -> None:
-    if value is not None and not (isinstance(value, Integral) and int(value) >= 0):
+    if value is not None and not (isinstance(value, int | np.integer) and value >= 0):
         raise InputError(f"{name}: expected None or an integer of 0 or more, found {value!r}")
 
 
@@ -18,9 +19,9 @@ class Sampler:
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
     ) -> None:
-        if not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
+        if not (isinstance(temperature, _NUMBERS) and 0 <= temperature < math.inf):
             raise InputError(f"temperature: expected a number of 0 or more, found {temperature!r}")
-        if top_p is not None and not (isinstance(top_p, Real) and 0 <= top_p <= 1):
+        if top_p is not None and not (isinstance(top_p, _NUMBERS) and 0 <= top_p <= 1):
             raise InputError(f"top_p: expected None or a number from 0 to 1, found {top_p!r}")
         check_count("top_k", top_k)
         check_count("seed", seed)
@@ -31,7 +32,7 @@ class Sampler:
     def draw(self, logits: np.ndarray) -> int:
         tokens, weights = self.candidates(logits)
         sums = np.cumsum(weights, dtype=np.float64)
-        return int(tokens[np.searchsorted(sums, self._random.random() * sums[-1], "right")])
+        return int(tokens[np.searchsorted(sums, self._random.random() * sums[-1], side="right")])
 
     def candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that may be drawn, and their odds."""

@@ -206,6 +206,18 @@ def test_a_file_from_elsewhere_generates():
         assert list(llm.generate(tokens[:7], 4, temperature=1e-6)) == tokens[7:]
 
 
+def test_a_file_with_no_cache_generates_until_its_logits_break():
+    successor = torch.nn.Embedding.from_pretrained(torch.eye(8).roll(1, 1)).eval()
+    successor.weight[6, 2] = torch.nan
+    length = {1: torch.export.Dim("n", max=4)}
+    program = export(successor, torch.zeros(1, 2, dtype=torch.long), dynamic_shapes=(length,))
+    with delegate.llm.load(program) as llm:
+        assert (list(llm.generate([0, 1], 3)), llm.max_context) == ([2, 3, 4], 4)
+        for temperature in (0, 1):
+            with pytest.raises(UnsupportedError, match="hold nan"):
+                next(llm.generate([6], temperature=temperature))
+
+
 def test_what_is_not_reproduced_is_refused():
     with pytest.raises(UnsupportedError, match="BloomForCausalLM cannot be exported with a cache"):
         export_llm(hf.BloomForCausalLM(hf.BloomConfig(vocab_size=20, hidden_size=16, n_layer=1)))

@@ -61,7 +61,9 @@ def test_sources(content, tmp_path):
         np.testing.assert_array_equal(delegate.run(source, [IDS, SCALE])[0], ROWS)
 
 
-@pytest.mark.parametrize("source", [None, io.StringIO("x"), ".", b""], ids=repr)
+@pytest.mark.parametrize(
+    "source", [None, io.StringIO("x"), ".", b""], ids=["none", "text", "folder", "empty"]
+)
 def test_what_is_no_program(source):
     with pytest.raises(FormatError):
         delegate.load(source)

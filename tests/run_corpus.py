@@ -76,7 +76,9 @@ def main():
 
     failed = 0
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for case, problem in zip(cases, pool.map(functools.partial(failure, options.folder), cases)):
+        for case, problem in zip(
+            cases, pool.map(functools.partial(failure, options.folder), cases)
+        ):
             if problem:
                 failed += 1
                 print(f"FAILED {case['name']}: {problem}", flush=True)

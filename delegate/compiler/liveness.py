@@ -3,13 +3,14 @@
 Tensors share whole buffers, not ranges of one: a dispatch may not read and write the same buffer.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Mapping
 
 from delegate.compiler.plan import Plan
 from delegate.compiler.terms import Storage
 
 _TRANSIENT = ("input", "host", "temporary")
+_SEARCHED_SLOTS = 64  # keeps planning linear in a graph with very many live tensors
 
 
 def lifetimes(plan: Plan) -> dict[Storage, tuple[int, int]]:
@@ -31,17 +32,30 @@ def lifetimes(plan: Plan) -> dict[Storage, tuple[int, int]]:
 def assign_slots(
     spans: Mapping[Storage, tuple[int, int]], nbytes: Mapping[Storage, int]
 ) -> list[list[Storage]]:
-    """Groups storages with disjoint lifetimes. Largest first, each joins the smallest that fits."""
+    """Groups storages with disjoint lifetimes, by the better of two greedy rules."""
+    options = [_largest_first(spans, nbytes, by_time) for by_time in (False, True)]
+    return min(options, key=lambda slots: sum(nbytes[members[0]] for members in slots))
+
+
+def _largest_first(
+    spans: Mapping[Storage, tuple[int, int]], nbytes: Mapping[Storage, int], by_time: bool
+) -> list[list[Storage]]:
+    """Each joins the smallest free slot, or with `by_time` the one that it leaves idle least."""
     slots: list[tuple[list[Storage], list[tuple[int, int]]]] = []
     for storage in sorted(spans, key=lambda storage: -nbytes[storage]):
-        span = spans[storage]
-        for members, taken in reversed(slots[-256:]):  # bounded, to stay linear in a large graph
-            place = bisect_left(taken, span)
-            before_ends = place == 0 or taken[place - 1][1] < span[0]
-            if before_ends and (place == len(taken) or span[1] < taken[place][0]):
-                members.append(storage)
-                taken.insert(place, span)
-                break
+        span, smallest = spans[storage], slots[: -_SEARCHED_SLOTS - 1 : -1]
+        free = [(idle, slot) for slot in smallest if (idle := _idle_time(slot[1], span)) > 0]
+        if free:
+            _, (members, taken) = min(free, key=lambda option: option[0]) if by_time else free[0]
+            members.append(storage)
+            insort(taken, span)
         else:
             slots.append(([storage], [span]))
     return [members for members, _ in slots]
+
+
+def _idle_time(taken: list[tuple[int, int]], span: tuple[int, int]) -> int:
+    """How far `span` is from the nearest of `taken`; not above 0 if they overlap."""
+    place = bisect_left(taken, span)
+    before = [span[0] - taken[place - 1][1]] if place else []
+    return min(before + [first - span[1] for first, _ in taken[place : place + 1]])

@@ -83,7 +83,7 @@ class _Scheduler:
         for node in in_order(roots, self.terms):
             if not node.is_constant and not isinstance(node.primitive, primitives.Inline):
                 for arg in node.args:
-                    if arg.is_constant:
+                    if arg.is_constant and not self._outgrows_its_table(arg):
                         self.settle(arg)
             self.terms[node] = self._term(node)
             if not self.caps.fuse and isinstance(node.primitive, Pointwise | primitives.Take):
@@ -134,6 +134,12 @@ class _Scheduler:
         assert load.storage is not None
         load.storage.exact = True
         return load
+
+    def _outgrows_its_table(self, node: Tensor) -> bool:
+        """Whether the tensor is a lookup that would take more memory than what it looks up in."""
+        term = self.terms[node]
+        table = term.storage if isinstance(term, Load) else None
+        return table is not None and (node.numel > table.count) is True
 
     def _feeds_inline(self, node: Tensor) -> bool:
         """Whether the tensor is a step in unpacking a weight that has to stay packed."""

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from delegate.export.llm_calibration import column_importance
 from delegate.export.quantize import GROUP, quantize
 
 WINDOW = 512  # tokens
 
 
-def ours(weight: Tensor, bits: int) -> Tensor:
-    levels, scales = quantize(weight, bits)
+def ours(weight: Tensor, bits: int, importance: Tensor | None = None) -> Tensor:
+    levels, scales = quantize(weight, bits, importance)
     return levels.reshape(*scales.shape, -1) * scales[..., None].float()
 
 
@@ -30,11 +31,11 @@ def q4_0(weight: Tensor) -> Tensor:
     return levels * scales.half().float()
 
 
-ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "float32": lambda weight: weight,
-    "int8": lambda weight: ours(weight, 8),
-    "int4": lambda weight: ours(weight, 4),
-    "Q4_0": q4_0,
+ROUNDINGS: dict[str, Callable[[Tensor, Tensor | None], Tensor]] = {
+    "float32": lambda weight, _: weight,
+    "int8": lambda weight, _: ours(weight, 8),
+    "int4": lambda weight, importance: ours(weight, 4, importance),
+    "Q4_0": lambda weight, _: q4_0(weight),
 }
 
 
@@ -50,9 +51,11 @@ def main() -> None:
     tokens = torch.tensor(AutoTokenizer.from_pretrained(options.model).encode(text))
     windows = tokens[None].split(WINDOW, 1)[: options.windows]
     matrices = {weight: weight.clone() for weight in model.parameters() if weight.dim() == 2}
+    importance = column_importance(model)
     for name, rounding in ROUNDINGS.items():
         for weight, original in matrices.items():
-            weight.copy_(rounding(original).reshape(weight.shape))
+            rounded = rounding(original, importance.get(weight.data_ptr()))
+            weight.copy_(rounded.reshape(weight.shape))
         losses = [model(window, labels=window).loss.item() for window in windows]
         print(f"{name}: {math.exp(sum(losses) / len(losses)):.3f}", flush=True)
 

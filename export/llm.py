@@ -65,14 +65,14 @@ def export_llm(
     shown = sys.stderr.isatty() if progress is None else progress
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(desc="Tracing", total=1, disable=not shown, leave=False, bar_format=layout) as bar:
-        traced, capacity = _trace(loaded, max_context, precision)
+        traced, capacity, importance = _trace(loaded, max_context, precision, weights == "int4")
         program, expansions = decompose(traced)
         store = Weights([program], precision, weights)
         matrices = _matrices(program) if weights else []
         bar.set_description_str("Quantizing")
         bar.reset(total=sum(matrix.numel() for matrix in matrices) or 1)
         for matrix in matrices:
-            store.packed(matrix)
+            store.packed(matrix, importance.get(matrix.data_ptr()))
             bar.update(matrix.numel())
         bar.set_description_str("Writing")
         forward, reports = partition("forward", program, expansions, store)
@@ -93,9 +93,9 @@ def export_llm(
 
 
 def _trace(
-    model: Any, max_context: int, precision: str
-) -> tuple[torch.export.ExportedProgram, int]:
-    """The graph, and how many tokens its cache holds."""
+    model: Any, max_context: int, precision: str, calibrate: bool
+) -> tuple[torch.export.ExportedProgram, int, dict[int, torch.Tensor]]:
+    """The graph, how many tokens its cache holds, and the importance of the weights' columns."""
     from delegate.export.llm_decoder import Decoder
     from delegate.export.llm_rotary import join_rotations
 
@@ -103,7 +103,7 @@ def _trace(
     try:
         with torch.no_grad():
             decoder = Decoder(
-                model, max_context, torch.half if precision == "fp16" else torch.float
+                model, max_context, torch.half if precision == "fp16" else torch.float, calibrate
             )
     except Exception as error:  # a model that departs from the conventions may fail anywhere
         raise UnsupportedError(f"{name} cannot be exported with a cache: {error}") from error
@@ -116,7 +116,7 @@ def _trace(
     program = capture(decoder, example, None, ({1: length}, None))["forward"]
     join_rotations(program.graph)
     _mend_position_checks(program.graph, capacity)
-    return program, capacity
+    return program, capacity, decoder.importance
 
 
 def _mend_position_checks(graph: torch.fx.Graph, capacity: int) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from delegate.export.llm_attention import IMPLEMENTATION, STEP, Step
+from delegate.export.llm_calibration import column_importance
 from delegate.export.llm_rotary import RotaryTables, is_rotary
 from delegate.schema.errors import UnsupportedError
 
@@ -16,7 +17,9 @@ _PROBE_CHUNKS = (4, 2, 1)  # tokens
 class Decoder(nn.Module):
     """Works on a copy of the model, which shares its float32 weights."""
 
-    def __init__(self, model: Any, max_context: int, cache_dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, max_context: int, cache_dtype: torch.dtype, calibrate: bool
+    ) -> None:
         super().__init__()
         shared: dict[int, Any] = {id(weight): _as_float32(weight) for weight in model.parameters()}
         self.model = copy.deepcopy(model, shared).cpu().float().eval()
@@ -29,6 +32,7 @@ class Decoder(nn.Module):
         tokens = torch.randint(vocabulary, (1, count), generator=torch.Generator().manual_seed(0))
         self._use("eager")
         expected = self.model(input_ids=tokens, use_cache=False).logits[:, -1]
+        self.importance = column_importance(self.model, self.capacity) if calibrate else {}
         self._use(IMPLEMENTATION)
         for name in rotary:
             self.model.set_submodule(name, RotaryTables(self.model.get_submodule(name)))

@@ -28,12 +28,16 @@ class Quantized(NamedTuple):
         return unsigned[:, 0::2] | (unsigned[:, 1::2] << 4)
 
 
-def quantize(weight: Tensor, bits: int) -> Quantized:
-    """4-bit rows go in groups of `GROUP`, which must divide them; an 8-bit row is one group."""
+def quantize(weight: Tensor, bits: int, importance: Tensor | None = None) -> Quantized:
+    """4-bit rows go in groups of `GROUP`, which must divide them; an 8-bit row is one group.
+
+    `importance` weighs each column's squared error.
+    """
     rows, columns = weight.shape
     groups = weight.detach().cpu().reshape(-1, GROUP if bits == 4 else columns)
-    chunks = groups.split(max(1, _CHUNK // groups.shape[1]))
-    scales = torch.cat([_best_scales(chunk.float(), bits) for chunk in chunks])
+    chunks = groups.split(max(1, _CHUNK // columns) * columns // groups.shape[1])  # whole rows
+    costs = torch.ones(columns) if importance is None else importance
+    scales = torch.cat([_best_scales(chunk.float(), bits, costs) for chunk in chunks])
     halved = scales.half()
     if bits == 4 and (halved - scales).abs().max() <= scales.abs().max() * 2**-9:
         scales = halved
@@ -44,15 +48,17 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
     return Quantized(torch.cat(levels).reshape(rows, columns), scales.reshape(rows, -1))
 
 
-def _best_scales(groups: Tensor, bits: int) -> Tensor:
+def _best_scales(groups: Tensor, bits: int, costs: Tensor) -> Tensor:
+    costs = costs.repeat(groups.numel() // len(costs)).reshape(groups.shape)
     peak = groups.gather(1, groups.abs().argmax(1, keepdim=True))
     unit = (groups / peak).nan_to_num_(0)  # so that no square overflows or vanishes
     best, least = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
     for level in _PEAK_LEVELS[bits]:
         levels = _round(unit, torch.tensor(1 / level), bits)
         # The least-squares scale for these levels.
-        scale = (levels * unit).sum(1, True) / levels.square().sum(1, True).clamp_min(1)
-        error = (levels * scale - unit).square_().sum(1, True)
+        weighed = levels * costs
+        scale = (weighed * unit).sum(1, True) / (weighed * levels).sum(1, True).clamp_min(1e-9)
+        error = (levels * scale - unit).square_().mul_(costs).sum(1, True)
         best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
     return best * peak
 

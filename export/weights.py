@@ -45,8 +45,8 @@ def constant(tensor: torch.Tensor) -> TensorInfo:
 class Packed:
     """A quantized matrix [outputs, inputs] in the layouts that the ops take."""
 
-    def __init__(self, weight: torch.Tensor, bits: int) -> None:
-        quantized = quantize(weight, bits)
+    def __init__(self, weight: torch.Tensor, bits: int, importance: torch.Tensor | None) -> None:
+        quantized = quantize(weight, bits, importance)
         self.bits, self.scales = bits, quantized.scales
         self.levels = quantized.nibbles() if bits == 4 else quantized.levels
 
@@ -92,7 +92,7 @@ class Weights:
             self._halves[key] = constant(tensor.half()) if fits else None
         return self._halves[key]
 
-    def packed(self, weight: torch.Tensor) -> Packed | None:
+    def packed(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Packed | None:
         """A layer's weight [outputs, inputs] quantized, where that is asked for and possible."""
         if self._quantization is None or weight.dim() != 2 or weight.numel() < _SMALLEST_QUANTIZED:
             return None
@@ -100,7 +100,7 @@ class Weights:
         if key not in self._packed:
             bits = 4 if self._quantization == "int4" and weight.shape[1] % GROUP == 0 else 8
             fits = weight.dtype in _QUANTIZABLE and bool(weight.isfinite().all())
-            self._packed[key] = Packed(weight, bits) if fits else None
+            self._packed[key] = Packed(weight, bits, importance) if fits else None
         return self._packed[key]
 
     def _add_state(self, name: str, tensor: torch.Tensor) -> None:

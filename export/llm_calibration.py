@@ -1,0 +1,36 @@
+"""Finds which inputs of each linear layer are large, so that quantization can favour them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_TOKENS = 128
+_FLOOR = 0.05  # of the mean: no column counts for nothing
+
+
+@torch.no_grad()
+def column_importance(model: Any, most_tokens: int = _TOKENS) -> dict[int, Tensor]:
+    """The relative mean square of each input, by the address of the layer's weight.
+
+    Random tokens serve, because the same few channels are large whatever the text.
+    """
+    found = {}
+
+    def record(layer: Any, args: tuple[Any, ...]) -> None:
+        if args and args[0].is_floating_point() and args[0].dim() == 3:
+            squares = args[0][0, 1:].square().mean(0)  # the first token is unlike the rest
+            relative = squares / squares.mean()
+            if relative.isfinite().all():
+                found[layer.weight.data_ptr()] = relative + _FLOOR
+
+    layers = [m for m in model.modules() if type(getattr(m, "weight", None)) is nn.Parameter]
+    hooks = [layer.register_forward_pre_hook(record) for layer in layers if layer.weight.dim() == 2]
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    shape, generator = (1, min(_TOKENS, most_tokens)), torch.Generator().manual_seed(0)
+    try:
+        model(input_ids=torch.randint(vocabulary, shape, generator=generator), use_cache=False)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return found

@@ -6,7 +6,7 @@ from delegate.ops.addressing import checked, flat, integers, trailed
 from delegate.ops.binary import div, mul
 from delegate.ops.casts import cast
 from delegate.ops.convolution import convolve
-from delegate.ops.core.arguments import Ignored
+from delegate.ops.core.arguments import Ignored, UnusedIntegers
 from delegate.ops.core.build import compute, fill
 from delegate.ops.core.layout import Shape
 from delegate.ops.core.registry import op
@@ -68,12 +68,12 @@ def convolution_backward(
     grad: Tensor,
     x: Tensor,
     weight: Tensor,
-    bias_sizes: Ignored,
+    bias_sizes: UnusedIntegers,
     stride: PerAxis,
     padding: PerAxis,
     dilation: PerAxis,
     transposed: bool,
-    output_padding: Ignored,
+    output_padding: UnusedIntegers,
     groups: int,
     output_mask: Sequence[bool],
 ) -> list[Tensor | None]:
@@ -112,10 +112,10 @@ def _register(rank: int) -> None:
     def max_pool_backward(
         grad: Tensor,
         x: Tensor,
-        kernel_size: Ignored,
-        stride: Ignored,
-        padding: Ignored,
-        dilation: Ignored,
+        kernel_size: UnusedIntegers,
+        stride: UnusedIntegers,
+        padding: UnusedIntegers,
+        dilation: UnusedIntegers,
         ceil_mode: Ignored,
         indices: Tensor,
     ) -> Tensor:

@@ -9,7 +9,7 @@ from delegate.ops import numbers
 from delegate.ops.binary import add, mul
 from delegate.ops.casts import cast
 from delegate.ops.core import sizes, view
-from delegate.ops.core.arguments import Ignored, ResultDType
+from delegate.ops.core.arguments import Ignored, ResultDType, UnusedIntegers
 from delegate.ops.core.build import compute, fill, iota
 from delegate.ops.core.primitives import Stored
 from delegate.ops.core.registry import op
@@ -34,10 +34,16 @@ def full(size: Sequence[Size], value: Scalar, *ignored: Ignored, dtype: ResultDT
 
 
 @op("aten.zeros.default", "aten.empty.memory_format")
-@op("aten.empty_strided.default", "aten.empty_permuted.default")
 @op("dim_order_ops._empty_dim_order.default")
 def zeros(size: Sequence[Size], *ignored: Ignored, dtype: ResultDType) -> Tensor:
     return full(size, 0, dtype=dtype)
+
+
+@op("aten.empty_strided.default", "aten.empty_permuted.default")
+def laid_out(
+    size: Sequence[Size], layout: UnusedIntegers, *ignored: Ignored, dtype: ResultDType
+) -> Tensor:
+    return zeros(size, dtype=dtype)
 
 
 @op("aten.ones.default")

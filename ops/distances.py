@@ -4,7 +4,7 @@ import math
 
 from delegate.ops.addressing import count_up, integers, take_at
 from delegate.ops.casts import cast
-from delegate.ops.core.arguments import Ignored
+from delegate.ops.core.arguments import UnusedIntegers
 from delegate.ops.core.build import compute, fill
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import maximum
@@ -36,7 +36,7 @@ def _distance(a: Tensor, b: Tensor, p: float) -> Tensor:
 
 
 @op("aten._cdist_forward.default", "aten.cdist.default")
-def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Ignored = None) -> Tensor:
+def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: UnusedIntegers = None) -> Tensor:
     need(min(x1.rank, x2.rank) >= 2, "expected matrices, found {} and {}", x1, x2)
     need_equal(x1.shape[-1], x2.shape[-1], "the lengths of the rows")
     return _distance(unsqueeze(x1, -2), unsqueeze(x2, -3), p)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from delegate.ops.addressing import at_least_1d, checked, flat, linear_index, take_along, take_at
-from delegate.ops.core.arguments import Ignored
+from delegate.ops.core.arguments import Ignored, UnusedIntegers
 from delegate.ops.core.build import fill
 from delegate.ops.core.layout import Shape
 from delegate.ops.core.registry import op
@@ -17,7 +17,9 @@ _MOST_INDICES = 3  # more are combined into one first, since each takes a bindin
 
 
 @op("aten.embedding.default")
-def embedding(weight: Tensor, indices: Tensor, *ignored: Ignored) -> Tensor:
+def embedding(
+    weight: Tensor, indices: Tensor, padding_idx: UnusedIntegers = None, *ignored: Ignored
+) -> Tensor:
     need(weight.rank == 2, "the weight must have rank 2, but it is {}", weight)
     return take_at(weight, 0, checked(indices, weight.shape[0]))
 

@@ -4,7 +4,7 @@ from delegate.ops.attention import attend, repeat_heads
 from delegate.ops.binary import add, mul
 from delegate.ops.casts import cast
 from delegate.ops.core import sizes
-from delegate.ops.core.arguments import Ignored
+from delegate.ops.core.arguments import UnusedIntegers
 from delegate.ops.core.build import assemble, compute, fill, iota
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size, all_of
@@ -150,7 +150,7 @@ def update_and_attend(
     keys: Tensor,
     values: Tensor,
     position: Size | Tensor,
-    length: Ignored,  # the exporter writes 1, whatever the length is
+    length: UnusedIntegers,  # the exporter writes 1, whatever the length is
     mask: Tensor | None = None,
     dropout: float = 0.0,
     is_causal: bool = False,

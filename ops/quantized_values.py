@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
-
 from delegate.ops.activations import clamp
 from delegate.ops.binary import add, div, maximum, mul, sub
 from delegate.ops.casts import cast
 from delegate.ops.comparisons import gt
-from delegate.ops.core.arguments import Ignored, ResultDType
+from delegate.ops.core.arguments import Ignored, ResultDType, UnusedIntegers
 from delegate.ops.core.build import compute, fill, inline
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size, equal, product
@@ -113,7 +111,7 @@ def _token(x: Tensor, length: Size | None = None) -> list[Size]:
 
 def _limits(low: int | None, high: int | None, dtype: DType) -> tuple[int, int]:
     need(dtype.is_integer, "codes must be integers, but they are {}", dtype)
-    whole = ml_dtypes.iinfo(dtype.numpy)
+    whole = dtype.limits
     return int(whole.min) if low is None else low, int(whole.max) if high is None else high
 
 
@@ -130,7 +128,13 @@ def quantize_per_tensor(
 
 @op(*_names("dequantize_per_tensor", "tensor", "tensor2"))
 def dequantize_per_tensor(
-    codes: Tensor, scale: Tensor | float, zero: Tensor | int, *ignored: Ignored, dtype: ResultDType
+    codes: Tensor,
+    scale: Tensor | float,
+    zero: Tensor | int,
+    low: UnusedIntegers,
+    high: UnusedIntegers,
+    *ignored: Ignored,
+    dtype: ResultDType,
 ) -> Tensor:
     return cast(dequantize(codes, _one(scale), _one(zero)), dtype)
 
@@ -154,6 +158,8 @@ def dequantize_per_channel(
     scales: Tensor,
     zeros: Tensor | None,
     dim: int,
+    low: UnusedIntegers,
+    high: UnusedIntegers,
     *ignored: Ignored,
     dtype: ResultDType,
 ) -> Tensor:
@@ -171,7 +177,13 @@ def quantize_per_token(
 
 @op(*_names("dequantize_per_token"))
 def dequantize_per_token(
-    codes: Tensor, scales: Tensor, zeros: Tensor | None, *ignored: Ignored, dtype: ResultDType
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    low: UnusedIntegers,
+    high: UnusedIntegers,
+    *ignored: Ignored,
+    dtype: ResultDType,
 ) -> Tensor:
     return cast(dequantize(codes, *_blockwise(codes, _token(codes), scales, zeros)), dtype)
 
@@ -181,8 +193,8 @@ def dequantize_groups(
     codes: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
-    low: Ignored,
-    high: Ignored,
+    low: UnusedIntegers,
+    high: UnusedIntegers,
     code_dtype: Ignored,
     group_size: int,
     dtype: ResultDType,
@@ -209,6 +221,9 @@ def dequantize_affine(
     block: Sequence[Size],
     scales: Tensor,
     zeros: Tensor | None,
+    code_dtype: Ignored = None,
+    low: UnusedIntegers = None,
+    high: UnusedIntegers = None,
     *ignored: Ignored,
     dtype: ResultDType,
 ) -> Tensor:
@@ -248,7 +263,7 @@ def choose_qparams_affine(
     # ExecuTorch's graphs leave the codes' dtype out, and only ever fuse int8.
     dtype = SCALAR_TYPES.get(code_dtype) if isinstance(code_dtype, int) else code_dtype
     low, high = _limits(low, high, dtype or DType.INT8)
-    eps = float(ml_dtypes.finfo(x.dtype.numpy).smallest_normal) if eps is None else eps
+    eps = float(x.dtype.limits.smallest_normal) if eps is None else eps
     least, greatest = _range_with_zero(x, block)
     if mapping == "ASYMMETRIC":
         scale, zero = _asymmetric(least, greatest, (low, high), eps)

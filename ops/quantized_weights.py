@@ -6,7 +6,7 @@ ExecuTorch pads these constants, so sizes come from the activations, and each is
 from delegate.ops.addressing import checked, take_at
 from delegate.ops.binary import add
 from delegate.ops.casts import cast
-from delegate.ops.core.arguments import Ignored, ResultDType
+from delegate.ops.core.arguments import Ignored, ResultDType, UnusedIntegers
 from delegate.ops.core.build import buffered, compute, inline, pad, reinterpret
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size, ceil_div
@@ -140,7 +140,11 @@ def linear_4bit_channels(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
 
 @op("et_vk.linear_weight_int4.default")
 def linear_4bit_with_offsets(
-    x: Tensor, packed: Tensor, group_size: int, scales_and_offsets: Tensor, *ignored: Ignored
+    x: Tensor,
+    packed: Tensor,
+    group_size: int,
+    scales_and_offsets: Tensor,
+    inner_tiles: UnusedIntegers = None,
 ) -> Tensor:
     """ExecuTorch 0.7's form."""
     need(scales_and_offsets.rank == 3, "expected [K / G, N, 2], but found {}", scales_and_offsets)
@@ -200,8 +204,8 @@ def _register_embedding(name: str, is_packed: bool) -> None:
         weight: Tensor,
         scales: Tensor,
         zeros: Tensor | None,
-        low: Ignored,
-        high: Ignored,
+        low: UnusedIntegers,
+        high: UnusedIntegers,
         indices: Tensor,
         dtype: ResultDType,
     ) -> Tensor:

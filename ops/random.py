@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
-
 from delegate.ops import numbers
 from delegate.ops.binary import add, div, mul
 from delegate.ops.casts import cast
@@ -38,7 +36,7 @@ def _chance(shape: Sequence[Size], p: Operand) -> Tensor:
 
 @op("aten.rand.default", "aten.rand.generator")
 def rand(size: Sequence[Size], *ignored: Ignored, dtype: ResultDType) -> Tensor:
-    digits = ml_dtypes.finfo(dtype.numpy).nmant + 1 if dtype.is_float else 0
+    digits = dtype.limits.nmant + 1 if dtype.is_float else 0
     return cast(_sample(f"random_uniform(a.x, {digits}u)", size, dtype), dtype)
 
 

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from delegate.ops.core.build import compute, fill
 from delegate.ops.core.tensor import Scalar, Tensor
 from delegate.ops.core.tracing import supported
@@ -19,7 +17,7 @@ def extreme(dtype: DType, highest: bool) -> Scalar:
         return highest
     if not dtype.is_integer:
         return math.inf if highest else -math.inf
-    limits = np.iinfo(dtype.numpy)
+    limits = dtype.limits
     return int(limits.max if highest else limits.min)
 
 

@@ -1,9 +1,10 @@
 """Element types."""
 
 import enum
+import importlib
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -25,11 +26,24 @@ class DType(enum.Enum):
     COMPLEX128 = "complex128"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
-        self.bits: int = 4 if name == "uint4" else 8 * self.numpy.itemsize
+        self.bits: int = int("".join(filter(str.isdigit, name)) or 8)
         self.is_float: bool = "float" in name
         self.is_integer: bool = "int" in name
         self.is_complex: bool = "complex" in name
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(getattr(self._library(), self.value))
+
+    @property
+    def limits(self) -> Any:
+        """As `np.finfo` or `np.iinfo` gives them."""
+        library = self._library()
+        return (library.finfo if self.is_float else library.iinfo)(self.numpy)
+
+    def _library(self) -> Any:
+        # Importing ml_dtypes can take most of a second, and few programs need it.
+        return np if hasattr(np, self.value) else importlib.import_module("ml_dtypes")
 
     def __str__(self) -> str:
         return str(self.value)

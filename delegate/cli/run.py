@@ -17,7 +17,6 @@ import delegate
 from delegate.cli import calls, files
 from delegate.cli.terminal import Report, progress, show, table, tensor_type
 from delegate.schema.atomic import write_atomically
-from delegate.schema.dtypes import DType
 
 _FIRST_VALUES = 6
 
@@ -55,7 +54,7 @@ def _array_file(text: str) -> Path:
 def _storable(value: Any) -> np.ndarray[Any, Any]:
     """numpy's files have no bfloat16, and float32 holds it exactly."""
     array = np.asarray(value)
-    return array.astype(np.float32) if array.dtype == DType.BFLOAT16.numpy else array
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
 def _encoded(outputs: dict[str, np.ndarray[Any, Any]], suffix: str) -> memoryview:

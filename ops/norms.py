@@ -10,7 +10,7 @@ from delegate.ops import binary
 from delegate.ops.casts import cast
 from delegate.ops.convolution import Convolution
 from delegate.ops.core import view
-from delegate.ops.core.arguments import Ignored, ResultDType
+from delegate.ops.core.arguments import Ignored, ResultDType, UnusedIntegers
 from delegate.ops.core.build import compute, fill
 from delegate.ops.core.layout import Shape, inverse, pace
 from delegate.ops.core.primitives import Composite
@@ -151,9 +151,9 @@ def native_group_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    batch: Ignored,
+    batch: UnusedIntegers,
     channels: Size,
-    area: Ignored,
+    area: UnusedIntegers,
     groups: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -92,7 +92,7 @@ def as_array(value: Any, dtype: DType, label: str) -> np.ndarray[Any, Any]:
         array = np.asarray(_from_torch(value) if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InputError(f"{label} must be an array of {dtype}: {error}") from None
-    kind = "f" if array.dtype == DType.BFLOAT16.numpy else array.dtype.kind
+    kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     if kind not in ("biufc" if dtype.is_complex else "biuf"):
         found = "None" if value is None else f"{type(value).__name__} of {array.dtype}"
         raise InputError(f"{label} must be an array of {dtype}, but it is {found}")

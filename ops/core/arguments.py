@@ -24,6 +24,8 @@ from delegate.schema.graph import Argument, Ref
 
 # An argument that has no bearing on the result, such as a device or a memory format.
 Ignored: TypeAlias = object
+# The same for an integer or a list of them, which a sound file still must not spoil.
+UnusedIntegers: TypeAlias = int | Expr | Sequence[int | Expr] | None
 # The dtype of the call's first result. Files leave dtype arguments out, so it is read from there.
 # It may also be a keyword-only parameter that the schema lacks.
 ResultDType: TypeAlias = Annotated[DType, "result"]

@@ -101,7 +101,7 @@ def test_a_fresh_process_runs_silently_without_torch_and_refuses_a_fork(path, ho
     code = """
 import os, sys
 import delegate
-assert "wgpu" not in sys.modules
+assert not {"wgpu", "ml_dtypes"} & set(sys.modules)
 program = delegate.load(sys.argv[1], device=0)
 for count in (3, 3, 200):
     assert program([1.5] * count).tolist() == [3] * count

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 
 from delegate.export.capture import capture
 from delegate.export.decompose import decompose
+from delegate.export.mends import mended_inference
 from delegate.export.partition import partition
 from delegate.export.weights import Weights
 from delegate.program import Program
@@ -42,9 +43,10 @@ def export(
     _check_choice("weights", weights, (None, "int8", "int4"))
     _check_choice("fallback", fallback, (True, False))
 
-    captured = capture(model, args, kwargs, dynamic_shapes)
-    dynamic = [dim for program in captured.values() for dim in _dynamic_dims(program)]
-    programs = {name: decompose(program) for name, program in captured.items()}
+    with mended_inference():
+        captured = capture(model, args, kwargs, dynamic_shapes)
+        dynamic = [dim for program in captured.values() for dim in _dynamic_dims(program)]
+        programs = {name: decompose(program) for name, program in captured.items()}
     store = Weights([program for program, _ in programs.values()], precision, weights)
     methods, on_host = [], []
     for name, (program, expansions) in programs.items():

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from delegate.export.mends import refuse_unmended
 from delegate.export.recurrent import any_length
 from delegate.export.size_one import NEVER_ONE, symbols_wrong_at_one, watch_branches
 from delegate.schema.errors import InputError, UnsupportedError
@@ -41,6 +42,7 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str
             "pass them to torch.export.export instead"
         )
     for program in programs.values():
+        refuse_unmended(program)
         _restore_guards(program)
     return dict(programs)
 

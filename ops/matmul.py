@@ -45,7 +45,8 @@ def product_of(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _is_half_weight(x: Tensor) -> bool:
     """Whether `x` is made of a float16 weight, as other factors, such as angles, are not."""
-    pending, seen = [x] if x.is_constant else [], set()
+    pending = [x] if x.is_constant else []
+    seen: set[Tensor] = set()
     while pending:
         x = pending.pop()
         if x.dtype is DType.FLOAT16:

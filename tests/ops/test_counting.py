@@ -1,5 +1,9 @@
+import pytest
 import torch
-from harness import Dyn, check, rand
+from harness import Dyn, Function, check, rand
+
+from delegate import UnsupportedError
+from delegate.export import export
 
 
 def test_histograms():
@@ -21,3 +25,12 @@ def test_unique():
         return x.unique(**both), (x > 0).unique_consecutive(**both), x.float().unique()
 
     check(distinct, rand(Dyn(1, 30), 5, dtype=torch.int64), unfused=False)
+
+
+def test_a_program_with_a_wrongly_inferred_dtype_is_refused():
+    inputs = torch.tensor([0, 2]), torch.ones(2)
+    program = torch.export.export(Function(torch.bincount), inputs)
+    (node,) = program.graph.find_nodes(op="call_function", target=torch.ops.aten.bincount.default)
+    node.meta["val"] = torch.empty(3, dtype=torch.int64)  # as torch 2.11 has it
+    with pytest.raises(UnsupportedError, match=r"bincount.*wrong dtype"):
+        export(program)

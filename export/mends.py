@@ -1,0 +1,63 @@
+"""Mends, for the time of an export, shape and dtype inference that torch 2.11 gets wrong."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import _meta_registrations
+from torch._subclasses.fake_impls import op_implementations_dict
+
+from delegate.schema.errors import UnsupportedError
+
+_Fake = Callable[..., Any]
+_UNIQUES = (torch.ops.aten._unique2.default, torch.ops.aten.unique_consecutive.default)
+
+
+def _bincount(original: _Fake) -> _Fake:
+    def infer(mode: Any, op: Any, x: Any, weights: Any = None, *rest: Any, **named: Any) -> Any:
+        counts = original(mode, op, x, weights, *rest, **named)
+        if weights is None:
+            return counts.new_empty(counts.shape, dtype=torch.int64)
+        dtype = torch.float32 if weights.dtype == torch.float32 else torch.float64
+        return counts.new_empty(counts.shape, dtype=dtype)
+
+    return infer
+
+
+def _unique(original: _Fake) -> _Fake:
+    def infer(*args: Any, **named: Any) -> Any:
+        values, *indices = original(*args, **named)
+        return values, *(x.new_empty(x.shape, dtype=torch.int64) for x in indices)
+
+    return infer
+
+
+@contextlib.contextmanager
+def mended_inference() -> Iterator[None]:
+    mends = {torch.ops.aten.bincount.default: _bincount, **dict.fromkeys(_UNIQUES, _unique)}
+    fakes = {op: mend(op_implementations_dict[op]) for op, mend in mends.items()}
+    with (
+        mock.patch.dict(op_implementations_dict, fakes),
+        # Pooling's division branches on the remainder, which ties the graph to a size's parity.
+        mock.patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True),
+    ):
+        yield
+
+
+def refuse_unmended(program: torch.export.ExportedProgram) -> None:
+    """In a program that the caller exported, a wrong dtype has spread through the graph."""
+    for node in program.graph.nodes:
+        value = node.meta.get("val")
+        if node.target is torch.ops.aten.bincount.default:
+            weighted = len(node.args) > 1 and node.args[1] is not None
+            wrong = not value.dtype.is_floating_point if weighted else value.dtype != torch.int64
+        else:
+            wrong = node.target in _UNIQUES and any(x.dtype != torch.int64 for x in value[1:])
+        if wrong:
+            raise UnsupportedError(
+                f"{node.target}: torch {torch.__version__} inferred a wrong dtype for it; "
+                "pass the module itself to export, or use a newer torch"
+            )

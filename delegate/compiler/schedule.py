@@ -138,6 +138,8 @@ class _Scheduler:
     def _outgrows_its_table(self, node: Tensor) -> bool:
         """Whether the tensor is a lookup that would take more memory than what it looks up in."""
         term = self.terms[node]
+        while isinstance(term, Apply) and term.primitive.name == "cast":
+            (term,) = term.children
         table = term.storage if isinstance(term, Load) else None
         return table is not None and (node.numel > table.count) is True
 

@@ -164,9 +164,10 @@ def test_a_cache_is_updated_in_place():
     assert program._executor("forward").pool.nbytes < 64 * 8 * 4
 
 
-def test_a_lookup_of_constants_is_not_stored_larger_than_its_table():
-    table, ids = torch.randn(2, 64), torch.arange(500) % 2
-    program = load(exported(lambda x: x + F.embedding(ids, table), rand(500, 64)))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_lookup_of_constants_is_not_stored_larger_than_its_table(dtype):
+    table, ids = torch.randn(2, 64, dtype=dtype), torch.arange(500) % 2
+    program = load(exported(lambda x: x + F.embedding(ids, table.float()), rand(500, 64)))
     x = torch.randn(500, 64)
     assert_matches([program(x)], [x + table[ids]])
     assert program._open().residents.nbytes < x.nbytes // 10

@@ -91,7 +91,7 @@ def _adapters() -> list[Any]:
 @cache
 def _warn_of_software(name: str) -> None:
     message = f"no GPU was found, so this runs slowly on the software adapter {name!r}"
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
 def _choose(choice: str | int | None) -> int:

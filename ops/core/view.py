@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from delegate.ops.core.layout import Shape
 from delegate.ops.core.primitives import Expand, Permute, Reshape, Restride
-from delegate.ops.core.sizes import Size, product
+from delegate.ops.core.sizes import LARGEST_SIZE, Size, lowest, product
 from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import need, need_equal
+from delegate.ops.core.tracing import need, need_equal, supported
 
 
 def axis(dim: int, rank: int) -> int:
@@ -31,7 +31,11 @@ def unsqueeze(x: Tensor, dim: int) -> Tensor:
 def merge(x: Tensor, *counts: int) -> Tensor:
     """Merges consecutive dims in groups: merge(x, 2, 0, 1) turns [a, b, c] into [a*b, 1, c]."""
     sizes = iter(x.shape)
-    return reshape(x, [product([next(sizes) for _ in range(count)]) for count in counts])
+    shape = [product([next(sizes) for _ in range(count)]) for count in counts]
+    for size in shape:  # a broadcast takes no memory, but kernels still count it in 32 bits
+        supported(lowest(size) <= LARGEST_SIZE, f"a kernel cannot walk {size} elements")
+        need(size <= LARGEST_SIZE, "a kernel cannot walk {} elements", size)
+    return reshape(x, shape)
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:

@@ -75,6 +75,6 @@ def _tiled(
         options={**asdict(tile), "ragged": not divides(tile.BK if tile.TM else 4, k)},
         sizes={**sizes, "tiles_m": tiles_m, "tiles_n": tiles_n},
         when=when,
-        loops=chunk // tile.BK + tile.TM * tile.TN * (chunk // 4 if tile.half else 1),
+        loops=tile.loops(chunk),
         flops=2 * batches * m * n * k,
     )

@@ -12,6 +12,7 @@ from delegate.ops.core.sizes import (
     ceil_div,
     clamp,
     equal,
+    highest,
     last_symbol,
     maximum,
     minimum,
@@ -56,6 +57,11 @@ class Tile:
         staged = a + self.BK * self.BN // 4
         summed = self.TM * self.threads if self.slices > 1 else 0
         return 8 * staged + 16 * summed if self.half else 16 * max(staged, summed)
+
+    def loops(self, k: Size) -> Size:
+        """A thread's most iterations. One whose f16 sums overflow goes over K for each vector."""
+        vectors = ceil_div(self.TM, self.slices) * self.TN // 4
+        return k // self.BK + 2 + vectors * (k * self.half + 2)
 
 
 class Cost(NamedTuple):
@@ -112,11 +118,15 @@ def chunk_of(tile: Tile, k: Size, splits: Size) -> Size:
     return round_up(ceil_div(k, splits), tile.BK)
 
 
-def _candidates(caps: Caps, half: bool, varies: bool) -> list[Tile]:
+def _candidates(caps: Caps, half: bool, varies: bool, k: Size) -> list[Tile]:
+    def can_sum_halves(tile: Tile) -> bool:
+        finishes = caps.loop_budget is None or highest(tile.loops(k)) <= caps.loop_budget
+        return half and caps.f16 and finishes
+
     usable = [
         tile
         for tile in TILES
-        if tile.workgroup_bytes <= caps.workgroup_bytes and (not tile.half or (half and caps.f16))
+        if tile.workgroup_bytes <= caps.workgroup_bytes and (not tile.half or can_sum_halves(tile))
     ]
     forced = [tile for tile in usable if tile.name in caps.forced_routes]
     if varies:
@@ -128,7 +138,7 @@ def _candidates(caps: Caps, half: bool, varies: bool) -> list[Tile]:
 @lru_cache(maxsize=1024)
 def choose(caps: Caps, half: bool, batches: Size, m: Size, n: Size, k: Size) -> list[Choice]:
     """The tiles that may run, each with when it does and how many workgroups share K."""
-    tiles = _candidates(caps, half, last_symbol([batches, m, n, k]) >= 0)
+    tiles = _candidates(caps, half, last_symbol([batches, m, n, k]) >= 0, k)
     timed = [_best_split(caps, tile, batches, m, n, k) for tile in tiles]
     _, best = _cheapest([(time, number) for number, (time, _) in enumerate(timed)])
     choices = (Choice(tile, equal(best, i), timed[i][1]) for i, tile in enumerate(tiles))

@@ -70,3 +70,7 @@ def test_nan_stays_in_its_row():
     x = torch.randn(5, 7)
     x[2, 6], x[4, 0] = math.nan, math.inf
     check(nn.Linear(7, 5), x)
+
+
+def test_a_long_k_in_fp16_stays_within_the_driver_s_loop_budget():
+    check(nn.Linear(9000, 128), rand(256, 9000), precision="fp16", tolerance=5e-3, unfused=False)

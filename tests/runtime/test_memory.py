@@ -171,3 +171,15 @@ def test_a_lookup_of_constants_is_not_stored_larger_than_its_table(dtype):
     x = torch.randn(500, 64)
     assert_matches([program(x)], [x + table[ids]])
     assert program._open().residents.nbytes < x.nbytes // 10
+
+
+def test_a_broadcast_past_32_bits_is_refused():
+    def total(x):
+        return x.expand(x.shape[0], -1).sum()
+
+    with pytest.raises(delegate.UnsupportedError, match="4900000000 elements"):
+        exported(total, rand(70_000))
+    program = load(exported(total, rand(Dyn(2, 70_000))))
+    assert program(np.ones(3, np.float32)) == 9
+    with pytest.raises(delegate.InputError, match="4900000000 elements"):
+        program(np.ones(70_000, np.float32))

@@ -77,7 +77,10 @@ def test_bench_makes_up_inputs_or_takes_them(command, scorer):
     assert "above 0" in command.error("bench", scorer.pte, "--runs", 0, code=2)
 
 
-def test_profile_lists_the_dispatches_and_writes_a_trace(command, scorer):
+def test_profile_lists_the_dispatches_and_writes_a_trace(command, scorer, device):
+    if "timestamp-query" not in device.gpu.features:
+        assert "timestamp queries" in command.error("profile", scorer.pte)
+        return
     dispatches = command.json("profile", scorer.pte, "--trace", "trace.json")["dispatches"]
     assert {"aten.linear.default", "aten.relu.default"} <= set(dispatches[0]["ops"])
     events = json.loads(Path("trace.json").read_text())["traceEvents"]

@@ -12,7 +12,9 @@ from PIL import Image
 
 
 def example(name):
-    return SimpleNamespace(**runpy.run_path(Path(__file__).parents[1] / "examples" / f"{name}.py"))
+    path = Path(__file__).parents[1] / "examples" / f"{name}.py"
+    # It becomes the module's `__file__`, which `inspect` expects to be a string.
+    return SimpleNamespace(**runpy.run_path(str(path)))
 
 
 def test_classify_image(tmp_path, capsys):

@@ -14,11 +14,9 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from delegate.export.names import TORCH_FOLDER
 from delegate.export.size_one import NEVER_ONE
+from delegate.ops.core.sizes import INT64_MAX, INT64_MIN, LARGEST_SIZE
 from delegate.schema.graph import Formula, Symbol
 from delegate.schema.limits import MAX_ELEMENTS
-
-_INT32_MAX = 2**31 - 1
-_INT64_MAX = 2**63 - 1
 
 # By class name, since torch's own functions move between modules from release to release.
 _OPERATORS = {
@@ -120,7 +118,7 @@ class Symbols:
         bounds = self._env.var_to_range[symbol]
         low, high = _finite(bounds.lower), _finite(bounds.upper)
         if self._env.is_unbacked_symint(symbol):
-            low = -_INT64_MAX - 1 if low is None else low
+            low = INT64_MIN if low is None else low
             example = max(low, 1) if high is None else high
         else:
             # Tracing treats every size as 2 or more, yet its graphs hold for smaller ones.
@@ -139,7 +137,7 @@ class Symbols:
                 ranges[symbol] = ValueRanges(known.example, known.example)
             else:
                 ranges[symbol] = ValueRanges(min(max(known.low, 1), known.high), known.high)
-        return int(max(min(bound_sympy(expr, ranges).upper, _INT32_MAX), 0))
+        return int(max(min(bound_sympy(expr, ranges).upper, LARGEST_SIZE), 0))
 
     def _may_fail(self, expr: sympy.Basic) -> bool:
         ranges = {}
@@ -155,7 +153,7 @@ def _examples(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
 
 def _finite(bound: Any) -> int | None:
     """Torch marks a missing bound with an infinity or with a number near the end of int64."""
-    return int(bound) if abs(bound) < _INT64_MAX // 2 else None
+    return int(bound) if abs(bound) < INT64_MAX // 2 else None
 
 
 def _is_about_layout(expr: sympy.Basic, origin: Any) -> bool:

@@ -18,7 +18,7 @@ from delegate.ops.reductions import reduce, widened
 from delegate.ops.views import concatenate
 from delegate.schema.dtypes import DType
 
-_PANEL = 32  # columns of a packed weight that lie together, for all of K
+PANEL = 32  # columns of a packed weight that lie together, for all of K
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _along_rows(x: Tensor) -> Tensor:
 def _packed(weight: Tensor) -> Tensor:
     batches, k, n = weight.shape
     assert isinstance(n, int)
-    panel = min(_PANEL, n + -n % 4) or _PANEL
+    panel = min(PANEL, n + -n % 4) or PANEL
     columns = round_up(n, panel)
     weight = pad(weight, [(0, 0), (0, 0), (0, columns - n)])
     panels = view.reshape(weight, (batches, k, columns // panel, panel))

@@ -158,28 +158,28 @@ def ge(a: Value, b: Value) -> Condition:
     return le(b, a)
 
 
-def _truth(a: Value) -> Condition:
+def truth(a: Value) -> Condition:
     return a if isinstance(a, Expr) and (a.low, a.high) == (0, 1) else ne(a, 0)
 
 
 @op("and")
 def both(a: Value, b: Value) -> Condition:
-    return sizes.all_of(_truth(a), _truth(b))
+    return sizes.all_of(truth(a), truth(b))
 
 
 @op("or")
 def either(a: Value, b: Value) -> Condition:
-    return sizes.any_of(_truth(a), _truth(b))
+    return sizes.any_of(truth(a), truth(b))
 
 
 @op("sym_not")
 def opposite(a: Value) -> Condition:
-    return sizes.negate(_truth(a))
+    return sizes.negate(truth(a))
 
 
 @op("sym_ite")
 def choose(condition: Value, a: Value, b: Value) -> Value:
-    holds = _truth(condition)
+    holds = truth(condition)
     if isinstance(a, int | Expr) and isinstance(b, int | Expr):
         return sizes.select(holds, a, b)
     return _real("select", holds, a, b)
@@ -200,7 +200,7 @@ def item(x: Tensor) -> Value:
 
 @op("aten._assert_scalar.default")
 def assert_scalar(condition: Value, message: str = "an assertion of the model failed") -> None:
-    need(_truth(condition), "{}", message)
+    need(truth(condition), "{}", message)
 
 
 @op("aten._assert_async.default", "aten._assert_async.msg")

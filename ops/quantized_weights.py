@@ -13,12 +13,10 @@ from delegate.ops.core.sizes import Size, ceil_div
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need, need_equal
 from delegate.ops.core.view import expand, merge, narrow, permute, reshape, restride, unsqueeze
-from delegate.ops.matmul import addmm
+from delegate.ops.matmul import PANEL, addmm
 from delegate.ops.quantized_values import F32, dequantize, per_block, quantize
 from delegate.ops.views import flip, select
 from delegate.schema.dtypes import DType
-
-_PANEL = 32  # columns of a weight that lie together, for all of K
 
 
 def unpadded(x: Tensor, *shape: Size) -> Tensor:
@@ -71,7 +69,7 @@ def spread_groups(table: Tensor, group_size: int, length: int) -> Tensor:
 def _in_panels(x: Tensor, count: int) -> Tensor:
     """The first `count` columns, padded and laid out at load as the matmul kernel likes them."""
     rows = matrix_shape(x)[0]
-    panel = _PANEL if count > _PANEL else max(8, count + -count % 8)
+    panel = PANEL if count > PANEL else max(8, count + -count % 8)
     x = pad(unpadded(x, rows, count), [(0, 0), (0, -count % panel)])
     if not x.is_constant:
         return x

@@ -9,17 +9,11 @@ from typing import Any
 
 from delegate.ops.core import sizes
 from delegate.ops.core.sizes import Condition, Expr, Size
+from delegate.ops.numbers import truth
 from delegate.schema.errors import FormatError
 from delegate.schema.graph import Formula
 
 _LARGEST_EXPONENT = 8
-
-
-def _truth(value: Size) -> Condition:
-    is_condition = isinstance(value, Expr) and (value.low, value.high) == (0, 1)
-    return (
-        value if is_condition and isinstance(value, Expr) else sizes.negate(sizes.equal(value, 0))
-    )
 
 
 def _power(base: Size, exponent: Size) -> Size:
@@ -40,8 +34,8 @@ _OPERATORS: dict[Any, tuple[str, Callable[[Any, Any], Size]]] = {
     "ne": ("!=", lambda a, b: sizes.negate(sizes.equal(a, b))),
     "lt": ("<", operator.lt),
     "le": ("<=", operator.le),
-    "and": ("and", lambda a, b: sizes.all_of(_truth(a), _truth(b))),
-    "or": ("or", lambda a, b: sizes.any_of(_truth(a), _truth(b))),
+    "and": ("and", lambda a, b: sizes.all_of(truth(a), truth(b))),
+    "or": ("or", lambda a, b: sizes.any_of(truth(a), truth(b))),
 }
 
 
@@ -66,14 +60,14 @@ def to_size(formula: Formula, symbols: Mapping[str, Size]) -> Size:
         return symbols[formula] if isinstance(formula, str) else formula
     operands = [to_size(operand, symbols) for operand in formula[1:]]
     if formula[:1] == ("not",) and len(operands) == 1:
-        return sizes.negate(_truth(operands[0]))
+        return sizes.negate(truth(operands[0]))
     if not operands or formula[0] not in _OPERATORS:
         raise FormatError(f"the size formula {formula!r:.80} is malformed")
     return functools.reduce(_OPERATORS[formula[0]][1], operands)
 
 
 def to_condition(formula: Formula, symbols: Mapping[str, Size]) -> Condition:
-    return _truth(to_size(formula, symbols))
+    return truth(to_size(formula, symbols))
 
 
 def describe(formula: Formula) -> str:

@@ -23,7 +23,7 @@ COMMANDS = {
     "bench": "time whole calls",
     "chat": "talk to a language model",
     "profile": "show where a call's GPU time goes",
-    "shaders": "write out a file's WGSL; needs no GPU",
+    "shaders": "write out the WGSL of a file, or of every kernel; needs no GPU",
 }
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 

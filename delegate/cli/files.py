@@ -4,6 +4,7 @@ import argparse
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from delegate import loading
 from delegate.cli.terminal import progress
@@ -15,8 +16,9 @@ from delegate.program import Program
 from delegate.schema.reader import read_methods
 
 
-def add_file_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="a .pte file")
+def add_file_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    count: dict[str, Any] = {"nargs": "?"} if optional else {}
+    parser.add_argument("file", type=Path, metavar="FILE", help="a .pte file", **count)
     parser.add_argument(
         "--data",
         type=Path,

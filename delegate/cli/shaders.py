@@ -1,4 +1,4 @@
-"""Write out every shader that a file can run, at any of its sizes.
+"""Write out every shader that a file can run, or with no FILE, every variant of every kernel.
 
 The folder gets one .wgsl file for each distinct shader, and index.json, which lists the ops that
 each serves. It is replaced whole or not at all, and only if it holds nothing but an earlier result.
@@ -15,10 +15,7 @@ from pathlib import Path
 
 from delegate.cli import files
 from delegate.cli.terminal import Report, progress, show
-from delegate.compiler.plan import Plan
-from delegate.compiler.shader import write_shader
-from delegate.compiler.terms import Storage
-from delegate.ops.core.evaluation import evaluator
+from delegate.compiler import variants
 from delegate.ops.core.kernel import Caps
 from delegate.runtime.devices import open_device
 from delegate.schema.errors import InputError
@@ -28,41 +25,36 @@ _OURS = re.compile(r"\d{4,}_\w+\.wgsl")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    files.add_file_arguments(parser)
+    files.add_file_arguments(parser, optional=True)
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
     files.add_device_argument(parser, "none, for WebGPU's portable limits")
 
 
 def run(options: argparse.Namespace) -> None:
     _check_replaceable(options.output)
-    program = files.read_program(options)
+    if options.file is None and options.data:
+        raise InputError("--data needs a FILE")
+    program = options.file and files.read_program(options)
     caps = Caps() if options.device is None else open_device(options.device).caps
     progress("Writing shaders")
-    entries: dict[str, Report] = {}
-    for trace in program._traces.values():
-        for plan in files.plans(trace, caps):
-            _add_shaders(entries, plan, caps)
-    index = {"shaders": list(entries.values())}
-    texts = {entry["file"]: code for code, entry in entries.items()}
+    if program:
+        plans = (plan for trace in program._traces.values() for plan in files.plans(trace, caps))
+        found = variants.of_plans(plans, caps)
+    else:
+        found = variants.every_variant(caps)
+    entries = [
+        {
+            "file": f"{number:04}_{re.sub(r'[^a-zA-Z0-9]+', '_', variant.route)}.wgsl",
+            "route": variant.route,
+            "at_load": variant.at_load,
+            "ops": variant.ops,
+        }
+        for number, variant in enumerate(found)
+    ]
+    texts = {str(entry["file"]): variant.shader.code for entry, variant in zip(entries, found)}
+    index = {"shaders": entries}
     _replace_folder(options.output, {**texts, _INDEX: json.dumps(index, indent=2)})
     show(options, {"folder": str(options.output), **index}, _lines)
-
-
-def _add_shaders(entries: dict[str, Report], plan: Plan, caps: Caps) -> None:
-    def parts(storage: Storage) -> int:
-        (nbytes,) = evaluator([storage.nbytes])(plan.trace.tracing.planning_values)
-        return max(1, -(-int(nbytes) // caps.binding_bytes))
-
-    in_calls = [dispatch for segment in plan.segments for dispatch in segment.dispatches]
-    failures: list[str] = []
-    for at_load, dispatches in ((True, plan.at_load), (False, in_calls)):
-        for dispatch in dispatches:
-            code = write_shader(dispatch, parts, caps.binding_bytes, failures, not at_load).code
-            route = dispatch.launch.route
-            name = f"{len(entries):04}_{re.sub(r'[^a-zA-Z0-9]+', '_', route)}.wgsl"
-            new = {"file": name, "route": route, "at_load": at_load, "ops": []}
-            entry = entries.setdefault(code, new)
-            entry["ops"] = list(dict.fromkeys(entry["ops"] + dispatch.ops))
 
 
 def _check_replaceable(folder: Path) -> None:

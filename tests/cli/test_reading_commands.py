@@ -127,6 +127,16 @@ def test_shaders_are_those_that_run(command, scorer):
     assert set() < ran <= set(written.values())
 
 
+def test_shaders_without_a_file_are_every_variant(command):
+    listed = command.json("shaders", "-o", "wgsl")["shaders"]
+    written = texts("wgsl")
+    assert set(written) == {"index.json", *(item["file"] for item in listed)}
+    assert len(set(written.values())) == len(written)
+    assert {"library", "sort", "normalize/streamed"} <= {item["route"] for item in listed}
+    assert any("aten.erfinv.default" in item["ops"] for item in listed)
+    assert "needs a FILE" in command.error("shaders", "--data", "weights.ptd", "-o", "wgsl")
+
+
 def test_shaders_replace_their_folder_whole_or_not_at_all(command, scorer, monkeypatch):
     Path("wgsl").mkdir()
     Path("wgsl/0999_stale.wgsl").write_text("old")

@@ -1,0 +1,182 @@
+"""Lists shaders without running anything: those of a plan, or every variant that there is.
+
+Fusion composes shaders freely, so "every" means each template on each of its routes, each dtype's
+storage, the expression of each op that takes only tensors, and the whole maths library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from delegate.compiler.plan import Plan, make_plan
+from delegate.compiler.shader import Shader, write_shader
+from delegate.compiler.terms import Storage
+from delegate.compiler.trace import Trace
+from delegate.ops import OPS
+from delegate.ops.core import arguments, tracing
+from delegate.ops.core.evaluation import evaluator
+from delegate.ops.core.kernel import Caps
+from delegate.ops.core.primitives import Stored
+from delegate.ops.core.sizes import LARGEST_SIZE, Size
+from delegate.ops.core.tensor import Tensor
+from delegate.ops.kernels.attention import BLOCKS
+from delegate.ops.kernels.tiles import TILES
+from delegate.schema.dtypes import DType
+from delegate.schema.errors import DelegateError
+from delegate.shaders.render import library
+
+F32, F16, I64 = DType.FLOAT32, DType.FLOAT16, DType.INT64
+_ONE_OF_EACH_KIND = (F32, DType.INT32, I64, DType.BOOL, DType.COMPLEX64)
+
+
+@dataclass(frozen=True)
+class Variant:
+    shader: Shader
+    template: str
+    route: str
+    threads: int
+    at_load: bool
+    ops: tuple[str, ...]
+
+
+def of_plans(plans: Iterable[Plan], caps: Caps) -> list[Variant]:
+    """Each distinct shader that the plans can run, at any size."""
+    found: dict[str, Variant] = {}
+    for variant in (variant for plan in plans for variant in _of_plan(plan, caps)):
+        first = found.get(variant.shader.code, variant)
+        ops = tuple(dict.fromkeys(first.ops + variant.ops))
+        found[variant.shader.code] = replace(first, ops=ops)
+    return list(found.values())
+
+
+def every_variant(caps: Caps) -> list[Variant]:
+    """Those that a device with `caps` can run. This needs neither torch nor a GPU."""
+    every_tile = frozenset(tile.name for tile in TILES)
+    samples = [
+        (_kernels, frozenset[str](), False),
+        (_products, every_tile, False),
+        (_products, every_tile, True),
+        *((_attention, frozenset([block.name]), False) for block in BLOCKS),
+        (_storage, frozenset[str](), False),
+        (_tensor_functions, frozenset[str](), False),
+    ]
+    plans = (
+        make_plan(_traced(sample, half_precision), replace(caps, forced_routes=routes), {})
+        for sample, routes, half_precision in samples
+    )
+    entry = "@compute @workgroup_size(1)\nfn main() {}\n"
+    whole = Shader("\n".join([*library().values(), entry]), (), (), False)
+    return [*of_plans(plans, caps), Variant(whole, "library", "library", 1, False, ())]
+
+
+def _of_plan(plan: Plan, caps: Caps) -> Iterator[Variant]:
+    def parts(storage: Storage) -> int:
+        (nbytes,) = evaluator([storage.nbytes])(plan.trace.tracing.planning_values)
+        return max(1, -(-int(nbytes) // caps.binding_bytes))
+
+    in_calls = [dispatch for segment in plan.segments for dispatch in segment.dispatches]
+    failures: list[str] = []
+    for at_load, dispatches in ((True, plan.at_load), (False, in_calls)):
+        for dispatch in dispatches:
+            shader = write_shader(dispatch, parts, caps.binding_bytes, failures, not at_load)
+            launch, ops = dispatch.launch, tuple(dispatch.ops)
+            yield Variant(shader, launch.template, launch.route, launch.threads, at_load, ops)
+
+
+def _traced(sample: Callable[[Size, Size], Iterable[Any]], half_precision: bool) -> Trace:
+    """`sample` yields the results of op calls. It gets two sizes, which vary over every route."""
+    context = tracing.Tracing(half_precision)
+    context.seed = context.new_symbol(0, LARGEST_SIZE, 0)
+    m, n = (context.new_symbol(2, 20_000, 8) for _ in range(2))
+    result = Trace(context, input_symbols=len(context.planning_values))
+    with tracing.recording(context):
+        for returned in sample(m, n):
+            results = returned if isinstance(returned, tuple | list) else [returned]
+            result.outputs += [x for x in results if isinstance(x, Tensor)]
+    return result
+
+
+def _input(dtype: DType, *shape: Size) -> Tensor:
+    return Tensor(Stored("input", "x", object()), (), shape, dtype)
+
+
+def _weight(dtype: DType, *shape: int) -> Tensor:
+    return Tensor(Stored("weight", "a weight", object()), (), shape, dtype)
+
+
+def _call(name: str, *args: Any, dtype: DType = F32) -> Any:
+    """`dtype` is that of the first result, for the ops that are told it."""
+    tracing.current().source = name
+    return arguments.call(OPS[name].function, args, lambda ref: None, dtype)
+
+
+def _kernels(m: Size, n: Size) -> Iterator[Any]:
+    x, index = _input(F32, m, n), _input(I64, m, n)
+    for name in ("_softmax", "_safe_softmax", "_log_softmax"):
+        yield _call(f"aten.{name}.default", x, 1)
+    yield _call("aten.native_layer_norm.default", x, (n,), None, None, 1e-5)
+    yield _call("et_vk.rms_norm.default", x, _input(F32, n), 1e-5)
+    for values in (x, index):
+        for dim in (0, 1):
+            yield _call("aten.sum.dim_IntList", values, (dim,), dtype=values.dtype)
+            yield _call("aten.argmax.default", values, dim, dtype=I64)
+            yield _call("aten.cumsum.default", values, dim, dtype=values.dtype)
+        yield _call("aten.sort.default", values, dtype=values.dtype)
+        yield _call("aten.scatter.src", values, 1, index, values, dtype=values.dtype)
+    yield _call("aten.topk.default", x, 2)
+    yield _call("aten.cummax.default", x, 1)
+    yield _call("aten.searchsorted.Tensor", x, x, dtype=I64)
+    yield _call("aten.scatter_add.default", x, 1, index, x)
+    yield _call("aten.embedding.default", _input(F32, 9, 8), index)
+    yield _call("aten.rand.default", (m, n))
+    image, filters = _input(F32, 1, 8, 16, 16), _weight(F32, 8, 8, 3, 3)
+    yield _call("aten.convolution.default", image, filters, None, (1,), (1,), (1,), False, (0,), 1)
+    packed, scales = _weight(DType.UINT8, 64, 128), _weight(F32, 8, 64)
+    yield _call("et_vk.linear_q4gsw.default", _input(F32, m, 256), packed, scales, 32)
+    codes, scales = _weight(DType.INT8, 64, 256), _weight(F32, 64)
+    yield _call("aten._weight_int8pack_mm.default", _input(F32, m, 256), codes, scales)
+
+
+def _products(m: Size, n: Size) -> Iterator[Any]:
+    if tracing.current().half_precision:
+        weight = _call("aten._to_copy.default", _weight(F16, 256, 512))
+        yield _call("aten.linear.default", _input(F32, m, 512), weight)
+    else:
+        yield _call("aten.mm.default", _input(F32, m, n), _input(F32, n, m))
+
+
+def _attention(m: Size, n: Size) -> Iterator[Any]:
+    name = "aten.scaled_dot_product_attention.default"
+    for size in (8, 128):
+        q, k = _input(F32, 1, 2, m, size), _input(F32, 1, 2, n, size)
+        yield _call(name, q, k, k, None, 0.0, True)
+        yield _call(name, q, k, k, _input(DType.BOOL, m, n))
+
+
+def _storage(m: Size, n: Size) -> Iterator[Any]:
+    """Loads and stores of each dtype: by vectors, and by single elements."""
+    for dtype in DType:
+        if dtype is not DType.UINT4:
+            x = _input(dtype, m, n)
+            yield _call("aten.cat.default", (x, x), 1, dtype=dtype)
+            for other in (F32, I64):
+                with contextlib.suppress(DelegateError):
+                    yield _call("aten._to_copy.default", x, dtype=other)
+                    yield _call("aten._to_copy.default", _input(other, m, n), dtype=dtype)
+    too_large_for_a_binding = _input(F32, 2**26)
+    yield _call("aten.neg.default", too_large_for_a_binding)
+
+
+def _tensor_functions(m: Size, n: Size) -> Iterator[Any]:
+    """Offers tensors to every op; those that need other arguments, or another dtype, refuse."""
+    names = {op.function: name for name, op in reversed(OPS.items())}
+    for function, name in names.items():
+        parameters = inspect.signature(function).parameters.values()
+        count = sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters)
+        for dtype in _ONE_OF_EACH_KIND:
+            with contextlib.suppress(DelegateError):
+                yield _call(name, *(_input(dtype, 4, 4) for _ in range(count)), dtype=dtype)

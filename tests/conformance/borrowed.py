@@ -21,6 +21,7 @@ class Case:
     inputs: tuple
     description: str
     has_values: bool = True  # False for uninitialised memory
+    ties_along: int | None = None  # among equal values along this dim, any one's index is right
 
 
 @dataclass
@@ -69,7 +70,10 @@ def _samples(op, dtype):
         tensors = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
         description = _describe((sample.input, *sample.args, sample.kwargs))
         has_values = "empty" not in op.name and not op.name.startswith("resize")
-        cases.append(Case(Sample(op.op, leaves, spec), tensors, description, has_values))
+        case = Case(Sample(op.op, leaves, spec), tensors, description, has_values)
+        if op.name in ("kthvalue", "topk"):  # PyTorch's documentation leaves their ties open
+            case.ties_along = sample.args[1] if len(sample.args) > 1 else -1
+        cases.append(case)
     return cases
 
 

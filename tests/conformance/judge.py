@@ -1,24 +1,27 @@
 """Exports and runs borrowed cases, and says how each ended."""
 
+import collections
 import contextlib
 import copy
 import itertools
-import operator
+import os
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
+from borrowed import Case
+from core_aten import census
 from torch.utils import _pytree as pytree
 
 import delegate
 from delegate.export import export
+from delegate.schema.graph import Ref
 
 # "skipped": PyTorch itself cannot run or export the case, so it does not count.
 OUTCOMES = ("pass", "fallback", "refused", "WRONG", "crash", "skipped")
-_BATCH = 20
+_BATCH = 50
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}  # absolute plus relative; otherwise 1e-4
-_WIDE = (torch.float64, torch.complex32, torch.complex64, torch.complex128)
 
 
 @dataclass
@@ -26,6 +29,14 @@ class Verdict:
     outcome: str
     core: bool = False  # it decomposes to Core ATen, with no float64 or complex values
     detail: str = ""
+
+
+@dataclass
+class Trial:
+    case: Case
+    expected: list
+    has_values: bool
+    is_core: bool
 
 
 class Batch(torch.nn.Module):
@@ -48,8 +59,8 @@ class Batch(torch.nn.Module):
         ]
 
 
-def judge(cases):
-    """A verdict for each case."""
+def judge(cases, limits=("native",)):
+    """For each case, a verdict under each of `limits`."""
     verdicts, runnable = {}, []
     for position, case in enumerate(cases):
         try:
@@ -57,52 +68,70 @@ def judge(cases):
             if not expected:
                 raise ValueError("it returns no tensor or number")
             pytree.tree_map_only(torch.Tensor, _array, (case.inputs, expected))
-            runnable.append((position, case, expected))
         except Exception as error:
-            verdicts[position] = Verdict("skipped", detail=_summary(error))
+            verdicts[position] = [Verdict("skipped", detail=_summary(error))] * len(limits)
+            continue
+        found = census(Batch([case]), _inputs([case]))
+        has_values = case.has_values and not found.is_random
+        runnable.append((position, Trial(case, expected, has_values, found.is_core)))
     for start in range(0, len(runnable), _BATCH):
-        positions, batch, expected = zip(*runnable[start : start + _BATCH])
-        verdicts.update(zip(positions, _judge_batch(batch, expected)))
+        positions, batch = zip(*runnable[start : start + _BATCH])
+        verdicts.update(zip(positions, _judge_batch(batch, limits)))
     return [verdicts[position] for position in range(len(cases))]
 
 
-def _judge_batch(cases, expected):
+def _judge_batch(trials, limits):
+    """A batch that fails is tried again in parts."""
+    cases, exported = [trial.case for trial in trials], None
     try:
         with torch.no_grad():
             exported = torch.export.export(Batch(cases), _inputs(cases), strict=False)
-            used = _ops_by_case(_as_core(exported), [len(e) for e in expected])
+        program = export(exported)
+        results = [_run(program, cases, each) for each in limits]
     except Exception as error:
-        if len(cases) == 1:
-            return [Verdict("skipped", detail=_summary(error))]
-        return [_judge_batch([case], [wanted])[0] for case, wanted in zip(cases, expected)]
-    random = [any(torch.Tag.nondeterministic_seeded in n.target.tags for n in u) for u in used]
-    exact = [case.has_values and not is_random for case, is_random in zip(cases, random)]
-    verdicts = _run(exported, cases, expected, exact)
-    for verdict, nodes in zip(verdicts, used):
-        verdict.core = all(map(_is_core, nodes))
-    return verdicts
-
-
-def _run(model, cases, expected, exact):
-    """A batch that does not run whole on the GPU is tried again case by case."""
-    try:
-        arguments = None if isinstance(model, torch.export.ExportedProgram) else _inputs(cases)
-        with export(model, arguments, fallback=len(cases) == 1) as program:
-            results = program(*pytree.tree_map_only(torch.Tensor, _array, _inputs(cases)))
-            on_host = ", ".join(program.fallback_ops)
-    except Exception as error:
-        if len(cases) > 1:
-            return [_run(Batch([c]), [c], [e], [x])[0] for c, e, x in zip(cases, expected, exact)]
+        if len(trials) > 1:
+            step = max(len(trials) // 5, 1)
+            parts = [trials[start : start + step] for start in range(0, len(trials), step)]
+            return [verdicts for part in parts for verdicts in _judge_batch(part, limits)]
         refused = isinstance(error, delegate.UnsupportedError | delegate.InputError)
-        return [Verdict("refused" if refused else "crash", detail=_summary(error))]
-    verdicts = []
-    for case, found, wanted, has_values in zip(cases, results, expected, exact, strict=True):
-        fault = difference(found, wanted, has_values)
-        if fault and has_values and _matches_float64(case, found, wanted):
-            fault = ""
-        outcome = "WRONG" if fault else "fallback" if on_host else "pass"
-        verdicts.append(Verdict(outcome, detail=" ".join(filter(None, (fault, on_host)))))
-    return verdicts
+        outcome = "skipped" if exported is None else "refused" if refused else "crash"
+        return [[Verdict(outcome, trials[0].is_core, _summary(error))] * len(limits)]
+    on_host = _host_ops(program, [len(trial.expected) for trial in trials])
+    return [
+        [_verdict(trial, found, ops) for found in each]
+        for trial, ops, *each in zip(trials, on_host, *results, strict=True)
+    ]
+
+
+def _run(program, cases, limits):
+    with mock.patch.dict(os.environ, DELEGATE_LIMITS=limits), copy.copy(program) as opened:
+        return opened(*pytree.tree_map_only(torch.Tensor, _array, _inputs(cases)))
+
+
+def _host_ops(program, counts):
+    """For each case, the ops on the host that its results depend on."""
+    method, upstream = program._methods["forward"], collections.defaultdict(frozenset)
+    on_host = {item.node for item in program._traces["forward"].fallbacks}
+
+    def behind(values):
+        refs = [x for x in pytree.tree_leaves(values) if isinstance(x, Ref)]
+        return frozenset().union(*(upstream[ref] for ref in refs))
+
+    for node in method.nodes:
+        ops = behind(node.args) | ({node.name} if node in on_host else set())
+        upstream.update(dict.fromkeys(node.outputs, ops))
+    outputs = iter(method.outputs[method.mutated_inputs :])
+    found = [behind(list(itertools.islice(outputs, count))) for count in counts]
+    unclaimed = set(program.fallback_ops).difference(*found)
+    return [", ".join(sorted(ops | unclaimed)) for ops in found]
+
+
+def _verdict(trial, found, on_host):
+    fault = difference(found, trial.expected, trial.has_values)
+    if fault and trial.has_values and (_matches_float64(trial, found) or _is_a_tie(trial, found)):
+        fault = ""
+    outcome = "WRONG" if fault else "fallback" if on_host else "pass"
+    return Verdict(outcome, trial.is_core, " ".join(filter(None, (fault, on_host))))
 
 
 def difference(found, wanted, has_values=True):
@@ -126,12 +155,27 @@ def difference(found, wanted, has_values=True):
     return ""
 
 
-def _matches_float64(case, found, wanted):
+def _matches_float64(trial, found):
     """Eager mode has rounding errors of its own, so the more precise answer is right too."""
     with contextlib.suppress(Exception):
-        (precise,) = _eager([case], torch.float64)
-        return not difference(found, [x.to(like.dtype) for x, like in zip(precise, wanted)])
+        (precise,) = _eager([trial.case], torch.float64)
+        return not difference(found, [x.to(like.dtype) for x, like in zip(precise, trial.expected)])
     return False
+
+
+def _is_a_tie(trial, found):
+    """Whether the values match, and the indices point at distinct elements that hold them."""
+    dim = trial.case.ties_along
+    if dim is None or difference(found, trial.expected, has_values=False):
+        return False
+    source = _array(trial.case.inputs[0])
+    values, indices = (x if x.ndim == source.ndim else np.expand_dims(x, dim) for x in found)
+    return (
+        not difference(found[:1], trial.expected[:1])
+        and ((indices >= 0) & (indices < source.shape[dim])).all()
+        and np.diff(np.sort(indices, dim), axis=dim).all()
+        and np.array_equal(np.take_along_axis(source, indices, dim), values, equal_nan=True)
+    )
 
 
 def _eager(cases, dtype=None):
@@ -157,34 +201,6 @@ def _array(x):
     if x.dtype is torch.bfloat16:
         return x.float().numpy(force=True).astype("bfloat16")
     return x.numpy(force=True)
-
-
-def _as_core(program):
-    calls = [node.target for node in program.graph.nodes if node.op == "call_function"]
-    tags = [getattr(call, "tags", ()) for call in calls if call is not operator.getitem]
-    return program if all(torch.Tag.core in each for each in tags) else program.run_decompositions()
-
-
-def _ops_by_case(program, counts):
-    """For each case, the calls that its results depend on."""
-    results = program.graph.output_node().args[0]
-    outputs = iter(results[len(results) - sum(counts) :])
-    used = []
-    for count in counts:
-        pending = [x for x in itertools.islice(outputs, count) if isinstance(x, torch.fx.Node)]
-        seen = set()
-        while pending:
-            if (node := pending.pop()) not in seen:
-                seen.add(node)
-                pending += node.all_input_nodes
-        used.append([node for node in seen if isinstance(node.target, OpOverload)])
-    return used
-
-
-def _is_core(node):
-    values = pytree.tree_leaves([n.meta.get("val") for n in (node, *node.all_input_nodes)])
-    is_wide = any(getattr(value, "dtype", None) in _WIDE for value in values)
-    return torch.Tag.core in node.target.tags and not is_wide
 
 
 def _summary(error):

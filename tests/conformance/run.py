@@ -10,6 +10,7 @@ import functools
 import gc
 import json
 import logging
+import os
 import random
 import re
 import sys
@@ -31,6 +32,7 @@ def parse_arguments():
     option("-k", "--filter", default="", help="a regular expression for names like add-float32")
     option("--suite", choices=["opinfo", "executorch"], help="only this suite")
     option("--dtypes", nargs="+", default=DTYPES, help="the dtypes of OpInfo's samples")
+    option("--limits", nargs="+", choices=["native", "portable"], help="run each export under each")
     option("--stride", type=int, default=1, help="take every nth op")
     option("--offset", type=int, default=0, help="the first op that --stride takes")
     option("--samples", type=int, help="at most this many samples of each op and dtype")
@@ -39,6 +41,7 @@ def parse_arguments():
     option("--op-time-limit", type=float, default=600, help="seconds until an op counts as hung")
     option("--results", type=Path, help="a JSON Lines file to add each case's verdict to")
     option("--resume", action="store_true", help="leave out the ops that --results has already")
+    parser.set_defaults(limits=[os.environ.get("DELEGATE_LIMITS") or "native"])
     return parser.parse_args()
 
 
@@ -47,33 +50,39 @@ def prepare_jobs(options, done):
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
+    os.environ.setdefault("GALLIVM_PERF", "nopt")  # Mesa's optimiser costs more than it saves here
     groups = opinfo_groups(options.dtypes) if options.suite != "executorch" else []
     groups += executorch_groups() if options.suite != "opinfo" else []
     groups = [group for group in groups if re.search(options.filter, group.name)]
     groups = groups[options.offset :: options.stride]
     random.Random(0).shuffle(groups)  # a run that is cut short is still a fair sample
+    groups.sort(key=lambda group: not group.name.endswith("float32"))
     gc.freeze()  # or every collection walks through all of OpInfo
+    gc.set_threshold(50_000)
     return {
-        (group.suite, group.name): functools.partial(records_of, group, options.samples)
+        (group.suite, group.name): functools.partial(
+            records_of, group, options.samples, options.limits
+        )
         for group in groups
         if group.name not in done
     }
 
 
-def records_of(group, samples):
+def records_of(group, samples, limits):
     cases = list(enumerate(group.cases()))
     if samples is not None and len(cases) > samples:
         cases = sorted(random.Random(group.name).sample(cases, samples), key=lambda pair: pair[0])
-    verdicts = judge([case for _, case in cases])
+    verdicts = judge([case for _, case in cases], limits)
     return [
-        record(group.suite, group.name, v, index, case.description)
-        for (index, case), v in zip(cases, verdicts)
+        record(group.suite, group.name, under, verdict, index, case.description)
+        for (index, case), each in zip(cases, verdicts)
+        for under, verdict in zip(limits, each)
     ]
 
 
-def record(suite, name, verdict, index=0, description=""):
+def record(suite, name, limits, verdict, index=0, description=""):
     place = {"suite": suite, "name": name, "sample": index, "arguments": description}
-    return place | dataclasses.asdict(verdict)
+    return place | {"limits": limits} | dataclasses.asdict(verdict)
 
 
 def report(records):
@@ -117,13 +126,16 @@ def main():
     ended = run_jobs(prepare, options.jobs, deadline, options.op_time_limit)
     for count, (key, new, total) in enumerate(ended, 1):
         if isinstance(new, Death):
-            new = [record(*key, Verdict("crash", detail=new.reason))]
+            crash = Verdict("crash", detail=new.reason)
+            new = [record(*key, limits, crash) for limits in options.limits]
         records += new
         progress = f"{count} of {total} ops and dtypes were run."
         if options.results:
             with options.results.open("a") as file:
                 file.writelines(json.dumps(item) + "\n" for item in new)
-    report(records)
+    for limits in options.limits:
+        print(f"\nWith {limits} limits")
+        report([item for item in records if item["limits"] == limits])
     print(f"\n{progress}")
     return int(not records or any(item["outcome"] in ("WRONG", "crash") for item in records))
 

@@ -54,13 +54,27 @@ def test_each_case_of_a_batch_gets_its_own_verdict():
         lambda x: torch.rand(2),
     ]
     verdicts = judge([Case(Function(function), (torch.eye(2),), "") for function in functions])
-    assert [(verdict.outcome, verdict.core) for verdict in verdicts] == [
+    assert [(verdict.outcome, verdict.core) for (verdict,) in verdicts] == [
         ("pass", True),
         ("fallback", False),
         ("WRONG", True),
         ("skipped", False),
         ("pass", True),
     ]
+
+
+def test_a_tie_may_have_any_index_that_points_at_the_value():
+    def smallest(indices):
+        """Exports with `indices`, where eager mode gives 0 and 2."""
+        return lambda x: (
+            x[::2],
+            torch.tensor(indices if torch.compiler.is_exporting() else [0, 2]),
+        )
+
+    x = torch.tensor([1, 5, 1, 1])
+    choices = [[3, 0], [0, 1], [2, 2], [0, -1]]
+    verdicts = judge([Case(Function(smallest(i)), (x,), "", ties_along=0) for i in choices])
+    assert [verdict.outcome for (verdict,) in verdicts] == ["pass", "WRONG", "WRONG", "WRONG"]
 
 
 def test_dtypes_shapes_and_nan_count_as_differences():

@@ -6,14 +6,11 @@ each serves. It is replaced whole or not at all, and only if it holds nothing bu
 
 import argparse
 import json
-import os
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
-from delegate.cli import files
+from delegate.cli import files, folders
 from delegate.cli.terminal import Report, progress, show
 from delegate.compiler import variants
 from delegate.ops.core.kernel import Caps
@@ -21,7 +18,7 @@ from delegate.runtime.devices import open_device
 from delegate.schema.errors import InputError
 
 _INDEX = "index.json"
-_OURS = re.compile(r"\d{4,}_\w+\.wgsl")
+_OURS = re.compile(r"index\.json|\d{4,}_\w+\.wgsl")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    _check_replaceable(options.output)
+    folders.check_replaceable(options.output, lambda path: bool(_OURS.fullmatch(path.name)))
     if options.file is None and options.data:
         raise InputError("--data needs a FILE")
     program = options.file and files.read_program(options)
@@ -53,34 +50,9 @@ def run(options: argparse.Namespace) -> None:
     ]
     texts = {str(entry["file"]): variant.shader.code for entry, variant in zip(entries, found)}
     index = {"shaders": entries}
-    _replace_folder(options.output, {**texts, _INDEX: json.dumps(index, indent=2)})
+    texts[_INDEX] = json.dumps(index, indent=2)
+    folders.replace_folder(options.output, ((name, text.encode()) for name, text in texts.items()))
     show(options, {"folder": str(options.output), **index}, _lines)
-
-
-def _check_replaceable(folder: Path) -> None:
-    for path in sorted(folder.iterdir()) if folder.exists() else ():
-        if not path.is_file() or not (path.name == _INDEX or _OURS.fullmatch(path.name)):
-            raise InputError(f"{folder} would be replaced, but it holds {path.name}")
-    if folder.resolve() == Path.cwd():
-        raise InputError(f"{folder} would be replaced, but it is the current folder")
-
-
-def _replace_folder(folder: Path, texts: Mapping[str, str]) -> None:
-    target = folder.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=".shaders-", dir=target.parent))
-    new, old = staging / "new", staging / "old"
-    try:
-        new.mkdir()
-        for name, text in texts.items():
-            (new / name).write_text(text, encoding="utf-8")
-        if target.exists():
-            os.rename(target, old)
-        os.rename(new, target)
-    finally:
-        if old.exists() and not target.exists():
-            os.rename(old, target)
-        shutil.rmtree(staging)
 
 
 def _lines(report: Report) -> Iterator[str]:

@@ -158,3 +158,4 @@ def test_shaders_replace_their_folder_whole_or_not_at_all(command, scorer, monke
     before = texts("wgsl")
     assert "holds mine.wgsl" in command.error("shaders", scorer.pte, "-o", "wgsl")
     assert texts("wgsl") == before
+    assert "is a file" in command.error("shaders", scorer.pte, "-o", "wgsl/mine.wgsl")

@@ -87,7 +87,8 @@ def _needs_whole_graph(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
         is_subclass = is_traceable_wrapper_subclass(node.meta.get("val"))
-        return is_subclass or isinstance(op, HigherOrderOperator)
+        is_vmap = str(getattr(op, "__module__", "")).startswith("torch._functorch")
+        return is_subclass or is_vmap or isinstance(op, HigherOrderOperator)
     if op in strides.READERS:  # only that pass tells which of the calls before it are views
         return True
     if op._schema.is_mutable and not _writes_a_temporary(node):

@@ -1,4 +1,4 @@
-"""Mends, for the time of an export, shape and dtype inference that torch 2.11 gets wrong."""
+"""Mends, for the time of an export, shape and dtype inference that torch gets wrong."""
 
 import contextlib
 import operator
@@ -10,10 +10,11 @@ import torch
 from torch import _meta_registrations
 from torch._subclasses.fake_impls import op_implementations_dict
 
+from delegate.export.names import aten
 from delegate.schema.errors import UnsupportedError
 
 _Fake = Callable[..., Any]
-_UNIQUES = (torch.ops.aten._unique2.default, torch.ops.aten.unique_consecutive.default)
+_UNIQUES = (aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default)
 
 
 def _bincount(original: _Fake) -> _Fake:
@@ -35,9 +36,31 @@ def _unique(original: _Fake) -> _Fake:
     return infer
 
 
+def _unique_consecutive(original: _Fake) -> _Fake:
+    def infer(
+        mode: Any, op: Any, x: Any, inverse: bool = False, counts: bool = False, dim: Any = None
+    ) -> Any:
+        return _unique(original)(mode, op, x, inverse, counts, dim and dim % max(x.dim(), 1))
+
+    return infer
+
+
+def _masked_select(original: _Fake) -> _Fake:
+    """Torch bounds the result by the tensor's size, though the mask may broadcast it."""
+
+    def infer(mode: Any, op: Any, x: Any, mask: Any) -> Any:
+        return original(mode, op, x.new_empty(torch.broadcast_shapes(x.shape, mask.shape)), mask)
+
+    return infer
+
+
 @contextlib.contextmanager
 def mended_inference() -> Iterator[None]:
-    mends = {torch.ops.aten.bincount.default: _bincount, **dict.fromkeys(_UNIQUES, _unique)}
+    mends = dict.fromkeys(_UNIQUES, _unique) | {
+        aten.bincount.default: _bincount,
+        aten.masked_select.default: _masked_select,
+        aten.unique_consecutive.default: _unique_consecutive,
+    }
     fakes = {op: mend(op_implementations_dict[op]) for op, mend in mends.items()}
     with (
         mock.patch.dict(op_implementations_dict, fakes),
@@ -51,7 +74,7 @@ def refuse_unmended(program: torch.export.ExportedProgram) -> None:
     """In a program that the caller exported, a wrong dtype has spread through the graph."""
     for node in program.graph.nodes:
         value = node.meta.get("val")
-        if node.target is torch.ops.aten.bincount.default:
+        if node.target is aten.bincount.default:
             weighted = len(node.args) > 1 and node.args[1] is not None
             wrong = not value.dtype.is_floating_point if weighted else value.dtype != torch.int64
         else:

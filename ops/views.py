@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from delegate.ops.casts import cast
 from delegate.ops.core import sizes, view
 from delegate.ops.core.arguments import Ignored, ResultDType
-from delegate.ops.core.build import assemble, fill
+from delegate.ops.core.build import assemble, fill, reinterpret
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size, all_of, ceil_div, product
 from delegate.ops.core.tensor import Tensor
@@ -38,6 +38,18 @@ def reshape(x: Tensor, size: Sequence[Size]) -> Tensor:
     shape = [x.numel // product(known) if n == -1 else n for n in size]
     need(sizes.equal(product(shape), x.numel), "cannot view {} as {}", x.shape, size)
     return view.reshape(x, shape)
+
+
+@op(*_with_copies("view.dtype"))
+def view_as_dtype(x: Tensor, dtype: ResultDType) -> Tensor:
+    if dtype is x.dtype:
+        return x
+    if dtype.bits == x.dtype.bits:
+        return reinterpret(x, dtype, x.shape)
+    need(x.rank > 0, "cannot view a scalar {} as {}", x.dtype, dtype)
+    row_bytes, width = x.shape[-1] * (x.dtype.bits // 8), dtype.bits // 8
+    need(sizes.equal(row_bytes % width, 0), "a row of {} bytes is no row of {}", row_bytes, dtype)
+    return reinterpret(x, dtype, (*x.shape[:-1], row_bytes // width))
 
 
 @op(*_with_copies("unsqueeze.default"))

@@ -82,11 +82,9 @@ def judge(cases, limits=("native",)):
 
 def _judge_batch(trials, limits):
     """A batch that fails is tried again in parts."""
-    cases, exported = [trial.case for trial in trials], None
+    cases = [trial.case for trial in trials]
     try:
-        with torch.no_grad():
-            exported = torch.export.export(Batch(cases), _inputs(cases), strict=False)
-        program = export(exported)
+        program = export(Batch(cases), _inputs(cases))
         results = [_run(program, cases, each) for each in limits]
     except Exception as error:
         if len(trials) > 1:
@@ -94,13 +92,19 @@ def _judge_batch(trials, limits):
             parts = [trials[start : start + step] for start in range(0, len(trials), step)]
             return [verdicts for part in parts for verdicts in _judge_batch(part, limits)]
         refused = isinstance(error, delegate.UnsupportedError | delegate.InputError)
-        outcome = "skipped" if exported is None else "refused" if refused else "crash"
+        outcome = "skipped" if not _torch_exports(cases) else "refused" if refused else "crash"
         return [[Verdict(outcome, trials[0].is_core, _summary(error))] * len(limits)]
     on_host = _host_ops(program, [len(trial.expected) for trial in trials])
     return [
         [_verdict(trial, found, ops) for found in each]
         for trial, ops, *each in zip(trials, on_host, *results, strict=True)
     ]
+
+
+def _torch_exports(cases):
+    with contextlib.suppress(Exception), torch.no_grad():
+        return bool(torch.export.export(Batch(cases), _inputs(cases), strict=False))
+    return False
 
 
 def _run(program, cases, limits):

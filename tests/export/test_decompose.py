@@ -19,6 +19,7 @@ FUNCTIONS = {
         nn.functional.dropout(y, training=False).relu_(),
     ),
     "in place under a view": lambda x: ((y := x * 2)[1:], y.relu_()),
+    "vmap": lambda x: torch.vmap(torch.vmap(torch.sub, (0, None)), (None, 0))(x, x),
     "grad mode": lambda x: torch.enable_grad()(torch.sin)(x),
     "autocast": lambda x: torch.autocast("cpu", enabled=False)(torch.sin)(x),
     "strides of a view": lambda x: x.t()[1:].as_strided((2, 3), (1, 2)),

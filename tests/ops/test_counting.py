@@ -27,6 +27,15 @@ def test_unique():
     check(distinct, rand(Dyn(1, 30), 5, dtype=torch.int64), unfused=False)
 
 
+@pytest.mark.filterwarnings("ignore:these ops will run in torch")
+def test_unique_slices_along_a_negative_dim():
+    def distinct(x):
+        both = {"return_inverse": True, "return_counts": True, "dim": -1}
+        return x.unique(**both), x.unique_consecutive(**both)
+
+    check(distinct, rand(2, 9, dtype=torch.bool), unfused=False, fallback=True)
+
+
 def test_a_program_with_a_wrongly_inferred_dtype_is_refused():
     inputs = torch.tensor([0, 2]), torch.ones(2)
     program = torch.export.export(Function(torch.bincount), inputs)

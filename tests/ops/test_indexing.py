@@ -107,6 +107,7 @@ def test_masks_decide_sizes():
         return (
             mask.nonzero(),
             x.masked_select(mask),
+            x[0, :3].masked_select(mask[:, :3]),
             x[mask],
             x[:, mask[0]],
             x[x > 99],

@@ -59,3 +59,20 @@ def test_views_cost_nothing():
 
     check(lambda x: x.view(6, 20).t()[2:].unsqueeze(0).expand(3, -1, -1) * 2, rand(120), count=1)
     check(chain, rand(120))
+
+
+def test_bits_are_viewed_as_another_dtype():
+    def views(x, whole):
+        halves = whole.view(torch.int16)
+        return (
+            x.view(torch.int32) & 0x7F800000,
+            x.t().view(torch.int32)[1:],
+            (x * 2).view(torch.uint8)[:, 1:],
+            x.view(torch.int64),
+            x.bfloat16().view(torch.int16),
+            (halves[:, 1:4] & 0x3FFF).view(torch.float16) * 2,
+            ((whole & 0x3FFFFFFF).int() | 1 << 29).view(torch.float32).log2(),
+        )
+
+    rows = Dyn(1, 7)
+    check(views, rand(rows, 6), rand(rows, 3, dtype=torch.int64, high=2**62), wide=False)

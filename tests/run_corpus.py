@@ -32,58 +32,71 @@ def numbered(arrays, prefix):
 
 def run_case(folder, case):
     """Raises unless every step gives the stored outputs, with every op on the GPU."""
-    arrays = dict(np.load(folder / f"{case['name']}.npz"))
     data = [folder / case["data_file"]] if case.get("data_file") else None
     with delegate.load(folder / f"{case['name']}.pte", data=data) as program:
         assert not program.fallback_ops, f"not on the GPU: {program.fallback_ops}"
-        for step in range(case["steps"]):
-            # One method, or one for each step.
-            method = case["method"] if isinstance(case["method"], str) else case["method"][step]
-            outputs = delegate.run(program, numbered(arrays, f"in{step}_"), method=method)
-            expected = numbered(arrays, f"out{step}_")
-            assert len(outputs) == len(expected), f"{len(outputs)} outputs, not {len(expected)}"
-            for index, (got, want) in enumerate(zip(map(np.asarray, outputs), expected)):
-                where = f"step {step}, output {index}"
-                assert (got.dtype, got.shape) == (want.dtype, want.shape), (
-                    f"{where} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
-                )
-                if case["atol"] < 1 and want.dtype.kind in "iub":
-                    np.testing.assert_array_equal(got, want, where)
-                else:
-                    got, want = got.astype(np.float64), want.astype(np.float64)
-                    np.testing.assert_allclose(got, want, case["rtol"], case["atol"], err_msg=where)
+        check_steps(folder, case, functools.partial(delegate.run, program))
 
 
-def failure(folder, case):
+def check_steps(folder, case, run):
+    arrays = dict(np.load(folder / f"{case['name']}.npz"))
+    for step in range(case["steps"]):
+        # One method, or one for each step.
+        method = case["method"] if isinstance(case["method"], str) else case["method"][step]
+        outputs = run(numbered(arrays, f"in{step}_"), method)
+        expected = numbered(arrays, f"out{step}_")
+        assert len(outputs) == len(expected), f"{len(outputs)} outputs, not {len(expected)}"
+        for index, (got, want) in enumerate(zip(map(np.asarray, outputs), expected)):
+            where = f"step {step}, output {index}"
+            assert (got.dtype, got.shape) == (want.dtype, want.shape), (
+                f"{where} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+            )
+            if case["atol"] < 1 and want.dtype.kind in "iub":
+                np.testing.assert_array_equal(got, want, where)
+            else:
+                got, want = got.astype(np.float64), want.astype(np.float64)
+                np.testing.assert_allclose(got, want, case["rtol"], case["atol"], err_msg=where)
+
+
+def failure(run, *arguments):
     warnings.simplefilter("ignore")
     try:
-        run_case(folder, case)
+        run(*arguments)
     except Exception as error:
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return None
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def case_parser(doc):
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("-k", action="append", help="only cases whose name contains this")
-    parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
-    options = parser.parse_args()
+    return parser
+
+
+def chosen_cases(options):
     parts = options.k or [""]
     cases = [c for c in read_cases(options.folder) if any(part in c["name"] for part in parts)]
-    if not cases:
-        sys.exit("no case matches")
+    return cases or sys.exit("no case matches")
 
+
+def report(cases, problems):
     failed = 0
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-        for case, problem in zip(
-            cases, pool.map(functools.partial(failure, options.folder), cases)
-        ):
-            if problem:
-                failed += 1
-                print(f"FAILED {case['name']}: {problem}", flush=True)
+    for case, problem in zip(cases, problems):
+        if problem:
+            failed += 1
+            print(f"FAILED {case['name']}: {problem}", flush=True)
     print(f"{len(cases) - failed} of {len(cases)} cases passed")
     sys.exit(bool(failed))
+
+
+def main():
+    parser = case_parser(__doc__)
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
+    options = parser.parse_args()
+    cases = chosen_cases(options)
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        report(cases, pool.map(functools.partial(failure, run_case, options.folder), cases))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ COMMANDS = {
     "chat": "talk to a language model",
     "profile": "show where a call's GPU time goes",
     "shaders": "write out the WGSL of a file, or of every kernel; needs no GPU",
+    "web": "write a folder that runs a file in a browser; needs no GPU",
 }
 _FAILED, _MISUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
 

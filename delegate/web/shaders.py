@@ -1,0 +1,64 @@
+"""A dispatch's shaders for a browser, where none can be written once the sizes are known."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from delegate.compiler.plan import Dispatch
+from delegate.compiler.shader import Shader, write_shader
+from delegate.compiler.terms import Storage
+from delegate.ops.core.evaluation import evaluator
+from delegate.ops.core.kernel import Caps
+from delegate.ops.core.sizes import Condition, all_of, highest, lowest
+
+_USES = {
+    "shader-f16": re.compile(r"\benable f16\b"),
+    "subgroups": re.compile(r"\bsubgroup[A-Z]\w*\(|@builtin\((num_)?subgroup"),
+}
+
+
+def features_of(code: str) -> set[str]:
+    return {feature for feature, use in _USES.items() if use.search(code)}
+
+
+def standard_wgsl(code: str) -> str:
+    """Browsers demand this directive, and wgpu refuses it."""
+    return f"enable subgroups;\n{code}" if "subgroups" in features_of(code) else code
+
+
+def shaders_by_size(
+    dispatch: Dispatch,
+    caps: Caps,
+    planning_values: Sequence[float],
+    failures: list[str],
+    specialise: bool,
+) -> Iterator[tuple[Shader, Condition]]:
+    """A shader's text says how many buffers each tensor spans. This gives the one for the fewest,
+    then one that uses every binding if tensors can outgrow those; each with when it suffices."""
+
+    def written(parts: Mapping[Storage, int]) -> tuple[Shader, Condition]:
+        shader = write_shader(dispatch, parts.__getitem__, caps.binding_bytes, failures, specialise)
+        return shader, all_of(*(s.nbytes <= n * caps.binding_bytes for s, n in parts.items()))
+
+    storages = dispatch.reads + dispatch.writes
+    parts = {s: max(1, -(-lowest(s.nbytes) // caps.binding_bytes)) for s in storages}
+    shader, suffices = written(parts)
+    spare = caps.storage_bindings - len(shader.buffers) - shader.can_fail
+    if spare < 0:
+        return
+    yield shader, suffices
+    if suffices is True:
+        return
+    costs = Counter(storage for storage, part, _ in shader.buffers if part == 0)
+    planned = dict(zip(costs, evaluator([s.nbytes for s in costs])(planning_values)))
+    wider = dict(parts)
+    while wanting := [
+        s for s in costs if costs[s] <= spare and highest(s.nbytes) > wider[s] * caps.binding_bytes
+    ]:
+        fullest = max(wanting, key=lambda s: planned[s] / wider[s])
+        wider[fullest] += 1
+        spare -= costs[fullest]
+    if wider != parts:
+        yield written(wider)

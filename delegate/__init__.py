@@ -8,6 +8,7 @@ if not os.path.isdir(os.path.join(__path__[0], "ops")):
 
 from delegate.loading import load, run
 from delegate.program import Program
+from delegate.runtime.tensors import GpuTensor
 from delegate.schema.errors import (
     DelegateError,
     DeviceError,
@@ -20,6 +21,7 @@ __all__ = [
     "DelegateError",
     "DeviceError",
     "FormatError",
+    "GpuTensor",
     "InputError",
     "Program",
     "UnsupportedError",

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from delegate.program import Program
+from delegate.runtime.devices import Choice
+from delegate.runtime.tensors import GpuTensor
 from delegate.schema.errors import FormatError, MissingData
 from delegate.schema.reader import is_data_file
 
@@ -18,14 +20,15 @@ Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | I
 def load(
     source: Source | Program,
     data: Sequence[Source] | Source | None = None,
-    device: str | int | None = None,
+    device: Choice = None,
     *,
     custom_ops: Collection[str] = (),
 ) -> Program:
     """Reads and checks a .pte file, ours or ExecuTorch's, and opens the device.
 
     `data` are its .ptd files; by default they are looked for beside it. `device` is an adapter's
-    index or part of its name. `custom_ops` names the custom torch ops that the file may call.
+    index or part of its name, or a wgpu device. `custom_ops` names the custom torch ops that the
+    file may call.
     """
     if isinstance(source, Program):
         return source
@@ -37,7 +40,7 @@ def load(
 def read_program(
     source: Source,
     data: Sequence[Source] | Source | None = None,
-    device: str | int | None = None,
+    device: Choice = None,
     custom_ops: Collection[str] = (),
 ) -> Program:
     """As `load`, but the device is opened only when the program first runs."""
@@ -65,15 +68,18 @@ def run(
     method: str = "forward",
     *,
     outputs: Sequence[int] | None = None,
+    on_gpu: bool | Sequence[bool | GpuTensor] = False,
 ) -> list[Any]:
     """Calls a method on its flat inputs, a list or a dict by name, and returns its flat outputs.
 
     With `outputs`, only those at these positions are computed; mutable buffers still update.
+    With `on_gpu`, tensors come back as `GpuTensor`s, and the call does not wait for the GPU. A list
+    chooses for each output: False, True, or a `GpuTensor` to fill.
     """
     if isinstance(program, Program):
-        return program._run(inputs, method, outputs)
+        return program._run(inputs, method, outputs, None, on_gpu)
     with load(program) as loaded:
-        return loaded._run(inputs, method, outputs)
+        return loaded._run(inputs, method, outputs, None, on_gpu)
 
 
 def _is_data(path: Path) -> bool:

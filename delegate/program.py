@@ -5,20 +5,25 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from delegate import trees
 from delegate.compiler.trace import Trace, trace
 from delegate.runtime import devices, fallback
+from delegate.runtime.inputs import as_array
 from delegate.runtime.profile import Profile
+from delegate.runtime.tensors import GpuTensor, dtype_of
 from delegate.schema.atomic import write_atomically
-from delegate.schema.errors import DelegateError, InputError
+from delegate.schema.errors import DelegateError, DeviceError, InputError
 from delegate.schema.graph import Method
 from delegate.schema.reader import read_methods
 
 if TYPE_CHECKING:
     from delegate.runtime.executor import Executor, Shared
+    from delegate.runtime.handover import OnGpu
 
 
 class Program:
@@ -31,7 +36,7 @@ class Program:
         self,
         content: memoryview,
         data: Sequence[memoryview] = (),
-        device: str | int | None = None,
+        device: devices.Choice = None,
         custom_ops: Collection[str] = (),
     ) -> None:
         self._content, self._data = content, data
@@ -68,6 +73,34 @@ class Program:
         self._run(inputs, method, profile=profile)
         return profile
 
+    def warm_up(
+        self, inputs: Sequence[Any] | Mapping[str, Any] | None = None, method: str = "forward"
+    ) -> None:
+        """Uploads the weights and compiles ahead of time, leaving state and random ops as they are.
+
+        With `inputs` it rehearses that call. Without, it compiles the shaders for every shape.
+        """
+        found = self._method(method)
+        flat = None if inputs is None else trees.flat_inputs(found, inputs)
+        with self._turn():
+            executor, shared = self._executor(method), self._open()
+            if flat is None:
+                executor.compile_every_route()
+                return
+            seeds = shared.seeds.getstate()
+            try:
+                with shared.residents.states_restored():
+                    executor.run(flat)
+            finally:
+                shared.seeds.setstate(seeds)
+
+    def to_gpu(self, array: Any, dtype: Any = None) -> GpuTensor:
+        """Copies an array to this program's device. It converts to `dtype` as an input does."""
+        values = as_array(array, None if dtype is None else dtype_of(dtype), "the array")
+        with self._turn():
+            shared = self._open()
+            return shared.spares.filled(shared.device, values)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file. If that fails, whatever was at `path` is left whole."""
         self._check_open()
@@ -75,28 +108,33 @@ class Program:
 
     def reset(self) -> None:
         """Sets every mutable buffer back to its initial value."""
-        with self._lock:
+        with self._turn():
             self._check_open()
             if self._shared is not None:
-                devices.check_process()
                 self._changes += 1
+                self._shared.backlog.forget_state()
                 self._shared.residents.reset_states()
 
     def seed(self, seed: int) -> None:
         """Makes the random ops of the following calls repeatable."""
-        with self._lock:
-            self._open().seeds.seed(seed)
+        with self._turn():
+            self._open().seeds.seed(int(seed) if isinstance(seed, Integral) else seed)
 
     def close(self) -> None:
-        """Frees the GPU memory. The program cannot be used afterwards."""
-        with self._lock:
+        """Frees the GPU memory. The program cannot be used afterwards, but its `GpuTensor`s can."""
+        with self._turn():
             self._closed = True
-            if self._shared is not None:
-                devices.check_process()
-                self._shared.device.gpu.finish()
+            shared = self._shared
+            if shared is None:
+                return
+            try:
+                with suppress(DeviceError):  # a lost device has nothing to wait for
+                    shared.device.gpu.finish()
+                    shared.backlog.report(wait=True, everyone=True)
+            finally:
                 while self._executors:
                     self._executors.popitem()[1].close()
-                self._shared.residents.close()
+                shared.close()
                 self._shared = None
 
     def __enter__(self) -> Program:
@@ -109,10 +147,16 @@ class Program:
         """Pickles as the file does: mutable buffers start again from their initial values."""
         self._check_open()
         data = [bytes(content) for content in self._data]
-        return _unpickled, (bytes(self._content), data, self._device_choice, self._custom_ops)
+        device = self._device_choice if isinstance(self._device_choice, str | Integral) else None
+        return _unpickled, (bytes(self._content), data, device, self._custom_ops)
 
     def __repr__(self) -> str:
         return f"<delegate.Program {', '.join(self._methods)}{' (closed)' * self._closed}>"
+
+    def _turn(self) -> threading.Lock:
+        if self._shared is not None:  # before the lock, which a forked child may find held
+            devices.check_process()
+        return self._lock
 
     def _check_open(self) -> None:
         if self._closed:
@@ -147,15 +191,13 @@ class Program:
         method: str,
         outputs: Sequence[int] | None = None,
         profile: Profile | None = None,
+        on_gpu: OnGpu = False,
     ) -> list[Any]:
         found = self._method(method)
         if not isinstance(inputs, list | tuple):
-            if not isinstance(inputs, Mapping):
-                kind = type(inputs).__name__
-                raise InputError(f"inputs must be a list or a dict of arrays, not one {kind}")
-            inputs = trees.by_name(found, inputs)
+            inputs = trees.flat_inputs(found, inputs)
         chosen = None if outputs is None else trees.output_positions(found, outputs)
-        return self._run_traced(inputs, method, chosen, profile)
+        return self._run_traced(inputs, method, chosen, profile, on_gpu)
 
     def _run_traced(
         self,
@@ -163,12 +205,14 @@ class Program:
         name: str,
         outputs: tuple[int, ...] | None = None,
         profile: Profile | None = None,
+        on_gpu: OnGpu = False,
     ) -> list[Any]:
-        if self._shared is not None:  # before the lock, which a forked child may find held
-            devices.check_process()
-        with self._lock:
+        with self._turn():
             self._changes += 1
-            return self._executor(name, outputs).run(inputs, profile)
+            try:
+                return self._executor(name, outputs).run(inputs, profile, on_gpu)
+            except MemoryError as error:
+                raise DeviceError(f"the host is out of memory: {error}") from None
 
 
 def _unpickled(content: bytes, data: list[bytes], *options: Any) -> Program:

@@ -26,7 +26,12 @@ class Record(dict[str, Any]):
         return super().__getitem__(key)
 
 
-def by_name(method: Method, inputs: Mapping[str, Any]) -> list[Any]:
+def flat_inputs(method: Method, inputs: Any) -> Sequence[Any]:
+    if isinstance(inputs, list | tuple):
+        return inputs
+    if not isinstance(inputs, Mapping):
+        kind = type(inputs).__name__
+        raise InputError(f"inputs must be a list or a dict of arrays, not one {kind}")
     names = [item.name for item in method.inputs]
     if set(inputs) != set(names):
         raise InputError(f"expected the inputs {names}, got {list(inputs)}")

@@ -4,10 +4,11 @@ Tensors share whole buffers, not ranges of one: a dispatch may not read and writ
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Mapping
+from collections.abc import Collection, Container, Mapping
 
-from delegate.compiler.plan import Plan
+from delegate.compiler.plan import Dispatch, Plan
 from delegate.compiler.terms import Storage
+from delegate.ops.core.evaluation import evaluator
 
 _TRANSIENT = ("input", "host", "temporary")
 _SEARCHED_SLOTS = 64  # keeps planning linear in a graph with very many live tensors
@@ -27,6 +28,27 @@ def lifetimes(plan: Plan) -> dict[Storage, tuple[int, int]]:
                 if storage.role in _TRANSIENT:
                     spans[storage] = spans.get(storage, (moment,))[0], moment
     return spans
+
+
+def constants_to_make(
+    plan: Plan, needed: Collection[Storage], present: Container[Storage]
+) -> tuple[list[Dispatch], set[Storage]]:
+    """The load-time dispatches that `needed` takes, and the storages that they bring in."""
+    wanted = {storage for storage in needed if storage not in present}
+    dispatches: list[Dispatch] = []
+    for dispatch in reversed(plan.at_load):
+        if wanted.intersection(dispatch.writes):
+            dispatches.append(dispatch)
+            wanted.update(storage for storage in dispatch.reads if storage not in present)
+    return dispatches[::-1], wanted
+
+
+def planned_slots(plan: Plan) -> tuple[list[list[Storage]], dict[Storage, int]]:
+    """The storages that share each slot, and the bytes of each at the planned sizes."""
+    spans = lifetimes(plan)
+    planned = evaluator([s.nbytes for s in spans])(plan.trace.tracing.planning_values)
+    nbytes = {s: max(n, s.reserve * s.dtype.bits // 8) for s, n in zip(spans, planned)}
+    return assign_slots(spans, nbytes), nbytes
 
 
 def assign_slots(

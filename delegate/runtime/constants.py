@@ -2,24 +2,21 @@
 
 from collections.abc import Collection
 
+from delegate.compiler.liveness import constants_to_make
 from delegate.compiler.plan import Dispatch, Plan
 from delegate.compiler.terms import Storage
 from delegate.ops.core.sizes import highest
 from delegate.runtime.linker import Linker
 from delegate.runtime.memory import Residents
 from delegate.runtime.resize import check_limits
+from delegate.schema.errors import InputError
 
 _BATCH_BYTES = 128 << 20  # what is uploaded before inputs that are done with are freed
 
 
 def compute_constants(plan: Plan, residents: Residents, needed: Collection[Storage]) -> None:
     """Leaves `needed` resident, and frees the weights that they were made from."""
-    wanted = {storage for storage in needed if storage not in residents}
-    dispatches: list[Dispatch] = []
-    for dispatch in reversed(plan.at_load):
-        if wanted.intersection(dispatch.writes):
-            dispatches.insert(0, dispatch)
-            wanted.update(storage for storage in dispatch.reads if storage not in residents)
+    dispatches, wanted = constants_to_make(plan, needed, residents)
     if not dispatches:
         return
     device, gpu = residents.device, residents.device.gpu
@@ -46,8 +43,8 @@ def compute_constants(plan: Plan, residents: Residents, needed: Collection[Stora
                         if last_use.get(storage) is done and storage not in needed:
                             residents.drop(storage)
                 batch, batch_bytes = [], 0
-        if linker.can_fail(dispatches):
-            linker.raise_failure(gpu.read(linker.failure))
+        if linker.can_fail(dispatches) and (failure := linker.failure_in(gpu.read(linker.failure))):
+            raise InputError(failure)
     except BaseException:
         for storage in wanted:  # half-made constants must not pass for finished ones
             residents.drop(storage)

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import threading
 import warnings
+import weakref
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from delegate.ops.core.kernel import Caps
 from delegate.schema.errors import DeviceError
 
 if TYPE_CHECKING:
-    from delegate.runtime.gpu import Gpu
+    from delegate.runtime.gpu import Gpu, WgpuDevice
+
+Choice: TypeAlias = "str | int | WgpuDevice | None"
 
 _NO_ADAPTER = """found no usable GPU adapter.
   Linux: install your GPU's Vulkan driver and the loader. On Debian and Ubuntu,
@@ -34,6 +39,11 @@ _PORTABLE_LIMITS = {
     "min-storage-buffer-offset-alignment": 256,
     "min-uniform-buffer-offset-alignment": 256,
 }
+_NEEDED_LIMITS = {
+    **{name: n for name, n in _PORTABLE_LIMITS.items() if name.startswith("max-")},
+    "max-buffer-size": 1 << 20,  # larger tensors are split
+    "max-storage-buffer-binding-size": 1 << 20,
+}
 _WANTED_FEATURES = ("shader-f16", "timestamp-query")
 _FASTEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _LARGEST_PART = 1 << 31
@@ -53,8 +63,15 @@ class Device:
     caps: Caps
 
 
-def open_device(choice: str | int | None = None) -> Device:
-    """`choice` is an adapter's index or part of its name; by default, the fastest real GPU."""
+_opened: dict[tuple[int, bool], Device] = {}  # by adapter, and whether with portable limits
+_in_use: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
+
+
+def open_device(choice: Choice = None) -> Device:
+    """`choice` is an adapter's index or part of its name, or a wgpu device; by default, the
+    fastest real GPU. A device of ours that was lost is replaced."""
+    if choice is not None and not isinstance(choice, str | Integral):
+        return _borrow(choice)
     if choice is None:
         choice = os.environ.get("DELEGATE_ADAPTER") or None
     limits = os.environ.get("DELEGATE_LIMITS") or "native"
@@ -65,7 +82,10 @@ def open_device(choice: str | int | None = None) -> Device:
         index = _choose(choice)
         if choice is None and _adapters()[index].info["adapter_type"] == "CPU":
             _warn_of_software(_adapters()[index].info["device"])
-        return _open(index, limits == "portable")
+        key = index, limits == "portable"
+        if key not in _opened or _opened[key].gpu.is_lost():
+            _opened[key] = _open(*key)
+        return _opened[key]
 
 
 def check_process() -> None:
@@ -74,6 +94,14 @@ def check_process() -> None:
             "the GPU was opened before this process was forked, and using it here would hang; "
             "start processes with the 'spawn' method"
         )
+
+
+@atexit.register
+def _drain() -> None:
+    """A mapping that is still pending would call back into an interpreter that is gone."""
+    for device in list(_in_use.values()):
+        if os.getpid() == _owner():
+            device.gpu.poll(wait=True)
 
 
 @cache
@@ -94,7 +122,7 @@ def _warn_of_software(name: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=5)
 
 
-def _choose(choice: str | int | None) -> int:
+def _choose(choice: Choice) -> int:
     infos = [adapter.info for adapter in _adapters()]
     if not infos:
         raise DeviceError(_NO_ADAPTER)
@@ -112,23 +140,54 @@ def _choose(choice: str | int | None) -> int:
     return min(matches, key=lambda i: _FASTEST_FIRST.index(infos[i]["adapter_type"]))
 
 
-@cache
 def _open(index: int, portable: bool) -> Device:
-    from delegate.runtime.gpu import Gpu
+    from delegate.runtime.gpu import request_device
 
     adapter = _adapters()[index]
-    name, kind = adapter.info["device"], adapter.info["adapter_type"]
     features = [] if portable else [f for f in _WANTED_FEATURES if f in adapter.features]
-    gpu = Gpu(adapter, features, _PORTABLE_LIMITS if portable else {})
-    limits = gpu.limits
+    return _described(
+        request_device(adapter, features, _PORTABLE_LIMITS if portable else {}), False
+    )
+
+
+def _borrow(device: WgpuDevice) -> Device:
+    from delegate.runtime.gpu import is_device
+
+    if not is_device(device):
+        raise DeviceError(
+            "device must be an adapter's index, part of its name or a wgpu.GPUDevice, "
+            f"not {type(device).__name__}"
+        )
+    if device.adapter.info["backend_type"].startswith("OpenGL"):
+        raise DeviceError("the device uses OpenGL; it must use Vulkan, Metal or Direct3D 12")
+    check_process()
+    with _lock:
+        found = _in_use.get(id(device)) or _described(device, True)
+    if found.gpu.is_lost():
+        raise DeviceError("the device was lost; request a new one from its adapter")
+    return found
+
+
+def _described(device: WgpuDevice, borrowed: bool) -> Device:
+    from delegate.runtime.gpu import Gpu
+
+    name, kind = device.adapter.info["device"], device.adapter.info["adapter_type"]
+    limits = device.limits
+    for limit, needed in _NEEDED_LIMITS.items():
+        if limits[limit] < needed:
+            raise DeviceError(f"the device's {limit} is {limits[limit]}, and {needed} is needed")
     part = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_PART)
     known = (cores for model, cores in _CORES_BY_NAME.items() if model in name)
     caps = Caps(
         cores=next(known, _CORES_BY_TYPE.get(kind, Caps.cores)),
         workgroup_bytes=limits["max-compute-workgroup-storage-size"],
-        storage_bindings=limits["max-storage-buffers-per-shader-stage"],
+        storage_bindings=min(
+            limits["max-storage-buffers-per-shader-stage"],
+            limits["max-bindings-per-bind-group"] - 1,  # the parameters take one
+        ),
         binding_bytes=1 << (part.bit_length() - 1),
-        f16="shader-f16" in features,
+        f16="shader-f16" in device.features,
         loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in name else None,
     )
-    return Device(gpu, name, caps)
+    described = _in_use[id(device)] = Device(Gpu(device, borrowed), name, caps)
+    return described

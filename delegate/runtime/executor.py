@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,18 +20,24 @@ from delegate.compiler.trace import Trace
 from delegate.ops.core.evaluation import evaluator
 from delegate.ops.core.sizes import highest
 from delegate.runtime import fallback
+from delegate.runtime.backlog import Backlog
 from delegate.runtime.constants import compute_constants
 from delegate.runtime.devices import Device
+from delegate.runtime.gpu import Copy
+from delegate.runtime.handover import Handover, OnGpu
 from delegate.runtime.inputs import Binder
 from delegate.runtime.linker import FAILURE_BYTES, Linker
 from delegate.runtime.memory import Block, Pool, Residents
 from delegate.runtime.profile import Profile, describe
 from delegate.runtime.resize import Resizer, Sizes
+from delegate.runtime.tensors import GpuTensor, Spares
 from delegate.runtime.transfer import Cargo, Transfer, Trip
+from delegate.schema.errors import DeviceError, InputError
 
 _KEPT_SHAPES = 64
 _MOST_PLANNED_STAGING = 256 << 20
 _PARAMETER_ROOM = 1 << 16
+_LARGEST_ECHO = 1 << 12  # of an output that stays on the GPU, and is copied into the receipt too
 
 
 class Shared:
@@ -42,9 +49,27 @@ class Shared:
         self.residents = Residents(device)
         self.constants: Canonical = {}
         self.seeds = Random()
+        self.backlog = Backlog(device.gpu)
+        self.spares = Spares()
 
     def executor(self, trace: Trace) -> Executor:
         return Executor(trace, self)
+
+    def close(self) -> None:
+        self.backlog.close()
+        self.spares.close()
+        self.residents.close()
+
+
+class _Placement(NamedTuple):
+    """Which of a stage's tensors do not pass through the host."""
+
+    given: tuple[int, ...] = ()  # positions among the uploads
+    kept: tuple[int, ...] = ()  # positions among the results
+    waits: bool = True
+
+
+_ON_HOST = _Placement()
 
 
 @dataclass(slots=True)
@@ -54,6 +79,7 @@ class _Resized:
     parameters: np.ndarray[Any, Any]
     can_fail: bool
     generation: int
+    echoes: dict[int, int]  # the position of a kept result: where it lies in the trip's download
 
 
 @dataclass
@@ -67,7 +93,7 @@ class _Stage:
     downloads: list[Storage | None]  # for each result; None if the host has it already
     transfer: Transfer | None  # None if there is nothing to do on the GPU
     host: Callable[..., Sequence[Any]] | None
-    recent: dict[str, _Resized] = field(default_factory=dict)
+    recent: dict[tuple[str, _Placement], _Resized] = field(default_factory=dict)
 
 
 class Executor:
@@ -88,7 +114,14 @@ class Executor:
         self._stages = self._make_stages(used)
         self._advice = "; the state may have changed, so call reset()" if trace.states else ""
 
-    def run(self, inputs: Sequence[Any], profile: Profile | None = None) -> list[Any]:
+    def run(
+        self, inputs: Sequence[Any], profile: Profile | None = None, on_gpu: OnGpu = False
+    ) -> list[Any]:
+        handover, backlog = None, self._shared.backlog
+        if on_gpu is not False or GpuTensor in map(type, inputs):
+            handover = Handover(self._shared.device, self.plan.trace, inputs, on_gpu)
+        if backlog.unchecked:
+            backlog.report(wait=handover is None or handover.waits or len(self._stages) > 1)
         tracing = self.plan.trace.tracing
         symbols = list(tracing.planning_values)
         if tracing.random_ops:
@@ -97,10 +130,15 @@ class Executor:
         values = inputs
         for stage in self._stages:
             arrays.update(zip(stage.segment.uploads, stage.binder.bind(values, symbols)))
-            results = self._run_stage(stage, symbols, arrays, profile)
+            results = self._run_stage(stage, symbols, arrays, profile, handover)
             if stage.host is not None:
                 values = stage.host(*results)
         return results
+
+    def compile_every_route(self) -> None:
+        self._linker.compile([d for segment in self.plan.segments for d in segment.dispatches])
+        for child in self._children:
+            child.compile_every_route()
 
     def close(self) -> None:
         for stage in self._stages:
@@ -174,37 +212,102 @@ class Executor:
         symbols: list[Any],
         arrays: dict[Storage | None, Any],
         profile: Profile | None,
+        handover: Handover | None,
     ) -> list[Any]:
-        key = repr(symbols)  # which tells -0.0 from 0.0
+        uploads = [*map(arrays.__getitem__, stage.uploads)]
+        placement = _ON_HOST if handover is None else _placement(stage, uploads, handover)
+        key = repr(symbols), placement  # repr tells -0.0 from 0.0
         resized = stage.recent.get(key)
         if resized is None or resized.generation != self._linker.generation:
             if len(stage.recent) >= _KEPT_SHAPES:
                 del stage.recent[next(iter(stage.recent))]
-            resized = stage.recent[key] = self._resize(stage, symbols)
+            resized = stage.recent[key] = self._resize(stage, symbols, placement)
         results = list(resized.sizes.results)
         wanted = []
         for position, (value, load) in enumerate(stage.segment.results):
-            if stage.downloads[position]:
+            if not stage.downloads[position]:
+                if load is not None:
+                    shape = results[position]
+                    results[position] = _part_of(arrays[load.storage], load, shape, symbols)
+            elif position not in placement.kept:
                 results[position] = np.empty(results[position], value.dtype.numpy)
                 wanted.append(results[position])
-            elif load is not None:
-                results[position] = _part_of(arrays[load.storage], load, results[position], symbols)
         if stage.transfer is None:
             return results
-        if resized.can_fail:
-            wanted.append(np.empty(FAILURE_BYTES, np.uint8))
+        uploads.append(resized.parameters)
         timer = partial(describe, profile, resized.sizes.dispatches, symbols) if profile else None
-        try:
-            uploads = [*map(arrays.__getitem__, stage.uploads), resized.parameters]
-            stage.transfer.run(resized.trip, uploads, wanted, timer)
-        except KeyboardInterrupt:
-            self._linker.clear_failure()
-            raise
-        if resized.can_fail:
-            self._linker.raise_failure(wanted[-1], self._advice)
+        if handover is None:
+            self._round_trip(stage.transfer, resized, uploads, wanted, timer)
+        else:
+            trip = partial(self._round_trip, stage.transfer, resized, wanted=wanted, timer=timer)
+            self._hand_over(stage, resized, placement, uploads, results, handover, trip)
         return results
 
-    def _resize(self, stage: _Stage, symbols: list[Any]) -> _Resized:
+    def _round_trip(
+        self,
+        transfer: Transfer,
+        resized: _Resized,
+        uploads: list[Any],
+        wanted: list[Any],
+        timer: Callable[[list[float]], None] | None,
+    ) -> None:
+        if not resized.can_fail:
+            transfer.run(resized.trip, uploads, wanted, timer)
+            return
+        flag = np.empty(FAILURE_BYTES, np.uint8)
+        try:
+            transfer.run(resized.trip, uploads, [*wanted, flag], timer)
+            failure = self._linker.failure_in(flag, 0, self._advice)
+            if failure is not None:
+                raise InputError(failure)
+        except BaseException:  # after an interrupt too, the flag may be set
+            with suppress(DeviceError):
+                self._linker.clear_failure()
+            raise
+
+    def _hand_over(
+        self,
+        stage: _Stage,
+        resized: _Resized,
+        placement: _Placement,
+        uploads: list[Any],
+        results: list[Any],
+        handover: Handover,
+        round_trip: Callable[[list[Any]], None],
+    ) -> None:
+        shared, gpu, trip = self._shared, self._shared.device.gpu, resized.trip
+        before: list[Copy] = []
+        after: list[Copy] = []
+        for position in placement.given:
+            before += handover.copies_in(uploads[position], self.pool[stage.uploads[position]])
+        for position, storage in enumerate(stage.downloads):
+            if storage and position in placement.kept:
+                block = self._block(storage)
+                after += handover.copies_out(position, results[position], block, shared.spares)
+        uploads = [x for position, x in enumerate(uploads) if position not in placement.given]
+        if placement.waits:
+            if before:
+                gpu.submit(gpu.record(before, [], []))
+            try:
+                round_trip(uploads)
+            except InputError:  # bad inputs are the likelier cause
+                handover.check_causes(self._advice)
+                raise
+            handover.check_causes(self._advice)
+            if placement.kept:
+                handover.deliver(results, gpu.submit(gpu.record([], [], after)), {})
+            return
+        explain = None
+        if resized.can_fail:
+            after.append(self._linker.clearing)
+            flag = trip.down.offsets[-1]
+            explain = partial(self._linker.failure_in, offset=flag, advice=self._advice)
+        receipt = shared.backlog.submit(trip, uploads, before, after, explain)
+        handover.causes = shared.backlog.watch(receipt, handover.causes, self._advice)
+        echoes = {position: (receipt, offset) for position, offset in resized.echoes.items()}
+        handover.deliver(results, receipt.submission, echoes)
+
+    def _resize(self, stage: _Stage, symbols: list[Any], placement: _Placement) -> _Resized:
         sizes, linker = stage.resizer(symbols), self._linker
         nbytes = {
             s: -(-n * s.dtype.bits // 8) for s, n in zip(stage.resizer.storages, sizes.counts)
@@ -213,20 +316,26 @@ class Executor:
         linker.compile(sizes.dispatches)
         image = linker.parameter_image(sizes.dispatches, symbols)
         can_fail = linker.can_fail(sizes.dispatches)
-        up, down = Cargo(), Cargo()
-        for upload in stage.uploads:
-            up.add(self.pool[upload], nbytes[upload])
+        up, down, echoes = Cargo(), Cargo(), {}
+        for position, upload in enumerate(stage.uploads):
+            if position not in placement.given:
+                up.add(self.pool[upload], nbytes[upload])
         up.add_buffer(linker.parameters, len(image))
-        for storage, shape, (value, _) in zip(
-            stage.downloads, sizes.results, stage.segment.results
-        ):
-            if storage is not None:
-                count = math.prod(shape)
-                down.add(self._block(storage), count * value.dtype.numpy.itemsize)
+        for position, storage in enumerate(stage.downloads):
+            if storage is None:
+                continue
+            dtype = stage.segment.results[position][0].dtype
+            size = math.prod(sizes.results[position]) * dtype.numpy.itemsize
+            if position in placement.kept:
+                if placement.waits or size > _LARGEST_ECHO:
+                    continue
+                echoes[position] = down.nbytes
+            down.add(self._block(storage), size)
         if can_fail:
             down.add_buffer(linker.failure, FAILURE_BYTES)
         trip = Trip(up, linker.commands(sizes.dispatches, sizes.groups), down)
-        return _Resized(sizes, trip, np.frombuffer(image, np.uint8), can_fail, linker.generation)
+        parameters = np.frombuffer(image, np.uint8)
+        return _Resized(sizes, trip, parameters, can_fail, linker.generation, echoes)
 
     def _make_room(self, nbytes: dict[Storage, int]) -> None:
         pool, part = self.pool, self._shared.device.caps.binding_bytes
@@ -241,6 +350,16 @@ class Executor:
             if needed > part * self._parts.get(storage, 1):
                 self._linker.forget_shaders()
                 self._parts[storage] = -(-needed // part)
+
+
+def _placement(stage: _Stage, uploads: list[Any], handover: Handover) -> _Placement:
+    given = tuple(i for i, upload in enumerate(uploads) if type(upload) is GpuTensor)
+    if stage.host is not None:
+        return _Placement(given)
+    from_host = sum(upload.nbytes for upload in uploads if type(upload) is not GpuTensor)
+    return _Placement(
+        given, handover.kept, handover.waits or from_host > handover.most_queued_bytes
+    )
 
 
 def _downloads(segment: Segment) -> list[Storage | None]:

@@ -2,18 +2,22 @@
 
 Recording, submitting and mapping go through wgpu's C API, which is three times as fast as its
 Python classes. DELEGATE_HOST=public selects the Python classes instead.
+
+wgpu-native aborts the process on a submit to a lost device, or of a destroyed or mapped buffer, and
+on a look into a mapping of a lost device. So these are ruled out before each such call.
 """
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 import time
-from collections import OrderedDict
+import weakref
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,7 +29,9 @@ from delegate.schema.errors import DeviceError
 
 Buffer: TypeAlias = Any
 Adapter: TypeAlias = Any
+WgpuDevice: TypeAlias = Any
 Recording: TypeAlias = Any
+Submission: TypeAlias = int | None  # None stands for all that was submitted
 Copy: TypeAlias = tuple[Buffer, int, Buffer, int, int]  # source, offset, target, offset, bytes
 
 _KEPT_PIPELINES = 4096
@@ -33,6 +39,8 @@ _UPLOAD_CHUNK = 64 << 20
 _QUERIES_PER_SET = 4096
 _HANDLE_BYTES = 17  # of a command buffer: a pointer, an id and a flag
 _SPIN_SECONDS = 0.005  # waking from a blocking wait would cost a short call a third more
+_RAW_VERSION = (0, 33)  # the C API changes between releases
+_LOST = "the device was lost; load the program again"
 _ffi, _lib, _checked_lib = _api.ffi, _api.lib, _api.libf
 shortcut_type_parsing(_ffi)
 
@@ -68,20 +76,26 @@ def adapters() -> list[Adapter]:
     return [adapter for adapter in found if not adapter.info["backend_type"].startswith("OpenGL")]
 
 
-@contextmanager
-def _reported(action: str) -> Iterator[None]:
+def request_device(adapter: Adapter, features: list[str], limits: dict[str, int]) -> WgpuDevice:
     try:
-        yield
+        return adapter.request_device_sync(required_features=features, required_limits=limits)
     except (wgpu.GPUError, RuntimeError) as error:
-        raise DeviceError(f"could not {action}: {str(error).strip()}") from None
+        raise DeviceError(f"could not open the device: {str(error).strip()}") from None
+
+
+def is_device(value: object) -> bool:
+    return isinstance(value, _api.GPUDevice)
+
+
+def device_of(buffer: object) -> WgpuDevice | None:
+    """None unless this is a wgpu buffer."""
+    return buffer._device if isinstance(buffer, _api.GPUBuffer) else None
 
 
 class Gpu:
-    def __init__(self, adapter: Adapter, features: list[str], limits: dict[str, int]) -> None:
-        with _reported("open the device"):
-            self._device = adapter.request_device_sync(
-                required_features=features, required_limits=limits
-            )
+    def __init__(self, device: WgpuDevice, borrowed: bool) -> None:
+        """An application has a `borrowed` device too, and may lose it at any time."""
+        self._device = device
         self._queue = self._device.queue
         self._pipelines: OrderedDict[Source, Pipeline] = OrderedDict()
         self._layouts: dict[tuple[str, ...], tuple[Any, Any]] = {}
@@ -89,10 +103,17 @@ class Gpu:
         self._unflushed = 0
         self.features: set[str] = set(self._device.features)
         self.limits: dict[str, int] = dict(self._device.limits)
-        self.raw = os.environ.get("DELEGATE_HOST") != "public"
+        self.largest_buffer = self.limits["max-buffer-size"] // 256 * 256
+        is_known = tuple(wgpu.version_info[:2]) == _RAW_VERSION
+        self.raw = is_known and os.environ.get("DELEGATE_HOST") != "public"
         # A software adapter needs the core for itself.
-        self.spin_seconds = 0 if adapter.info["adapter_type"] == "CPU" else _SPIN_SECONDS
+        self.spin_seconds = 0 if device.adapter.info["adapter_type"] == "CPU" else _SPIN_SECONDS
         self.objects_created = 0  # buffers, bind groups and pipelines
+        self._suspect = borrowed
+        try:
+            self._probe = device.create_buffer(size=4, usage="COPY_DST")
+        except wgpu.GPUError as error:
+            raise DeviceError(f"could not use the device: {str(error).strip()}") from None
         self._submitted_flag: int | None = None
         self._submitted_flag = self._find_submitted_flag() if self.raw else None
 
@@ -101,9 +122,50 @@ class Gpu:
         """Whether a recording that is never submitted gets freed."""
         return self._submitted_flag is not None
 
+    def is_lost(self) -> bool:
+        """wgpu tells of a loss only by refusing calls, so this asks it to write nothing."""
+        queue, probe = self._queue._internal, self._probe._internal
+        try:
+            _checked_lib.wgpuQueueWriteBuffer(queue, probe, 0, probe, 0)
+        except wgpu.GPUError:
+            self._suspect = True
+            return True
+        return False
+
+    def check(self) -> None:
+        """Our own device is lost only by an error that we saw, or by `destroy`, which also stops
+        its poller; so a steady call need not ask."""
+        if (self._suspect or self._device._poller is None) and self.is_lost():
+            raise DeviceError(_LOST)
+
+    def _failure(self, action: str, error: object) -> DeviceError:
+        lost = f"\n{_LOST}" if self.is_lost() else ""
+        return DeviceError(f"could not {action}: {str(error).strip()}{lost}")
+
+    @contextmanager
+    def _reported(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (wgpu.GPUError, RuntimeError) as error:
+            raise self._failure(action, error) from None
+
+    def flaw_of(self, buffer: Buffer, usage: str) -> str | None:
+        """Why a buffer that an application holds cannot be part of a submit, if it cannot."""
+        if not buffer.usage & wgpu.BufferUsage[usage]:
+            return f"lacks the usage {usage}"
+        if buffer.map_state != "unmapped":
+            return "is mapped"
+        try:  # the one call that tells, whatever the usage
+            _checked_lib.wgpuBufferUnmap(buffer._internal)
+        except wgpu.GPUError as error:
+            self.check()
+            if "not mapped" not in str(error):
+                return "was destroyed"
+        return None
+
     def _find_submitted_flag(self) -> int | None:
         """wgpu-native 29 frees a command buffer only if it was submitted, which it notes in one
-        byte of the handle. This watches which byte that is, so that `_release` can set it."""
+        byte of the handle. This watches which byte that is, so that `record` can set it."""
         recording = self.record([], [], [])
         before = bytes(_ffi.buffer(_ffi.cast("char *", recording), _HANDLE_BYTES))
         self.submit(recording)
@@ -114,7 +176,14 @@ class Gpu:
 
     def buffer(self, nbytes: int, usage: str = "STORAGE|COPY_SRC|COPY_DST") -> Buffer:
         self.objects_created += 1
-        with _reported(f"allocate {nbytes:,} bytes of GPU memory"):
+        with suppress(DeviceError):
+            return self._allocate(nbytes, usage)
+        gc.collect()  # programs that were dropped without `close` may hold memory
+        self.finish()
+        return self._allocate(nbytes, usage)
+
+    def _allocate(self, nbytes: int, usage: str) -> Buffer:
+        with self._reported(f"allocate {nbytes:,} bytes of GPU memory"):
             return self._device.create_buffer(size=nbytes, usage=usage)
 
     def write(self, buffer: Buffer, data: memoryview) -> None:
@@ -123,34 +192,38 @@ class Gpu:
             chunk = data[start : start + _UPLOAD_CHUNK]
             if len(chunk) % 4:
                 chunk = memoryview(bytes(chunk) + bytes(-len(chunk) % 4))
-            with _reported("upload data"):
+            with self._reported("upload data"):
                 self._queue.write_buffer(buffer, start, chunk)
             self._unflushed += len(chunk)
             if self._unflushed >= _UPLOAD_CHUNK:
                 self.finish()
 
-    def read(self, buffer: Buffer) -> memoryview:
-        with _reported("read a buffer"):
-            return memoryview(self._queue.read_buffer(buffer))
+    def read(self, buffer: Buffer, offset: int = 0, nbytes: int | None = None) -> bytearray:
+        """Waits for all that was queued. `offset` and `nbytes` are multiples of 4."""
+        nbytes = buffer.size - offset if nbytes is None else nbytes
+        staging = Staging(self, nbytes, upload=False)
+        self.submit(self.record([(buffer, offset, staging.buffer, 0, nbytes)], [], []))
+        return staging.read(nbytes)
 
     def finish(self) -> None:
         """Waits for all that was queued."""
+        self.check()
         self._unflushed = 0
         self._queue.submit([])
         self.poll(wait=True)
 
-    def poll(self, wait: bool) -> None:
-        _lib.wgpuDevicePoll(self._device._internal, wait, _ffi.NULL)
+    def poll(self, wait: bool, submission: Submission = None) -> None:
+        is_whole = submission is None or not wait
+        index = _ffi.NULL if is_whole else _ffi.new("WGPUSubmissionIndex *", submission)
+        _lib.wgpuDevicePoll(self._device._internal, wait, index)
 
     def pipelines(self, sources: Sequence[Source]) -> list[Pipeline]:
         with self._lock:
             missing = [source for source in dict.fromkeys(sources) if source not in self._pipelines]
             for source in missing:
                 self._layout(source.bindings)
-            if missing:  # drivers compile with the interpreter unlocked
-                with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
-                    self._pipelines.update(zip(missing, pool.map(self._compile, missing)))
-                self.objects_created += len(missing)
+            self._pipelines.update(zip(missing, self._compile_all(missing)))
+            self.objects_created += len(missing)
             for source in sources:
                 self._pipelines.move_to_end(source)
             found = [self._pipelines[source] for source in sources]
@@ -164,15 +237,24 @@ class Gpu:
                 {"binding": number, "visibility": "COMPUTE", "buffer": {"type": kind}}
                 for number, kind in enumerate(bindings)
             ]
-            with _reported("lay out a shader's bindings"):
+            with self._reported("lay out a shader's bindings"):
                 group = self._device.create_bind_group_layout(entries=entries)
                 whole = self._device.create_pipeline_layout(bind_group_layouts=[group])
             self._layouts[bindings] = group, whole
         return self._layouts[bindings]
 
+    def _compile_all(self, sources: list[Source]) -> list[Pipeline]:
+        if len(sources) < 2 or not can_start_threads():
+            return [self._compile(source) for source in sources]
+        pool = ThreadPoolExecutor(min(len(sources), os.cpu_count() or 1))
+        try:  # drivers compile with the interpreter unlocked
+            return list(pool.map(self._compile, sources))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
     def _compile(self, source: Source) -> Pipeline:
         group, whole = self._layouts[source.bindings]
-        with _reported("compile a shader"):
+        with self._reported("compile a shader"):
             stage = {"module": self._device.create_shader_module(code=source.code)}
             return Pipeline(
                 self._device.create_compute_pipeline(layout=whole, compute=stage), group
@@ -184,7 +266,7 @@ class Gpu:
             {"binding": number, "resource": {"buffer": buffer, "offset": offset, "size": size}}
             for number, (buffer, offset, size) in enumerate(ranges)
         ]
-        with _reported("bind buffers"):
+        with self._reported("bind buffers"):
             return self._device.create_bind_group(layout=pipeline.layout, entries=entries)
 
     def record(
@@ -216,15 +298,17 @@ class Gpu:
             # Every mistake above surfaces here, and submitting it would abort the process.
             finished = _checked_lib.wgpuCommandEncoderFinish(encoder, null)
         except wgpu.GPUError as error:
-            raise DeviceError(f"could not record commands: {error}") from None
+            raise self._failure("record commands", error) from None
         finally:
             lib.wgpuCommandEncoderRelease(encoder)
-        return _ffi.gc(finished, partial(_release, self._submitted_flag))
+        if self._submitted_flag is not None:
+            _ffi.cast("uint8_t *", finished)[self._submitted_flag] = 1
+        return _ffi.gc(finished, lib.wgpuCommandBufferRelease)
 
     def _record_publicly(
         self, before: Sequence[Copy], commands: Sequence[Command], after: Sequence[Copy]
     ) -> Recording:
-        with _reported("record commands"):
+        with self._reported("record commands"):
             encoder = self._device.create_command_encoder()
             for copy in before:
                 encoder.copy_buffer_to_buffer(*copy)
@@ -233,11 +317,13 @@ class Gpu:
                 encoder.copy_buffer_to_buffer(*copy)
             return encoder.finish()
 
-    def submit(self, recording: Recording) -> None:
+    def submit(self, recording: Recording) -> Submission:
+        self.check()
         if self.raw:
-            _lib.wgpuQueueSubmit(self._queue._internal, 1, [recording])
-        else:
-            self._queue.submit([recording])
+            submission: int = _lib.wgpuQueueSubmitForIndex(self._queue._internal, 1, [recording])
+            return submission
+        self._queue.submit([recording])
+        return None
 
     def time(self, passes: Sequence[Sequence[Command]]) -> list[float]:
         """Runs each list of commands as a pass, and returns their GPU times in seconds."""
@@ -247,7 +333,7 @@ class Gpu:
         seconds: list[float] = []
         for start in range(0, len(passes), _QUERIES_PER_SET // 2):
             chunk = passes[start : start + _QUERIES_PER_SET // 2]
-            with _reported("time commands"):
+            with self._reported("time commands"):
                 queries = self._device.create_query_set(type="timestamp", count=2 * len(chunk))
                 ticks = self.buffer(16 * len(chunk), "QUERY_RESOLVE|COPY_SRC")
                 encoder = self._device.create_command_encoder()
@@ -259,16 +345,17 @@ class Gpu:
                     }
                     _encode_pass(encoder, commands, stamps)
                 encoder.resolve_query_set(queries, 0, 2 * len(chunk), ticks, 0)
-                self._queue.submit([encoder.finish()])
+                recording = encoder.finish()
+                self.check()
+                self._queue.submit([recording])
             pairs = np.frombuffer(self.read(ticks), np.int64).reshape(-1, 2)
             seconds += ((pairs[:, 1] - pairs[:, 0]) * period).tolist()
         return seconds
 
 
-def _release(submitted_flag: int | None, handle: Any) -> None:
-    if submitted_flag is not None:
-        _ffi.cast("uint8_t *", handle)[submitted_flag] = 1
-    _lib.wgpuCommandBufferRelease(handle)
+def can_start_threads() -> bool:
+    """Once the main thread has ended, pools refuse work, though other threads may go on serving."""
+    return threading.main_thread().is_alive() and not getattr(threading, "_SHUTTING_DOWN", False)
 
 
 def _encode_pass(encoder: Any, commands: Sequence[Command], timestamps: Any) -> None:
@@ -280,50 +367,83 @@ def _encode_pass(encoder: Any, commands: Sequence[Command], timestamps: Any) -> 
     compute.end()
 
 
+class _Signal:
+    """Where wgpu reports how a mapping ended.
+
+    The callback runs no Python code: a Ctrl-C during the wait would be raised in there, and be lost
+    with the report. It takes only the first argument, as C's calling conventions allow.
+    """
+
+    def __init__(self) -> None:
+        self.status: list[int] = [_lib.WGPUMapAsyncStatus_Aborted]  # empty while it is awaited
+        self._callback = _ffi.callback("void(WGPUMapAsyncStatus)", self.status.append)
+        self._pointer = _ffi.new("WGPUBufferMapCallbackInfo *")
+        self.info = self._pointer[0]
+        self.info.mode = _lib.WGPUCallbackMode_AllowSpontaneous
+        self.info.callback = _ffi.cast("WGPUBufferMapCallback", self._callback)
+
+
+_spare_signals: deque[_Signal] = deque()  # never freed: wgpu may call after a `Staging` is gone
+
+
+def _unused_signal() -> _Signal:
+    with suppress(IndexError):
+        signal = _spare_signals.popleft()
+        if signal.status:
+            return signal
+        _spare_signals.append(signal)
+    return _Signal()
+
+
 class Staging:
     """A buffer that the host maps, kept from call to call: `request`, `view`, then `release`."""
 
     def __init__(self, gpu: Gpu, nbytes: int, upload: bool) -> None:
         self.nbytes = nbytes
         self.buffer = gpu.buffer(nbytes, "MAP_WRITE|COPY_SRC" if upload else "MAP_READ|COPY_DST")
+        self.requested = False
         self._gpu = gpu
         self._upload = upload
+        self._mode = wgpu.MapMode.WRITE if upload else wgpu.MapMode.READ
         self._promise: Any = None
-        self._status: list[int] = []
-        self._handle = _ffi.new_handle(self._status)
-        self._callback = _ffi.new("WGPUBufferMapCallbackInfo *")
-        self._callback.mode = _lib.WGPUCallbackMode_AllowProcessEvents
-        self._callback.callback, self._callback.userdata1 = _on_mapped, self._handle
+        signal = _unused_signal()
+        self._status, self._callback = signal.status, signal.info
+        weakref.finalize(self, _spare_signals.append, signal).atexit = False
 
     def request(self) -> None:
-        """Starts mapping the buffer, which takes until the work submitted so far is done."""
-        mode = wgpu.MapMode.WRITE if self._upload else wgpu.MapMode.READ
+        """Starts mapping the buffer, which takes until the submits that use it are done."""
         if not self._gpu.raw:
-            self._promise = self.buffer.map_async(mode)
+            self._gpu.check()
+            with self._gpu._reported("map a buffer"):
+                self._promise, self.requested = self.buffer.map_async(self._mode), True
             return
-        self._status.clear()
-        _awaited.add(self._handle)
-        _lib.wgpuBufferMapAsync(self.buffer._internal, mode, 0, self.nbytes, self._callback[0])
+        del self._status[:]  # unlike a call, this gives Ctrl-C no chance to part these three lines
+        self.requested = True
+        _lib.wgpuBufferMapAsync(self.buffer._internal, self._mode, 0, self.nbytes, self._callback)
 
-    def view(self) -> Any:
-        """Waits for the mapping, and returns its bytes."""
-        if not self._gpu.raw:
-            with _reported("map a buffer"):
+    def view(self, submission: Submission = None) -> Any:
+        """Waits for the mapping, and returns its bytes. `submission` was the last to use them."""
+        gpu = self._gpu
+        if not gpu.raw:
+            with gpu._reported("map a buffer"):
                 self._promise.sync_wait()
+            gpu.check()
             self._bytes = bytearray(self.nbytes if self._upload else self.buffer.read_mapped())
             return self._bytes
         if not self._status:
-            patience = time.perf_counter() + self._gpu.spin_seconds
+            patience = time.perf_counter() + gpu.spin_seconds
             while not self._status:
-                self._gpu.poll(wait=time.perf_counter() >= patience)
+                gpu.poll(time.perf_counter() >= patience, submission)
         if self._status[0] != _lib.WGPUMapAsyncStatus_Success:
-            raise DeviceError("could not map a buffer; the device may have been lost")
+            raise gpu._failure("map a buffer", f"status {self._status[0]}")
+        gpu.check()
         locate = (
             _lib.wgpuBufferGetMappedRange if self._upload else _lib.wgpuBufferGetConstMappedRange
         )
         return _ffi.buffer(locate(self.buffer._internal, 0, self.nbytes), self.nbytes)
 
     def release(self) -> None:
+        self.requested = False
         if self._gpu.raw:
             _lib.wgpuBufferUnmap(self.buffer._internal)
             return
@@ -331,11 +451,10 @@ class Staging:
             self.buffer.write_mapped(self._bytes)
         self.buffer.unmap()
 
-
-_awaited: set[Any] = set()  # wgpu may call back after a `Staging` is gone
-
-
-@_ffi.callback("WGPUBufferMapCallback")
-def _on_mapped(status: int, message: Any, handle: Any, unused: Any) -> None:
-    _ffi.from_handle(handle).append(status)
-    _awaited.discard(handle)
+    def read(self, nbytes: int, submission: Submission = None) -> bytearray:
+        """A copy of the first bytes. After an interrupt, it may be called again."""
+        if not self.requested:
+            self.request()
+        content = bytearray(memoryview(self.view(submission))[:nbytes])
+        self.release()
+        return content

@@ -10,6 +10,7 @@ import numpy as np
 from delegate.ops.core.evaluation import evaluator
 from delegate.ops.core.sizes import Expr, Real, Size, as_linear, last_symbol
 from delegate.ops.core.tensor import Tensor
+from delegate.runtime.tensors import GpuTensor, dtype_of
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError
 
@@ -20,22 +21,22 @@ class Binder:
     def __init__(self, slots: Sequence[tuple[str, Any]], first_symbol: int) -> None:
         """`slots` are (label, what is expected). Symbols before `first_symbol` are bound."""
         self._slots = slots
-        self._places: list[str] = []
-        self._expected: list[Size | Real] = []
+        self.places: list[str] = []
+        self.expected: list[Size | Real] = []
         for label, slot in slots:
             if isinstance(slot, Tensor):
-                self._places += [f"dim {dim} of {label}" for dim in range(slot.rank)]
-                self._expected += slot.shape
+                self.places += [f"dim {dim} of {label}" for dim in range(slot.rank)]
+                self.expected += slot.shape
             elif isinstance(slot, Expr | Real):
-                self._places.append(label)
-                self._expected.append(slot)
+                self.places.append(label)
+                self.expected.append(slot)
         # For each new symbol, the first place that determines it.
-        self._solvers: dict[int, tuple[int, tuple[int, Expr, int] | None]] = {}
-        for place, size in enumerate(self._expected):
+        self.solvers: dict[int, tuple[int, tuple[int, Expr, int] | None]] = {}
+        for place, size in enumerate(self.expected):
             linear = None if isinstance(size, Real) else as_linear(size)
             if (linear or isinstance(size, Real)) and last_symbol([size]) >= first_symbol:
-                self._solvers.setdefault(last_symbol([size]), (place, linear))
-        self._evaluate = evaluator(self._expected)
+                self.solvers.setdefault(last_symbol([size]), (place, linear))
+        self._evaluate = evaluator(self.expected)
 
     def bind(self, values: Sequence[Any], symbols: list[Any]) -> list[Any]:
         """Returns the values as arrays of the right dtypes, and fills in `symbols`."""
@@ -47,7 +48,7 @@ class Binder:
         for value, (label, slot) in zip(values, self._slots):
             if isinstance(slot, Tensor):
                 if type(value) is not np.ndarray or value.dtype != slot.dtype.numpy:
-                    value = as_array(value, slot.dtype, label)
+                    value = _as_tensor(value, slot.dtype, label)
                 if value.ndim != len(slot.shape):
                     raise InputError(
                         f"{label} must have {slot.rank} dims, but its shape is {value.shape}"
@@ -59,7 +60,7 @@ class Binder:
             else:
                 _check_fixed(value, slot, label)
             converted.append(value)
-        for index, (place, linear) in self._solvers.items():
+        for index, (place, linear) in self.solvers.items():
             symbols[index] = self._solve(place, found[place], *linear) if linear else found[place]
         if self._evaluate(symbols) != found:
             self._explain(symbols, found)
@@ -74,24 +75,33 @@ class Binder:
             rule = f"at least {low}" if size < low else f"at most {high}"
         else:
             return value
-        raise InputError(f"{self._places[place]} must be {rule}, but it is {size}")
+        raise InputError(f"{self.places[place]} must be {rule}, but it is {size}")
 
     def _explain(self, symbols: list[Any], found: list[Any]) -> None:
         for place, size, wanted, got in zip(
-            self._places, self._expected, self._evaluate(symbols), found
+            self.places, self.expected, self._evaluate(symbols), found
         ):
             if wanted != got and not isinstance(size, Real):
-                solver = None if isinstance(size, int) else self._solvers.get(size.last_symbol)
-                reason = f" to agree with {self._places[solver[0]]}" if solver else ""
+                solver = None if isinstance(size, int) else self.solvers.get(size.last_symbol)
+                reason = f" to agree with {self.places[solver[0]]}" if solver else ""
                 raise InputError(f"{place} must be {wanted}{reason}, but it is {got}")
 
 
-def as_array(value: Any, dtype: DType, label: str) -> np.ndarray[Any, Any]:
-    """`value` as an array of `dtype`, unless that would change its meaning."""
+def _as_tensor(value: Any, dtype: DType, label: str) -> np.ndarray[Any, Any] | GpuTensor:
+    if type(value) is not GpuTensor:
+        return as_array(value, dtype, label)
+    if value.dtype != dtype.numpy:  # converting it would be a hidden trip through the host
+        raise InputError(f"{label} must hold {dtype}, but it is {value!r}")
+    return value
+
+
+def as_array(value: Any, dtype: DType | None, label: str) -> np.ndarray[Any, Any]:
+    """`value` as an array of `dtype`, unless that would change its meaning; by default, its own."""
     try:
         array = np.asarray(_from_torch(value) if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        raise InputError(f"{label} must be an array of {dtype}: {error}") from None
+        raise InputError(f"{label} must be an array of {dtype or 'numbers'}: {error}") from None
+    dtype = dtype or dtype_of(value.dtype if hasattr(value, "detach") else array.dtype.name)
     kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     if kind not in ("biufc" if dtype.is_complex else "biuf"):
         found = "None" if value is None else f"{type(value).__name__} of {array.dtype}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from delegate.compiler.parameters import Parameter, words_of
@@ -13,9 +14,9 @@ from delegate.compiler.shader import MOST_GROUPS_PER_AXIS, Shader, write_shader
 from delegate.compiler.terms import Storage
 from delegate.ops.core.evaluation import evaluator
 from delegate.runtime.devices import Device
-from delegate.runtime.gpu import Command, Pipeline, Source
+from delegate.runtime.gpu import Command, Copy, Pipeline, Source
 from delegate.runtime.memory import Block
-from delegate.schema.errors import InputError, UnsupportedError
+from delegate.schema.errors import UnsupportedError
 
 FAILURE_BYTES = 16
 _ALIGNMENT = 256  # of uniform bindings; no device asks for more
@@ -109,12 +110,15 @@ class Linker:
     def can_fail(self, dispatches: Sequence[Dispatch]) -> bool:
         return any(self._linked[dispatch].shader.can_fail for dispatch in dispatches)
 
-    def raise_failure(self, flag: Any, advice: str = "") -> None:
-        """Raises what a kernel reported in the failure flag, if anything, and clears it."""
-        value, code = struct.unpack_from("<qI", flag)
-        if code:
-            self.clear_failure()
-            raise InputError(self._messages[code - 1].replace("{}", str(value)) + advice)
+    def failure_in(self, content: Any, offset: int = 0, advice: str = "") -> str | None:
+        """What a kernel reported in the failure flag, of which `content` has a copy."""
+        value, code = struct.unpack_from("<qI", content, offset)
+        return self._messages[code - 1].replace("{}", str(value)) + advice if code else None
+
+    @cached_property
+    def clearing(self) -> Copy:
+        """Clears the failure flag within a submit."""
+        return self._device.gpu.buffer(FAILURE_BYTES), 0, self.failure, 0, FAILURE_BYTES
 
     def clear_failure(self) -> None:
         self._device.gpu.write(self.failure, memoryview(bytes(FAILURE_BYTES)))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from delegate.compiler.liveness import assign_slots, lifetimes
+from delegate.compiler.liveness import planned_slots
 from delegate.compiler.plan import Plan
 from delegate.compiler.terms import Storage
-from delegate.ops.core.evaluation import evaluator
 from delegate.runtime.devices import Device
 
 if TYPE_CHECKING:
@@ -40,6 +40,10 @@ class Block:
         for buffer, start, size in self.pieces(len(data)):
             self.device.gpu.write(buffer, data[start : start + size])
 
+    def copies_to(self, target: Block) -> list[Copy]:
+        pairs = zip(self.pieces(self.nbytes), target.buffers)
+        return [(source, 0, buffer, 0, size) for (source, _, size), buffer in pairs]
+
     def destroy(self) -> None:
         for buffer in self.buffers:
             buffer.destroy()
@@ -57,8 +61,8 @@ class Residents:
         self._blocks: dict[object, Block] = {}
         self._states: list[Storage] = []
 
-    def __contains__(self, storage: Storage) -> bool:
-        return _key(storage) in self._blocks
+    def __contains__(self, storage: object) -> bool:
+        return isinstance(storage, Storage) and _key(storage) in self._blocks
 
     def __getitem__(self, storage: Storage) -> Block:
         """Allocates, and fills from the file, on first use."""
@@ -86,6 +90,20 @@ class Residents:
             data = memoryview(bytes(state.nbytes)) if state.data is None else state.data.cast("B")
             self[state].write(data[: state.nbytes])
 
+    @contextmanager
+    def states_restored(self) -> Iterator[None]:
+        """Undoes whatever happens to the states meanwhile."""
+        gpu = self.device.gpu
+        pairs = [(self[state], Block(self.device, self[state].nbytes)) for state in self._states]
+        gpu.submit(
+            gpu.record([c for state, saved in pairs for c in state.copies_to(saved)], [], [])
+        )
+        try:
+            yield
+        finally:
+            copies = [c for state, saved in pairs for c in saved.copies_to(state)]
+            gpu.submit(gpu.record(copies, [], []))
+
     def close(self) -> None:
         self._states.clear()
         while self._blocks:
@@ -100,10 +118,7 @@ class Pool:
 
     def __init__(self, device: Device, plan: Plan) -> None:
         self.device = device
-        spans = lifetimes(plan)
-        planned = evaluator([s.nbytes for s in spans])(plan.trace.tracing.planning_values)
-        nbytes = {s: max(n, s.reserve * s.dtype.bits // 8) for s, n in zip(spans, planned)}
-        slots = assign_slots(spans, nbytes)
+        slots, nbytes = planned_slots(plan)
         self.slot_of = {storage: slot for slot, members in enumerate(slots) for storage in members}
         if sum(nbytes[members[0]] for members in slots) > _MOST_PLANNED_BYTES:
             nbytes = {s: n if isinstance(s.nbytes, int) else 0 for s, n in nbytes.items()}
@@ -120,9 +135,7 @@ class Pool:
         old, gpu = self.blocks[slot], self.device.gpu
         new = Block(self.device, max(nbytes, int(old.nbytes * _GROWTH)))
         # The slot may hold a result of an earlier segment of this call.
-        pairs = zip(old.pieces(old.nbytes), new.buffers)
-        copies: list[Copy] = [(source, 0, target, 0, size) for (source, _, size), target in pairs]
-        gpu.submit(gpu.record(copies, [], []))
+        gpu.submit(gpu.record(old.copies_to(new), [], []))
         self.blocks[slot] = new
         old.destroy()
 

@@ -10,7 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from delegate.runtime.gpu import Buffer, Command, Copy, Gpu, Recording, Staging
+from delegate.runtime.gpu import (
+    Buffer,
+    Command,
+    Copy,
+    Gpu,
+    Recording,
+    Staging,
+    Submission,
+    can_start_threads,
+)
 from delegate.runtime.memory import Block
 
 _ALIGNMENT = 64
@@ -76,14 +85,14 @@ class Transfer:
             or trip.up.nbytes > staging[0].nbytes
             or trip.down.nbytes > staging[1].nbytes
         ):
+            if max(trip.up.nbytes, trip.down.nbytes) > gpu.largest_buffer:
+                self._run_in_pieces(trip, arrays, results, timer)
+                return
             staging, ahead = self._allocate(trip), None
         up, down = staging
-        mapped = up.view()
-        for array, offset in zip(arrays, trip.up.offsets):
-            _copy(np.ndarray(array.shape, array.dtype, mapped, offset), array)
-        up.release()
+        fill(up, trip.up, arrays)
         if timer is not None:
-            before, after = _copies(trip, up, down)
+            before, after = copies(trip, up, down)
             gpu.submit(gpu.record(before, [], []))
             timer(gpu.time([[command] for command in trip.commands]))
             gpu.submit(gpu.record([], [], after))
@@ -97,18 +106,40 @@ class Transfer:
         ahead = (trip, self._record(trip, up, down)) if gpu.can_discard else None
         mapped = down.view()
         for result, offset in zip(results, trip.down.offsets):
-            _copy(result, np.ndarray(result.shape, result.dtype, mapped, offset))
+            _copy(result, np.ndarray(result.shape, result.dtype, mapped, offset), down)
         down.release()
         self._staging, self._ahead = staging, ahead
 
+    def _run_in_pieces(
+        self,
+        trip: Trip,
+        arrays: Sequence[np.ndarray[Any, Any]],
+        results: Sequence[np.ndarray[Any, Any]],
+        timer: Callable[[list[float]], None] | None,
+    ) -> None:
+        """For more than one staging buffer can hold."""
+        gpu, image = self._gpu, memoryview(bytearray(max(trip.up.nbytes, trip.down.nbytes)))
+        for array, offset in zip(arrays, trip.up.offsets):
+            np.ndarray(array.shape, array.dtype, image, offset)[...] = array
+        for buffer, offset, size in trip.up.pieces:
+            gpu.write(buffer, image[offset : offset + size])
+        if timer is not None:
+            timer(gpu.time([[command] for command in trip.commands]))
+        else:
+            gpu.submit(gpu.record([], trip.commands, []))
+        for buffer, offset, size in trip.down.pieces:
+            image[offset : offset + size] = gpu.read(buffer, 0, size)
+        for result, offset in zip(results, trip.down.offsets):
+            result[...] = np.ndarray(result.shape, result.dtype, image, offset)
+
     def _record(self, trip: Trip, up: Staging, down: Staging) -> Recording:
-        before, after = _copies(trip, up, down)
+        before, after = copies(trip, up, down)
         return self._gpu.record(before, trip.commands, after)
 
     def _allocate(self, trip: Trip) -> tuple[Staging, Staging]:
         def capacity(planned: int, needed: int) -> int:
             size = planned if needed <= planned else needed * 3 // 2
-            return size // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT
+            return min(size // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT, self._gpu.largest_buffer)
 
         up_bytes = capacity(self._planned[0], trip.up.nbytes)
         down_bytes = capacity(self._planned[1], trip.down.nbytes)
@@ -118,7 +149,16 @@ class Transfer:
         return up, down
 
 
-def _copies(trip: Trip, up: Staging, down: Staging) -> tuple[list[Copy], list[Copy]]:
+def fill(
+    up: Staging, cargo: Cargo, arrays: Sequence[np.ndarray[Any, Any]], last_use: Submission = None
+) -> None:
+    mapped = up.view(last_use)
+    for array, offset in zip(arrays, cargo.offsets):
+        _copy(np.ndarray(array.shape, array.dtype, mapped, offset), array, up)
+    up.release()
+
+
+def copies(trip: Trip, up: Staging, down: Staging) -> tuple[list[Copy], list[Copy]]:
     before = [(up.buffer, offset, buffer, 0, size) for buffer, offset, size in trip.up.pieces]
     after = [(buffer, 0, down.buffer, offset, size) for buffer, offset, size in trip.down.pieces]
     return before, after
@@ -129,15 +169,22 @@ def _copiers() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_COPY_THREADS - 1, "delegate-copy")
 
 
-def _copy(target: np.ndarray[Any, Any], source: np.ndarray[Any, Any]) -> None:
-    if source.nbytes < _THREADED_COPY_BYTES or not source.flags.c_contiguous:
+def _copy(target: np.ndarray[Any, Any], source: np.ndarray[Any, Any], mapping: Staging) -> None:
+    if (
+        source.nbytes < _THREADED_COPY_BYTES
+        or not source.flags.c_contiguous
+        or not can_start_threads()
+    ):
         target[...] = source
         return
     # One core copies far slower than the bus carries.
     chunks = list(zip(*(np.array_split(x.reshape(-1), _COPY_THREADS) for x in (target, source))))
-    pending = [_copiers().submit(np.copyto, *chunk) for chunk in chunks[1:]]
-    try:
-        np.copyto(*chunks[0])
-    finally:
-        for future in pending:  # the mapping must outlive them
-            future.result()
+    pending = [_copiers().submit(_copy_chunk, to, of, mapping) for to, of in chunks[1:]]
+    np.copyto(*chunks[0])
+    for future in pending:
+        future.result()
+
+
+def _copy_chunk(target: Any, source: Any, mapping: Staging) -> None:
+    """Holds `mapping`, which an interrupted call drops while this still runs."""
+    np.copyto(target, source)

@@ -3,14 +3,8 @@
 import re
 from pathlib import Path
 
-import torch
-from harness import Dyn, exported, rand
-from torch.nn import functional as F
-
-import delegate
 from delegate import shaders
-from delegate.compiler.plan import make_plan
-from delegate.compiler.shader import write_shader
+from delegate.compiler.variants import every_variant
 from delegate.ops.kernels.attention import BLOCKS
 from delegate.ops.kernels.tiles import TILES
 from delegate.runtime.devices import open_device
@@ -18,16 +12,6 @@ from delegate.runtime.linker import source_of
 
 FRAGMENTS = {"binding", "entry"}  # parts of every shader
 WORDS = {"vec4f": 4, "vec4u": 4, "vec4i": 4, "vec2u": 2, "vec2f": 2}
-
-
-def everything(x, rows, heads, wide_heads, index):
-    return [
-        (x @ x.t(), x.softmax(1), x.log_softmax(1), F.layer_norm(x, x.shape[1:])),
-        [(y.sum(d), y.argmax(d), y.cumsum(d)) for y in (x, rows) for d in (0, 1)],
-        (x.sort(1), rows.sort(1), x[:, :4].topk(2), torch.searchsorted(x, x), x > 0),
-        (x.scatter_add(1, index, x), x.scatter(1, index, x), x.cummax(1)),
-        [F.scaled_dot_product_attention(y, y, y, is_causal=True) for y in (heads, wide_heads)],
-    ]
 
 
 def workgroup_bytes(code):
@@ -46,21 +30,16 @@ def workgroup_bytes(code):
 def test_every_variant_compiles(monkeypatch):
     monkeypatch.setenv("DELEGATE_LIMITS", "portable")
     device = open_device()
-    caps, (m, n) = device.caps, (Dyn(2, 5), Dyn(5, 10_000))
-    assert not device.gpu.features & {"shader-f16", "subgroup"} and caps.storage_bindings == 8
-    specs = [rand(m, n), rand(m, n, dtype=torch.int64), rand(9, Dyn(2, 99), 8), rand(9, 5, 128)]
-    content = exported(everything, *specs, rand(m, n, dtype=torch.int64, low=0, high=5))
-    trace = delegate.load(content)._traces["forward"]
-    fitting = [tile.name for tile in TILES if tile.workgroup_bytes <= 16384 and not tile.half]
-    dispatches = []
-    for forced in (frozenset(), frozenset(fitting)):
-        plan = make_plan(trace, type(caps)(**{**vars(caps), "forced_routes": forced}), {})
-        dispatches += [d for segment in plan.segments for d in segment.dispatches]
-    written = [write_shader(d, lambda s: 1, caps.binding_bytes, [], True) for d in dispatches]
-    for dispatch, shader in zip(dispatches, written, strict=True):
-        assert workgroup_bytes(shader.code) <= 16384, dispatch.launch.route
-        assert dispatch.launch.threads <= 256, dispatch.launch.route
-    device.gpu.pipelines([source_of(shader) for shader in written])
+    assert not device.gpu.features & {"shader-f16", "subgroup"}
+    assert device.caps.storage_bindings == 8
+    variants = every_variant(device.caps)
+    for variant in variants:
+        assert workgroup_bytes(variant.shader.code) <= 16384, variant.route
+        assert variant.threads <= 256, variant.route
+    device.gpu.pipelines([source_of(variant.shader) for variant in variants])
     templates = {path.stem for path in Path(shaders.__file__).parent.glob("*.wgsl")}
-    assert {d.launch.template for d in dispatches} == templates - FRAGMENTS
-    assert {d.launch.route.split()[0] for d in dispatches} >= {*fitting, BLOCKS[-1].name}
+    # A new template needs a call that uses it in delegate/compiler/variants.py.
+    assert {variant.template for variant in variants} == templates - FRAGMENTS | {"library"}
+    fitting = [tile.name for tile in TILES if tile.workgroup_bytes <= 16384 and not tile.half]
+    routes = {variant.route.split()[0] for variant in variants}
+    assert routes >= {*fitting, *(block.name for block in BLOCKS)}

@@ -2,9 +2,11 @@
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +65,37 @@ def test_an_interrupt_leaves_the_program_usable(path, monkeypatch, owner, name):
     np.testing.assert_array_equal(program(-x), -2 * x)
 
 
+class Interrupt(BaseException):
+    pass
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timer signals")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_signal_at_any_moment_leaves_the_program_usable(path, on_gpu):
+    program, x = delegate.load(path), np.arange(300, dtype=np.float32)
+    program(x)
+    raised = []
+
+    def interrupt(*_):
+        raised.append(True)
+        raise Interrupt
+
+    previous = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        for step in range(300):
+            raised.clear()
+            with suppress(Interrupt):
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + step * 7e-6)
+                while not raised:
+                    np.asarray(delegate.run(program, [x], on_gpu=on_gpu)[0])
+            (result,) = delegate.run(program, [x + step], on_gpu=on_gpu)
+            np.testing.assert_array_equal(result, 2 * (x + step))
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
 def test_changing_shapes_and_closing_leave_nothing_behind(path, device):
     def alive():
         gc.collect()
@@ -73,6 +106,7 @@ def test_changing_shapes_and_closing_leave_nothing_behind(path, device):
         with delegate.load(path) as program:
             for count in (1, 2, 3, 3):
                 program(np.ones(count, np.float32))
+                delegate.run(program, [np.ones(count, np.float32)], on_gpu=True)
 
     cycle()
     before = alive()
@@ -96,6 +130,75 @@ def test_running_out_of_memory_is_a_device_error(device):
         device.gpu.buffer(1 << 50)
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_a_lost_device_of_the_caller_is_a_device_error(path, device, on_gpu):
+    own = device.gpu._device.adapter.request_device_sync()
+    program = delegate.load(path, device=own)
+    results = [delegate.run(program, [[1.0]], on_gpu=on_gpu)[0] for _ in range(6)]
+    tensor = program.to_gpu([1.0])
+    own.destroy()
+    for use in (
+        lambda: delegate.run(program, [[1.0]], on_gpu=on_gpu),
+        lambda: program([1.0, 2.0]),
+        lambda: program.warm_up([[1.0]]),
+        lambda: delegate.load(path, device=own),
+        tensor.numpy,
+        *([results[-1].numpy, results[-1].wait] if on_gpu else []),
+    ):
+        with pytest.raises(delegate.DeviceError, match="lost"):
+            use()
+    program.close()
+    assert delegate.run(path, [[1.0]]) == [2]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+def test_a_new_load_recovers_from_a_lack_of_memory_and_from_a_lost_device(path, tmp_path, device):
+    large = tmp_path / "large.pte"
+    large.write_bytes(exported(lambda x: x.softmax(0), rand(2**25)))
+    code = """
+import resource, sys, numpy as np, delegate
+small, large = delegate.load(sys.argv[1], device=0), delegate.load(sys.argv[2], device=0)
+assert small([1]) == 2
+x, usual = np.zeros(2**25, np.float32), resource.getrlimit(resource.RLIMIT_AS)
+
+def failure(use):
+    try:
+        use()
+    except delegate.DeviceError as error:
+        return str(error)
+
+if "llvmpipe" in small._open().device.name:  # its memory is the process's
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (60 << 20), usual[1]))
+    assert "memory" in failure(lambda: large(x))
+    assert small([2]) == 4
+    resource.setrlimit(resource.RLIMIT_AS, usual)
+small._open().device.gpu._device.destroy()
+assert "lost" in failure(lambda: small([1]))
+small.close()
+assert delegate.load(sys.argv[1], device=0)([3]) == 6
+"""
+    done = python(code, path, large)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_thread_that_outlives_the_main_one_still_runs(tmp_path):
+    path = tmp_path / "wide.pte"
+    path.write_bytes(exported(lambda x: (x.sum(), x.cumsum(1)), rand(2**12, 2**8)))
+    code = """
+import sys, threading, numpy as np, delegate
+program = delegate.load(sys.argv[1], device=0)
+
+def serve():
+    threading.main_thread().join()
+    print(int(program(np.ones((2**12, 2**8), np.float32))[0]))
+
+threading.Thread(target=serve).start()
+"""
+    done = python(code, path)
+    assert (done.stdout, done.stderr) == ("1048576\n", "")
+
+
 @pytest.mark.parametrize("host", ["raw", "public"])
 def test_a_fresh_process_runs_silently_without_torch_and_refuses_a_fork(path, host):
     code = """
@@ -105,17 +208,25 @@ assert not {"wgpu", "ml_dtypes"} & set(sys.modules)
 program = delegate.load(sys.argv[1], device=0)
 for count in (3, 3, 200):
     assert program([1.5] * count).tolist() == [3] * count
+tensor = program.to_gpu([1, 2], "float32")
+for _ in range(6):
+    (tensor,) = delegate.run(program, [tensor], on_gpu=True)
+assert tensor.numpy().tolist() == [64, 128]
 assert "torch" not in sys.modules
 if hasattr(os, "fork"):
     import warnings
     warnings.simplefilter("ignore", DeprecationWarning)
     if os.fork() == 0:
-        try:
-            program([1])
-        except delegate.DeviceError as error:
-            os._exit("spawn" not in str(error))
-        os._exit(1)
+        refused = 0
+        for use in (lambda: program([1]), program.reset, program.close, tensor.numpy):
+            try:
+                use()
+            except delegate.DeviceError as error:
+                refused += "spawn" in str(error)
+        os._exit(refused != 4)
     assert os.wait()[1] == 0
+for _ in range(3):  # the process ends with these in flight
+    delegate.run(program, [tensor], on_gpu=True)
 """
     done = python(code, path, DELEGATE_HOST=host)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")

@@ -1,0 +1,87 @@
+"""A program's calls that were submitted without waiting, and the failures that they may hide."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from delegate.runtime.gpu import Copy, Gpu, Staging
+from delegate.runtime.receipts import Receipt
+from delegate.runtime.transfer import Trip, copies, fill
+
+_DEPTH = 4  # calls in flight; one more waits for the oldest
+_SMALLEST_STAGING = 1 << 12
+_EARLIER = "an earlier call, whose outputs stayed on the GPU, failed: "
+
+
+class Backlog:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._flights: deque[tuple[Staging, Receipt]] = deque()
+        # Calls that may have failed unseen, each with advice if the state depends on it.
+        self.unchecked: dict[Receipt, str] = {}
+
+    def report(self, wait: bool, everyone: bool = False) -> None:
+        """Raises a failure that no tensor has raised: in the thread that made the call, or in
+        any if the state depends on it. Without `wait`, only that of a call due to make room."""
+        if not wait and len(self._flights) >= _DEPTH and self._flights[0][1].undecided:
+            self._flights[0][1].read()
+        for receipt, advice in list(self.unchecked.items()):
+            if receipt.undecided and not wait:
+                continue
+            is_mine = everyone or advice or receipt.thread == threading.get_ident()
+            if is_mine and not receipt.reported:
+                receipt.check(_EARLIER, advice)
+            if receipt.reported or not (receipt.undecided or receipt.failure):
+                del self.unchecked[receipt]
+
+    def watch(self, receipt: Receipt, inputs: list[Receipt], advice: str) -> list[Receipt]:
+        """Notes a call, with `advice` if it has state. Returns the calls whose failure would spoil
+        its outputs: those behind the state, those behind its inputs, and itself."""
+        own = [receipt] if receipt.undecided else []
+        behind_state = [earlier for earlier, matters in self.unchecked.items() if matters]
+        self.unchecked.update(dict.fromkeys(inputs + own if advice else own, advice))
+        return list(dict.fromkeys(behind_state + inputs + own))
+
+    def forget_state(self) -> None:
+        """After a reset, only their tensors depend on the calls before it."""
+        self.unchecked = {receipt: "" for receipt, advice in self.unchecked.items() if not advice}
+
+    def submit(
+        self,
+        trip: Trip,
+        arrays: Sequence[np.ndarray[Any, Any]],
+        before: list[Copy],
+        after: list[Copy],
+        explain: Callable[[bytearray], str | None] | None,
+    ) -> Receipt:
+        """As `Transfer.run`, with further copies, but the results are left in the receipt."""
+        gpu, up, down, last_use = self._gpu, None, None, None
+        if len(self._flights) >= _DEPTH:
+            up, oldest = self._flights.popleft()
+            last_use = oldest.submission
+            gpu.poll(True, last_use)
+            down = oldest.give_up_buffer()
+        if up is None or up.nbytes < trip.up.nbytes:
+            up = Staging(gpu, self._capacity(trip.up.nbytes), upload=True)
+            up.request()
+        if down is None or down.nbytes < trip.down.nbytes:
+            down = Staging(gpu, self._capacity(trip.down.nbytes), upload=False)
+        fill(up, trip.up, arrays, last_use)
+        uploads, downloads = copies(trip, up, down)
+        submission = gpu.submit(gpu.record(before + uploads, trip.commands, downloads + after))
+        receipt = Receipt(down, trip.down.nbytes, submission, explain)
+        up.request()
+        self._flights.append((up, receipt))
+        return receipt
+
+    def close(self) -> None:
+        self._flights.clear()
+        self.unchecked.clear()
+
+    def _capacity(self, needed: int) -> int:
+        return min(max(_SMALLEST_STAGING, 2 * needed), self._gpu.largest_buffer)

@@ -1,0 +1,98 @@
+"""The part of a call that takes tensors on the GPU, or leaves some there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from delegate.compiler.trace import Trace
+from delegate.ops.core.tensor import Tensor
+from delegate.runtime.devices import Device
+from delegate.runtime.gpu import Copy, Submission
+from delegate.runtime.memory import Block
+from delegate.runtime.receipts import Receipt
+from delegate.runtime.tensors import GpuTensor, Spares
+from delegate.schema.errors import InputError
+
+OnGpu: TypeAlias = bool | Sequence[bool | GpuTensor]
+
+
+class Handover:
+    def __init__(self, device: Device, trace: Trace, inputs: Sequence[Any], on_gpu: OnGpu) -> None:
+        self._device, self._outputs = device, trace.outputs
+        self.causes: list[Receipt] = []  # the calls whose failure would make this one wrong
+        for (name, _), value in zip(trace.inputs, inputs):
+            if type(value) is GpuTensor:
+                self._check(value, "COPY_SRC", f"input '{name}'")
+                self._depend_on(value._causes)
+        choices = _choices(on_gpu, len(trace.outputs))
+        self._targets: dict[int, GpuTensor] = {}
+        for position, choice in enumerate(choices):
+            if isinstance(choice, GpuTensor):
+                self._check(choice, "COPY_DST", f"on_gpu[{position}]")
+                if not isinstance(trace.outputs[position], Tensor):
+                    raise InputError(f"output {position} is a number, so it cannot fill a tensor")
+                self._targets[position] = choice
+        tensors = [i for i, output in enumerate(trace.outputs) if isinstance(output, Tensor)]
+        self.kept = tuple(position for position in tensors if choices[position])
+        self.waits = on_gpu is False or len(self.kept) < len(tensors)
+        self.most_queued_bytes = device.gpu.largest_buffer // 2  # leaves room for the parameters
+
+    def _check(self, tensor: GpuTensor, usage: str, label: str) -> None:
+        if tensor._device.gpu is not self._device.gpu:
+            tensor._device.gpu.check()
+            raise InputError(f"{label} is on another device; pass its numpy() instead")
+        tensor._check_buffer(usage, label)
+
+    def _depend_on(self, receipts: Sequence[Receipt]) -> None:
+        for receipt in receipts:
+            if not receipt.undecided:
+                receipt.check()
+            elif receipt not in self.causes:
+                self.causes.append(receipt)
+
+    def check_causes(self, advice: str) -> None:
+        for receipt in self.causes:
+            receipt.check(advice=advice)
+
+    def copies_in(self, tensor: GpuTensor, block: Block) -> list[Copy]:
+        pieces = block.pieces(tensor._nbytes)
+        return [(tensor._buffer, tensor._offset + start, part, 0, n) for part, start, n in pieces]
+
+    def copies_out(
+        self, position: int, shape: tuple[int, ...], block: Block, spares: Spares
+    ) -> list[Copy]:
+        dtype = self._outputs[position].dtype
+        if position not in self._targets:
+            self._targets[position] = spares.tensor(self._device, shape, dtype)
+        tensor = self._targets[position]
+        if (tensor._shape, tensor._dtype) != (shape, dtype):
+            raise InputError(
+                f"output {position} is {dtype}{list(shape)}, but on_gpu[{position}] is {tensor!r}"
+            )
+        pieces = block.pieces(tensor._nbytes)
+        return [(part, 0, tensor._buffer, tensor._offset + start, n) for part, start, n in pieces]
+
+    def deliver(
+        self, results: list[Any], submission: Submission, echoes: dict[int, tuple[Receipt, int]]
+    ) -> None:
+        """Puts the tensors into `results`, once the copies into them are submitted."""
+        for position, tensor in self._targets.items():
+            tensor._causes, tensor._submission = tuple(self.causes), submission
+            tensor._echo = None if tensor._spares is None else echoes.get(position)
+            results[position] = tensor
+
+
+def _choices(on_gpu: Any, count: int) -> Sequence[bool | GpuTensor]:
+    choices = on_gpu if isinstance(on_gpu, list | tuple) else [on_gpu] * count
+    is_one_for_all = choices is not on_gpu and not isinstance(on_gpu, bool)
+    if (
+        is_one_for_all
+        or len(choices) != count
+        or not all(isinstance(choice, bool | GpuTensor) for choice in choices)
+    ):
+        raise InputError(
+            f"on_gpu must be a bool, or a list with a bool or a GpuTensor for each of the {count} "
+            f"outputs, but it is {on_gpu!r:.80}"
+        )
+    return choices

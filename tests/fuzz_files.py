@@ -4,15 +4,19 @@
     python tests/fuzz_files.py run [--count N]          random damage, through load and run
 
 The targets are `ours` (our .pte, with its checksum repaired), `executorch`, `graph` (VK00), `data`
-(.ptd) and `validation` (any program, and then its ops). Findings are saved in --findings.
+(.ptd) and `validation` (any program, and then its ops). Findings are saved in --findings, with each
+target's corpus and totals, so runs add up: a target stops once it has had N seconds of CPU in all.
 """
 
 import argparse
 import contextlib
 import faulthandler
+import json
+import os
 import random
+import signal
 import sys
-import tempfile
+import time
 import traceback
 import warnings
 from pathlib import Path
@@ -22,6 +26,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 TARGETS = ("ours", "executorch", "graph", "data", "validation")
+HANG_SECONDS = 20  # of CPU, so that a busy machine makes no findings
 
 
 def seeds(target):
@@ -36,6 +41,39 @@ def seeds(target):
     ours = [to_bytes(step_method(), exotic_method()), to_bytes(step_method())]
     ours += [to_bytes(*from_bytes(content).values()) for content in theirs[:8]]
     return {"ours": ours, "executorch": theirs}.get(target, ours + theirs)
+
+
+class Ledger:
+    """What a target has had over all its runs, and one file for each place that raised."""
+
+    def __init__(self, folder, target, seconds):
+        self.path, self.seconds = folder / f"{target}.json", seconds
+        self.totals = {"cpu_seconds": 0, "executions": 0, "findings": []}
+        if self.path.exists():
+            self.totals = json.loads(self.path.read_text())
+        self.counted = time.process_time()
+
+    def found(self, error, content):
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        name = f"{type(error).__name__}_{Path(frame.filename).stem}_{frame.lineno}"
+        if name not in self.totals["findings"]:
+            self.totals["findings"].append(name)
+            self.path.with_name(f"{self.path.stem}_{name}.bin").write_bytes(content)
+            traceback.print_exception(error)
+
+    def count(self):
+        self.totals["executions"] += 1
+        if (now := time.process_time()) > self.counted + 2:
+            self.totals["cpu_seconds"] += now - self.counted
+            self.counted = now
+            self.path.write_text(json.dumps(self.totals))
+            if self.totals["cpu_seconds"] >= self.seconds:
+                print(self.totals, flush=True)
+                os._exit(bool(self.totals["findings"]))  # libFuzzer takes SystemExit for a crash
+
+
+def hang(*_):
+    raise TimeoutError
 
 
 def guided(target, seconds, findings):
@@ -58,6 +96,17 @@ def guided(target, seconds, findings):
             for method in methods.values() if target == "validation" else ():
                 trace(method)
 
+    ledger = Ledger(findings, target, seconds)
+    signal.signal(signal.SIGPROF, hang)
+
+    def attempt(content):
+        signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)
+        try:
+            load(content)
+        except Exception as error:
+            ledger.found(error, content)
+        ledger.count()
+
     def mutate(content, max_size, seed):
         """Inserting or dropping a byte breaks every offset after it, so most changes do neither."""
         generator = random.Random(seed)
@@ -72,12 +121,13 @@ def guided(target, seconds, findings):
             + content[at + 8 :]
         )
 
-    with tempfile.TemporaryDirectory() as corpus:
-        for index, content in enumerate(seeds(target)):
-            Path(corpus, str(index)).write_bytes(content)
-        flags = [f"-max_total_time={seconds}", "-timeout=20", f"-artifact_prefix={findings}/"]
-        atheris.Setup([sys.argv[0], corpus, "-max_len=65536", *flags], load, custom_mutator=mutate)
-        atheris.Fuzz()
+    corpus = findings / f"{target}_corpus"
+    corpus.mkdir(exist_ok=True)
+    for index, content in enumerate(seeds(target)):
+        (corpus / str(index)).write_bytes(content)
+    flags = ["-max_len=65536", f"-artifact_prefix={findings}/"]
+    atheris.Setup([sys.argv[0], str(corpus), *flags], attempt, custom_mutator=mutate)
+    atheris.Fuzz()
 
 
 def load_and_run(count, seed, findings):

@@ -145,9 +145,8 @@ def _open(index: int, portable: bool) -> Device:
 
     adapter = _adapters()[index]
     features = [] if portable else [f for f in _WANTED_FEATURES if f in adapter.features]
-    return _described(
-        request_device(adapter, features, _PORTABLE_LIMITS if portable else {}), False
-    )
+    device = request_device(adapter, features, _PORTABLE_LIMITS if portable else {})
+    return _described(device, borrowed=False, portable=portable)
 
 
 def _borrow(device: WgpuDevice) -> Device:
@@ -162,13 +161,13 @@ def _borrow(device: WgpuDevice) -> Device:
         raise DeviceError("the device uses OpenGL; it must use Vulkan, Metal or Direct3D 12")
     check_process()
     with _lock:
-        found = _in_use.get(id(device)) or _described(device, True)
+        found = _in_use.get(id(device)) or _described(device, borrowed=True, portable=False)
     if found.gpu.is_lost():
         raise DeviceError("the device was lost; request a new one from its adapter")
     return found
 
 
-def _described(device: WgpuDevice, borrowed: bool) -> Device:
+def _described(device: WgpuDevice, borrowed: bool, portable: bool) -> Device:
     from delegate.runtime.gpu import Gpu
 
     name, kind = device.adapter.info["device"], device.adapter.info["adapter_type"]
@@ -187,6 +186,7 @@ def _described(device: WgpuDevice, borrowed: bool) -> Device:
         ),
         binding_bytes=1 << (part.bit_length() - 1),
         f16="shader-f16" in device.features,
+        int8_dots=not portable and device.adapter.info["backend_type"] in ("Vulkan", "D3D12"),
         loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in name else None,
     )
     described = _in_use[id(device)] = Device(Gpu(device, borrowed), name, caps)

@@ -10,6 +10,7 @@ MAX_NODES = 1_000_000  # in a method
 MAX_VALUES = 4_000_000  # in a method
 MAX_RANK = 16
 MAX_ELEMENTS = 2**34  # in a tensor
+MAX_BYTES = 2**39  # of GPU memory for a method
 MAX_NESTING = 32  # of lists, blocks, formulas and trees
 
 T = TypeVar("T")

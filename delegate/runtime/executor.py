@@ -106,10 +106,11 @@ class Executor:
         used = {s for seg in segments for d in seg.dispatches for s in d.reads + d.writes}
         used.update(s for segment in segments for s in _downloads(segment) if s)
         lasting = [s for s in used if s.role in ("weight", "constant", "state")]
+        # The pool comes first: it refuses a method that cannot fit, before anything is computed.
+        self.pool = Pool(shared.device, self.plan, sum(highest(s.nbytes) for s in lasting))
         compute_constants(self.plan, shared.residents, set(lasting))
         for storage in lasting:
             self._parts[storage] = len(shared.residents[storage].buffers)
-        self.pool = Pool(shared.device, self.plan)
         self._linker = Linker(shared.device, self._block, lambda s: self._parts.get(s, 1), True)
         self._stages = self._make_stages(used)
         self._advice = "; the state may have changed, so call reset()" if trace.states else ""
@@ -339,9 +340,13 @@ class Executor:
 
     def _make_room(self, nbytes: dict[Storage, int]) -> None:
         pool, part = self.pool, self._shared.device.caps.binding_bytes
+        has_room = False
         for storage, needed in nbytes.items():
             slot = pool.slot_of[storage]
             if needed > pool.blocks[slot].nbytes:
+                if not has_room:
+                    has_room = True
+                    pool.check_growth(nbytes)
                 for stage in self._stages:
                     if stage.transfer is not None:
                         stage.transfer.forget()

@@ -50,6 +50,10 @@ class Source(NamedTuple):
     bindings: tuple[str, ...]  # each "storage", "read-only-storage" or "uniform"
 
 
+class ShaderError(DeviceError):
+    source: Source
+
+
 class Pipeline(NamedTuple):
     handle: Any
     layout: Any
@@ -106,8 +110,8 @@ class Gpu:
         self.largest_buffer = self.limits["max-buffer-size"] // 256 * 256
         is_known = tuple(wgpu.version_info[:2]) == _RAW_VERSION
         self.raw = is_known and os.environ.get("DELEGATE_HOST") != "public"
-        # A software adapter needs the core for itself.
-        self.spin_seconds = 0 if device.adapter.info["adapter_type"] == "CPU" else _SPIN_SECONDS
+        self.is_software = device.adapter.info["adapter_type"] == "CPU"
+        self.spin_seconds = 0 if self.is_software else _SPIN_SECONDS  # it needs the core itself
         self.objects_created = 0  # buffers, bind groups and pipelines
         self._suspect = borrowed
         try:
@@ -254,11 +258,14 @@ class Gpu:
 
     def _compile(self, source: Source) -> Pipeline:
         group, whole = self._layouts[source.bindings]
-        with self._reported("compile a shader"):
+        try:
             stage = {"module": self._device.create_shader_module(code=source.code)}
-            return Pipeline(
-                self._device.create_compute_pipeline(layout=whole, compute=stage), group
-            )
+            handle = self._device.create_compute_pipeline(layout=whole, compute=stage)
+        except wgpu.GPUError as error:
+            failure = ShaderError(self._failure("compile a shader", error))
+            failure.source = source
+            raise failure from None
+        return Pipeline(handle, group)
 
     def bind(self, pipeline: Pipeline, ranges: Sequence[tuple[Buffer, int, int]]) -> Any:
         self.objects_created += 1

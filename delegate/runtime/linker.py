@@ -14,9 +14,9 @@ from delegate.compiler.shader import MOST_GROUPS_PER_AXIS, Shader, write_shader
 from delegate.compiler.terms import Storage
 from delegate.ops.core.evaluation import evaluator
 from delegate.runtime.devices import Device
-from delegate.runtime.gpu import Command, Copy, Pipeline, Source
+from delegate.runtime.gpu import Command, Copy, Pipeline, ShaderError, Source
 from delegate.runtime.memory import Block
-from delegate.schema.errors import UnsupportedError
+from delegate.schema.errors import DeviceError, UnsupportedError
 
 FAILURE_BYTES = 16
 _ALIGNMENT = 256  # of uniform bindings; no device asks for more
@@ -83,7 +83,11 @@ class Linker:
         if not missing:
             return
         shaders = [self._shader(dispatch) for dispatch in missing]
-        pipelines = self._device.gpu.pipelines([source_of(shader) for shader in shaders])
+        sources = [source_of(shader) for shader in shaders]
+        try:
+            pipelines = self._device.gpu.pipelines(sources)
+        except ShaderError as error:
+            raise DeviceError(f"{missing[sources.index(error.source)].source}: {error}") from None
         blocks = [self._parameter_block(shader.parameters) for shader in shaders]
         if self._used_bytes > self.parameters.size:
             self.forget_buffers()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -10,6 +11,8 @@ from delegate.compiler.liveness import planned_slots
 from delegate.compiler.plan import Plan
 from delegate.compiler.terms import Storage
 from delegate.runtime.devices import Device
+from delegate.schema.errors import DeviceError, UnsupportedError
+from delegate.schema.limits import MAX_BYTES
 
 if TYPE_CHECKING:
     from delegate.runtime.gpu import Buffer, Copy
@@ -17,6 +20,22 @@ if TYPE_CHECKING:
 _PADDING = 64  # the last vector of a tensor may reach past its end
 _MOST_PLANNED_BYTES = 4 << 30
 _GROWTH = 1.5
+_MOST_OF_HOST_MEMORY = 0.75
+
+
+def check_room(device: Device, nbytes: int) -> None:
+    """A software adapter gets any memory that it asks for, and is killed when it uses too much."""
+    if nbytes > MAX_BYTES:
+        raise UnsupportedError(
+            f"the method needs {nbytes:,} bytes, past the limit of {MAX_BYTES:,}"
+        )
+    if device.gpu.is_software and hasattr(os, "sysconf"):
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if nbytes > installed * _MOST_OF_HOST_MEMORY:
+            raise DeviceError(
+                f"the method needs {nbytes:,} bytes of memory, and {device.name} shares "
+                f"{installed:,} with the host"
+            )
 
 
 class Block:
@@ -116,13 +135,16 @@ class Pool:
     Where no maximum is declared, or it would take too much, a slot grows when a call needs it to.
     """
 
-    def __init__(self, device: Device, plan: Plan) -> None:
+    def __init__(self, device: Device, plan: Plan, resident_bytes: int) -> None:
         self.device = device
         slots, nbytes = planned_slots(plan)
         self.slot_of = {storage: slot for slot, members in enumerate(slots) for storage in members}
         if sum(nbytes[members[0]] for members in slots) > _MOST_PLANNED_BYTES:
             nbytes = {s: n if isinstance(s.nbytes, int) else 0 for s, n in nbytes.items()}
-        self.blocks = [Block(device, max(nbytes[s] for s in members)) for members in slots]
+        sizes = [max(nbytes[s] for s in members) for members in slots]
+        self._resident_bytes = resident_bytes
+        check_room(device, resident_bytes + sum(sizes))
+        self.blocks = [Block(device, size) for size in sizes]
 
     def __getitem__(self, storage: Storage) -> Block:
         return self.blocks[self.slot_of[storage]]
@@ -130,6 +152,14 @@ class Pool:
     @property
     def nbytes(self) -> int:
         return sum(block.nbytes for block in self.blocks)
+
+    def check_growth(self, nbytes: dict[Storage, int]) -> None:
+        growth: dict[int, int] = {}
+        for storage, needed in nbytes.items():
+            slot = self.slot_of[storage]
+            if (lacking := needed - self.blocks[slot].nbytes) > 0:
+                growth[slot] = max(growth.get(slot, 0), lacking)
+        check_room(self.device, self._resident_bytes + self.nbytes + sum(growth.values()))
 
     def grow(self, slot: int, nbytes: int) -> None:
         old, gpu = self.blocks[slot], self.device.gpu

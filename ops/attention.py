@@ -7,19 +7,21 @@ from delegate.ops.casts import cast
 from delegate.ops.core import view
 from delegate.ops.core.build import compute, fill, iota
 from delegate.ops.core.layout import Shape
+from delegate.ops.core.primitives import Expand, Reshape
 from delegate.ops.core.registry import op
-from delegate.ops.core.sizes import Size
+from delegate.ops.core.sizes import Expr, Size, divides
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need, need_equal, supported
 from delegate.ops.kernels.attention import WIDEST_HEAD, Attention
+from delegate.ops.kernels.attention_rows import WIDEST_ROW
 from delegate.ops.matmul import matmul
 from delegate.ops.norms import normalize
 from delegate.ops.reductions import widened
 from delegate.schema.dtypes import DType
 
 
-def fits_kernel(q: Tensor, v: Tensor) -> bool:
-    return all(isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= WIDEST_HEAD for x in (q, v))
+def fits_kernel(q: Tensor, v: Tensor, widest: int = WIDEST_HEAD) -> bool:
+    return all(isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= widest for x in (q, v))
 
 
 def attend(
@@ -49,20 +51,32 @@ def attend(
     if mask is not None:
         mask = _additive(mask) if mask.dtype is DType.BOOL else cast(mask, DType.FLOAT32)
         mask = view.expand(mask, (*batch, queries, keys))
-    if not fits_kernel(q, v):
+    # Wide heads go a query at a time, which pays only where most calls decode from a cache.
+    if not fits_kernel(q, v, WIDEST_ROW if isinstance(causal_offset, Expr) else WIDEST_HEAD):
         scores = binary.mul(matmul(widened(q), view.move(k, -1, -2)), scale)
         for bias in filter(None, [mask, _causal(queries, keys, causal_offset)]):
             scores = binary.add(scores, bias)
         return matmul(normalize(scores, [q.rank - 1], "safe_softmax" if safe else "softmax"), v)
     args = tuple(_with_heads(x, batch) for x in (q, k, v, mask) if x is not None)
     shape = (*args[0].shape[:3], v.shape[-1])
-    y = Tensor(Attention(scale, causal_offset, safe), args, shape, DType.FLOAT32)
+    shared_heads = math.gcd(*map(_repeats_of_a_head, args[1:3]))
+    y = Tensor(Attention(scale, causal_offset, safe, shared_heads), args, shape, DType.FLOAT32)
     return view.reshape(y, (*batch, *shape[2:]))
 
 
 def _with_heads(x: Tensor, batch: Shape) -> Tensor:
     heads = min(len(batch), 1)
     return view.merge(x, len(batch) - heads, heads, 1, 1)
+
+
+def _repeats_of_a_head(x: Tensor) -> int:
+    """How many neighbouring heads of x[B, H, L, D] are one head, broadcast."""
+    wide = x.args[0] if isinstance(x.primitive, Reshape) else x
+    if not isinstance(wide.primitive, Expand) or wide.rank < 3 or wide.shape[-2:] != x.shape[2:]:
+        return 1
+    count = wide.shape[-3]
+    is_broadcast = isinstance(count, int) and count > 0 and wide.args[0].shape[-3] == 1
+    return count if isinstance(count, int) and is_broadcast and divides(count, x.shape[1]) else 1
 
 
 def _additive(keep: Tensor) -> Tensor:

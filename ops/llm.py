@@ -10,7 +10,7 @@ from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Size, all_of
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need, need_equal, supported
-from delegate.ops.core.view import narrow, permute, reshape
+from delegate.ops.core.view import expand, narrow, permute, reshape
 from delegate.ops.norms import rms_norm
 from delegate.ops.numbers import item
 from delegate.ops.views import concatenate, flip, select
@@ -134,8 +134,11 @@ def attend_to_cache(
     supported(dropout == 0, "attention with dropout is not computed")
     need_equal(keys.shape[1], values.shape[1], "the lengths of the two caches")
     start = _start(position, q.shape[1], keys.shape[1], "cache")
-    if mask is None:  # a mask covers the whole cache; without one, only the filled part counts
+    if mask is None or is_causal:  # a mask alone covers the whole cache
         filled = sizes.minimum(start + q.shape[1], keys.shape[1])
+        if mask is not None:
+            mask = expand(mask, (*mask.shape[:-1], keys.shape[1]))
+            mask = narrow(mask, mask.rank - 1, 0, filled)
         keys, values = (narrow(cache, 1, 0, filled) for cache in (keys, values))
     keys, values = (repeat_heads(permute(x, _SWAP_HEADS), q.shape[2]) for x in (keys, values))
     y = attend(permute(q, _SWAP_HEADS), keys, values, mask, scale, start if is_causal else None)

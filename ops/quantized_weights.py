@@ -9,11 +9,12 @@ from delegate.ops.casts import cast
 from delegate.ops.core.arguments import Ignored, ResultDType, UnusedIntegers
 from delegate.ops.core.build import buffered, compute, inline, pad, reinterpret
 from delegate.ops.core.registry import op
-from delegate.ops.core.sizes import Size, ceil_div
+from delegate.ops.core.sizes import LARGEST_SIZE, Size, ceil_div
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need, need_equal
 from delegate.ops.core.view import expand, merge, narrow, permute, reshape, restride, unsqueeze
 from delegate.ops.matmul import PANEL, addmm
+from delegate.ops.quantized_matmul import fits_kernel, quantized_product
 from delegate.ops.quantized_values import F32, dequantize, per_block, quantize
 from delegate.ops.views import flip, select
 from delegate.schema.dtypes import DType
@@ -97,21 +98,41 @@ def _decoded(x: Tensor, codes: Tensor, scales: Tensor, group_size: int) -> Tenso
     return dequantize(narrow(columns, 0, 0, length), scale, 8 if codes.dtype.bits == 4 else None)
 
 
+def _linear(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    group_size: int,
+    bias: Tensor | None,
+    is_nibbles: bool,
+    high_first: bool = False,
+) -> Tensor:
+    """In float32, for bytes [N, K or K / 2] with scales [groups, N]."""
+    codes = nibbles(packed, high_first) if is_nibbles else packed
+    count, length = matrix_shape(codes)
+    group_size = min(group_size, max(length, 1))
+    is_ready = is_nibbles or packed.dtype is DType.INT8
+    if not (is_ready and _row_length(x, codes) == length and fits_kernel(x, group_size)):
+        return _product(x, _decoded(x, codes, scales, group_size), count, bias)
+    columns = max(count, matrix_shape(scales)[1])  # with its padding, a row loads as vectors
+    scales = unpadded(scales, ceil_div(length, group_size), columns)
+    scales = scales if scales.dtype is DType.FLOAT16 else cast(scales, F32)
+    bias = bias and cast(unpadded(bias, count), F32)
+    return quantized_product(x, packed, scales, bias, group_size, high_first)
+
+
 def linear_by_channel(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """In float32, with one scale for each row of the [N, K] codes."""
-    count, length = matrix_shape(codes)
-    weight = _decoded(x, codes, reshape(scales, (1, scales.numel)), max(length, 1))
-    return _product(x, weight, count, bias)
+    return _linear(x, codes, reshape(scales, (1, scales.numel)), LARGEST_SIZE, bias, False)
 
 
 @op("et_vk.linear_q4gsw.default")
 def linear_4bit(
     x: Tensor, packed: Tensor, scales: Tensor, group_size: int, bias: Tensor | None = None
 ) -> Tensor:
-    weight = _decoded(x, nibbles(packed), scales, group_size)
-    return cast(_product(x, weight, matrix_shape(packed)[0], bias), x.dtype)
+    return cast(_linear(x, packed, scales, group_size, bias, is_nibbles=True), x.dtype)
 
 
 @op("et_vk.linear_dq8ca_q4gsw.default")
@@ -133,7 +154,9 @@ def linear_4bit_rounded_rows(
 
 @op("et_vk.linear_qcs4w.default")
 def linear_4bit_channels(x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
-    return cast(linear_by_channel(x, nibbles(packed, high_first=True), scales), x.dtype)
+    scales = reshape(scales, (1, scales.numel))
+    y = _linear(x, packed, scales, LARGEST_SIZE, None, is_nibbles=True, high_first=True)
+    return cast(y, x.dtype)
 
 
 @op("et_vk.linear_weight_int4.default")
@@ -171,11 +194,11 @@ def _look_up(
     need(groups > 0, "there must be a scale for each row")
     index = checked(indices, rows)
     picked = take_at(codes, 0, index)
-    block = [*[1] * index.rank, length // groups]
 
     def parameter(table: Tensor) -> Tensor:
         need_equal(table.numel, scales.numel, "the numbers of zero points and of scales")
-        return per_block(take_at(reshape(table, (rows, groups)), 0, index), picked, block)
+        spread = per_block(reshape(table, (rows, groups)), codes, [1, length // groups])
+        return take_at(spread, 0, index)
 
     zero = middle if zeros is None else add(cast(parameter(zeros), F32), float(middle))
     return dequantize(picked, parameter(scales), zero)

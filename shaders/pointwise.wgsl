@@ -1,6 +1,10 @@
+{# One or more copies, each by a range of the workgroups. #}
 fn body(group: u32, thread: u32) {
-  let i = group * 256u + thread;
-  if (i < {{ threads }}) {
-    store_y(i * {{ width }}u, load_x(i * {{ width }}u));
+{% for width in widths %}
+  {% set j = loop.index0 %}
+  let i{{ j }} = (group{{ " - " ~ sizes["first%d" % j] if j }}) * 256u + thread;
+  if ({{ "group >= %s && " % sizes["first%d" % j] if j }}i{{ j }} < {{ sizes["threads%d" % j] }}) {
+    store_y{{ j }}(i{{ j }} * {{ width }}u, load_x{{ j }}(i{{ j }} * {{ width }}u));
   }
+{% endfor %}
 }

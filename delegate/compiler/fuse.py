@@ -1,7 +1,7 @@
 """Passes over a schedule that save dispatches and memory traffic."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from delegate.compiler import terms
 from delegate.compiler.schedule import binding_budget, bindings_for
@@ -9,8 +9,10 @@ from delegate.compiler.steps import Job, Schedule, Step
 from delegate.compiler.terms import Load, Produced, Storage, Term
 from delegate.ops.core.kernel import Caps, Kernel
 from delegate.ops.core.layout import Layout, inverse, permuted, reshaped
-from delegate.ops.core.sizes import Size, product
+from delegate.ops.core.sizes import Size, highest, product
 from delegate.schema.dtypes import DType
+
+_MOST_SIBLINGS = 4
 
 
 def _outputs(schedule: Schedule) -> list[Storage]:
@@ -92,6 +94,36 @@ def _view_back(layout: Layout, producer: Job) -> Callable[[Layout], Layout | Non
         return flat and permuted(flat, inverse(order))
 
     return view
+
+
+def siblings_together(steps: Sequence[Step], caps: Caps) -> Iterator[Step | list[Job]]:
+    """The steps, with each run of copies that can share a launch as a list.
+
+    Those read one temporary, as the rotary embeddings and cache writes read Q, K and V.
+    """
+    siblings: list[Job] = []
+    for step in steps:
+        is_copy = isinstance(step, Job) and step.node is None
+        if siblings and not (isinstance(step, Job) and is_copy and _joins(siblings, step, caps)):
+            yield siblings
+            siblings = []
+        if isinstance(step, Job) and is_copy:
+            siblings.append(step)
+        else:
+            yield step
+    if siblings:
+        yield siblings
+
+
+def _joins(siblings: list[Job], job: Job, caps: Caps) -> bool:
+    earlier = {storage for sibling in siblings for storage in sibling.reads}
+    reads, writes = earlier.union(job.reads), [each.written for each in (*siblings, job)]
+    related = any(s.role == "temporary" for s in earlier.intersection(job.reads))
+    independent = len(set(writes)) == len(writes) and reads.isdisjoint(writes)
+    # One binding is kept for the failure flag. Sizes that vary may come to take several each.
+    most = sum(-(-highest(s.nbytes) // caps.binding_bytes) or 1 for s in (*reads, *writes))
+    fits = most < caps.storage_bindings and len(writes) <= _MOST_SIBLINGS
+    return caps.fuse and related and independent and fits
 
 
 def update_in_place(schedule: Schedule) -> None:

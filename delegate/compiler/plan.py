@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from delegate.compiler.terms import Apply, Load, Storage, Term, check_count
 from delegate.compiler.trace import Trace
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch
 from delegate.ops.core.layout import Layout, Shape, dense, memory_order, permuted, reshaped
-from delegate.ops.core.sizes import Condition, all_of, ceil_div, divides, lowest, product
+from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import Check, recording
 
@@ -94,8 +94,10 @@ def make_plan(trace: Trace, caps: Caps, constants: Canonical) -> Plan:
 
     inputs = [stored_key(x) if isinstance(x, Tensor) else None for _, x in trace.inputs]
     segments = [Segment([steps.stored.get(key) for key in inputs])]
-    for step in steps.steps:
-        if isinstance(step, Job):
+    for step in fuse.siblings_together(steps.steps, caps):
+        if isinstance(step, list):
+            segments[-1].dispatches.append(_pointwise(step))
+        elif isinstance(step, Job):
             segments[-1].dispatches += _dispatches(step, caps)
         else:
             segments[-1].host = step
@@ -112,7 +114,7 @@ def make_plan(trace: Trace, caps: Caps, constants: Canonical) -> Plan:
 
 def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:
     if job.node is None:
-        yield _pointwise(job)
+        yield _pointwise([job])
         return
     kernel = job.node.primitive
     assert isinstance(kernel, Kernel)
@@ -139,7 +141,23 @@ def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:
             yield _dispatch(launch, when, ports, job.source)
 
 
-def _pointwise(job: Job) -> Dispatch:
+def _pointwise(jobs: Sequence[Job]) -> Dispatch:
+    ports: dict[str, Port] = {}
+    sizes: dict[str, Size] = {}
+    widths: list[int] = []
+    groups: Size = 0
+    for number, job in enumerate(jobs):
+        ports[f"x{number}"], ports[f"y{number}"] = source, _ = _flat_ports(job)
+        widths.append(1 if source.access.vector is None else 4)
+        threads = sizes[f"threads{number}"] = ceil_div(source.shape[0], widths[-1])
+        if number:
+            sizes[f"first{number}"] = groups
+        groups = groups + ceil_div(threads, 256)
+    launch = Launch("pointwise", "pointwise", {}, {}, groups, 256, {"widths": widths}, sizes)
+    return _dispatch(launch, groups > 0, ports, "+".join(job.source for job in jobs))
+
+
+def _flat_ports(job: Job) -> tuple[Port, Port]:
     """A flat walk over the result in memory order, four elements a thread where they adjoin."""
     count = product(job.shape)
     order = memory_order(job.target.layout)
@@ -151,20 +169,9 @@ def _pointwise(job: Job) -> Dispatch:
     assert term is not None and isinstance(target, Load)
     runs = target.layout.dims[0]
     adjoin = bool(runs) and runs[-1][1] == 1 and divides(4, runs[-1][0])
-    width = 4 if (adjoin or job.written.count == count) and target.dtype.bits <= 32 else 1
-    access = Access(Scratch((count,), target.dtype), 0 if width == 4 else None)
-    threads = ceil_div(count, width)
-    launch = Launch(
-        "pointwise",
-        "pointwise",
-        {},
-        {},
-        groups=ceil_div(threads, 256),
-        options={"width": width},
-        sizes={"threads": threads},
-    )
-    ports = {"x": Port(access, term), "y": Port(access, None, target)}
-    return _dispatch(launch, count > 0, ports, job.source)
+    is_wide = (adjoin or job.written.count == count) and target.dtype.bits <= 32
+    access = Access(Scratch((count,), target.dtype), 0 if is_wide else None)
+    return Port(access, term), Port(access, None, target)
 
 
 def _dispatch(launch: Launch, when: Condition, ports: dict[str, Port], source: str) -> Dispatch:

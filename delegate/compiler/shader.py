@@ -44,7 +44,8 @@ def write_shader(
     `specialise`: that is faster to run, but is compiled again for each shape."""
     writer, launch = ShaderWriter(failures, specialise), dispatch.launch
     variables: dict[str, Any] = dict(launch.options)
-    variables.update((name, writer.size(size)) for name, size in launch.sizes.items())
+    sizes = {name: writer.size(size) for name, size in launch.sizes.items()}
+    variables.update(sizes, sizes=sizes)
     variables.update((name, writer.literal(x, DType.FLOAT32)) for name, x in launch.floats.items())
     pieces = [render(launch.template, **variables)]
     pieces += [accessor(writer, name, port) for name, port in dispatch.ports.items()]

@@ -23,6 +23,7 @@ from delegate.ops.core.kernel import Caps
 from delegate.ops.core.primitives import Stored
 from delegate.ops.core.sizes import LARGEST_SIZE, Size
 from delegate.ops.core.tensor import Tensor
+from delegate.ops.kernels import attention_rows
 from delegate.ops.kernels.attention import BLOCKS
 from delegate.ops.kernels.tiles import TILES
 from delegate.schema.dtypes import DType
@@ -61,6 +62,8 @@ def every_variant(caps: Caps) -> list[Variant]:
         (_products, every_tile, False),
         (_products, every_tile, True),
         *((_attention, frozenset([block.name]), False) for block in BLOCKS),
+        (_attention, frozenset([attention_rows.ROUTE]), False),
+        *((_quantized, frozenset[str](), half_precision) for half_precision in (False, True)),
         (_storage, frozenset[str](), False),
         (_tensor_functions, frozenset[str](), False),
     ]
@@ -135,8 +138,17 @@ def _kernels(m: Size, n: Size) -> Iterator[Any]:
     yield _call("aten.rand.default", (m, n))
     image, filters = _input(F32, 1, 8, 16, 16), _weight(F32, 8, 8, 3, 3)
     yield _call("aten.convolution.default", image, filters, None, (1,), (1,), (1,), False, (0,), 1)
-    packed, scales = _weight(DType.UINT8, 64, 128), _weight(F32, 8, 64)
-    yield _call("et_vk.linear_q4gsw.default", _input(F32, m, 256), packed, scales, 32)
+
+
+def _quantized(m: Size, n: Size) -> Iterator[Any]:
+    def layer(x: Tensor, group_size: int = 32) -> Any:
+        packed, scales = _weight(DType.UINT8, 64, 128), _weight(F32, 256 // group_size, 64)
+        return _call("et_vk.linear_q4gsw.default", x, packed, scales, group_size)
+
+    yield layer(_input(F32, m, 256))
+    yield layer(_input(F32, m, 256), group_size=16)
+    normed = _call("et_vk.rms_norm.default", _input(F32, m, 256), _weight(F32, 256), 1e-5)
+    yield _call("aten.mul.Tensor", _call("aten.silu.default", layer(normed)), layer(normed))
     codes, scales = _weight(DType.INT8, 64, 256), _weight(F32, 64)
     yield _call("aten._weight_int8pack_mm.default", _input(F32, m, 256), codes, scales)
 

@@ -21,6 +21,7 @@ class Caps:
     storage_bindings: int = 8
     binding_bytes: int = 128 << 20
     f16: bool = False
+    int8_dots: bool = False  # whether `dot4I8Packed` is likely to be one instruction
     loop_budget: int | None = None  # iterations after which the driver silently ends a loop
     # For tests and tuning: routes to take wherever they apply, and whether to fuse.
     forced_routes: frozenset[str] = frozenset()

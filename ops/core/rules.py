@@ -34,9 +34,9 @@ class Graph:
     def readers(self, x: Tensor) -> list[Tensor]:
         return [reader for reader in self._readers.get(x, ()) if reader is not None]
 
-    def is_private(self, x: Tensor) -> bool:
-        """Whether `x` has one reader, so that it dies with the pattern."""
-        return len(self._readers.get(x, ())) == 1
+    def is_private(self, x: Tensor, readers: int = 1) -> bool:
+        """Whether `x` has only the pattern's readers, so that it dies with the pattern."""
+        return len(self._readers.get(x, ())) == readers
 
     def applier(
         self, rules: dict[type[Primitive], list[Rule]]

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, first_of
 from delegate.ops.core.layout import Layout, Shape, dense
-from delegate.ops.core.sizes import Size, all_of, ceil_div, last_symbol
+from delegate.ops.core.sizes import Size, all_of, any_of, ceil_div, last_symbol
 from delegate.ops.core.tensor import Tensor
+from delegate.ops.kernels import attention_rows
 
-WIDEST_HEAD = 128  # wider ones would not fit a thread's registers
+WIDEST_HEAD = 128  # for blocks of queries; wider ones would not fit a thread's registers
+_FEW_QUERIES = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Attention(Kernel):
     scale: float
     causal_offset: Size | None = None  # query i sees the keys up to i + this
     safe: bool = True  # a query with every key masked gives zeros, not NaN
+    shared_heads: int = 1  # how many neighbouring heads have the same keys and values
     streams: ClassVar[bool] = False
     narrow: ClassVar[bool] = True
 
@@ -58,33 +61,47 @@ class Attention(Kernel):
         (batch, heads, queries, size), keys = q.shape, k.shape[2]
         depth, value_depth = ceil_div(size, 4), ceil_div(v.shape[3], 4)
         assert isinstance(depth, int) and isinstance(value_depth, int)
-        budget = caps.workgroup_bytes
+        causal = {} if self.causal_offset is None else {"offset": self.causal_offset}
+        whole = Launch(
+            "attention",
+            "",
+            {name: Access(x, 3) for name, x in zip(("q", "k", "v", "mask"), args)},
+            {"y": Access(out, 3)},
+            groups=0,
+            options={
+                "D": depth,
+                "DV": value_depth,
+                "causal": bool(causal),
+                "masked": len(args) > 3,
+            },
+            sizes={"heads": heads, "S": queries, "L": keys, **causal},
+            floats={
+                "scale": self.scale,
+                "lowest": -math.inf,
+                "empty": 0.0 if self.safe else math.nan,
+            },
+            flops=2 * batch * heads * queries * keys * (size + v.shape[3]),
+        )
+        budget = caps.workgroup_bytes if 4 * max(depth, value_depth) <= WIDEST_HEAD else 0
         blocks = {b.name: b for b in BLOCKS if b.workgroup_bytes(depth, value_depth) <= budget}
+        few = any_of(not blocks, queries <= 1, all_of(queries <= _FEW_QUERIES, keys >= 128))
         crowded = all_of(queries > 16, batch * heads * ceil_div(queries, 16) > caps.cores)
         routes = {name: block.queries <= 16 or crowded for name, block in blocks.items()}
-        for route, when in first_of(caps, routes).items():
+        for route, when in first_of(caps, {attention_rows.ROUTE: few, **routes}).items():
+            if route == attention_rows.ROUTE:
+                yield from attention_rows.by_rows(
+                    caps, replace(whole, when=when), self.shared_heads
+                )
+                continue
             block = blocks[route]
             count = ceil_div(queries, block.queries)
-            causal = self.causal_offset is not None
-            options = {"D": depth, "DV": value_depth, "causal": causal, "masked": len(args) > 3}
-            sizes = {"heads": heads, "S": queries, "L": keys, "blocks": count}
-            yield Launch(
-                "attention",
-                route,
-                {name: Access(x, 3) for name, x in zip(("q", "k", "v", "mask"), args)},
-                {"y": Access(out, 3)},
+            yield replace(
+                whole,
+                route=route,
                 groups=batch * heads * count,
                 threads=block.TX * block.TY,
-                options={**asdict(block), **options},
-                sizes=sizes
-                if self.causal_offset is None
-                else {**sizes, "offset": self.causal_offset},
-                floats={
-                    "scale": self.scale,
-                    "lowest": -math.inf,
-                    "empty": 0.0 if self.safe else math.nan,
-                },
+                options={**whole.options, **asdict(block)},
+                sizes={**whole.sizes, "blocks": count},
                 when=when,
                 loops=ceil_div(keys, 4 * block.TX) * (depth // math.gcd(depth, 4) + block.TX + 3),
-                flops=2 * batch * heads * queries * keys * (size + v.shape[3]),
             )

@@ -8,12 +8,29 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 from delegate.ops.kernels.attention import BLOCKS
 
 B, S, L = Dyn(1, 2), Dyn(1, 67), Dyn(1, 131)
+DECODE_SPLIT = "attention/decode", "attention/decode-split"
 
 
 def test_every_block(device):
     names = [b.name for b in BLOCKS if b.workgroup_bytes(2, 3) <= device.caps.workgroup_bytes]
     specs = rand(1, 2, S, 8), rand(1, 2, L, 8), rand(1, 2, L, 12), rand(S, L)
     check(lambda q, k, v, mask: sdpa(q, k, v, mask), *specs, routes=names, count=1, unfused=False)
+
+
+@pytest.mark.parametrize(("heads", "size", "value_size"), [(8, 64, 64), (6, 7, 12), (14, 128, 80)])
+def test_decoding_with_and_without_split_keys(heads, size, value_size):
+    def attend(q, k, v, mask):
+        return sdpa(q, k, v, mask, enable_gqa=True)
+
+    keys = Dyn(1, 700)
+    specs = rand(1, heads, 1, size), rand(1, 2, keys, size), rand(1, 2, keys, value_size)
+    check(attend, *specs, rand(heads, 1, keys), routes=[DECODE_SPLIT], unfused=False)
+
+
+def test_several_causal_queries_by_rows():
+    specs = rand(B, 4, Dyn(1, 5), 16), rand(B, 2, L, 16)
+    forced = ["attention/decode", DECODE_SPLIT]
+    check(lambda q, kv: sdpa(q, kv, kv, is_causal=True, enable_gqa=True), *specs, routes=forced)
 
 
 def test_causal_with_grouped_heads():
@@ -36,10 +53,12 @@ def test_masks_that_hide_whole_blocks_and_rows():
     def attend(q, kv, keep, lowest):
         return sdpa(q, kv, kv, keep), sdpa(q, kv, kv, lowest)
 
-    check(attend, rand(1, 2, 5, 8), rand(1, 2, 150, 8), keep, lowest, wide=False, unfused=False)
+    specs = rand(1, 2, 5, 8), rand(1, 2, 150, 8), keep, lowest
+    check(attend, *specs, routes=[BLOCKS[-1].name, DECODE_SPLIT], wide=False, unfused=False)
 
 
 def test_large_scores_and_nan():
     q = torch.randn(1, 1, 4, 8) * 300
     q[0, 0, 1, 3] = math.nan
-    check(lambda q, kv: sdpa(q, kv, kv), q, rand(1, 1, 70, 8), unfused=False)
+    forced = [BLOCKS[-1].name, DECODE_SPLIT]
+    check(lambda q, kv: sdpa(q, kv, kv), q, rand(1, 1, 270, 8), routes=forced, unfused=False)

@@ -1,0 +1,165 @@
+"""The kernel for y[M, N] = x[M, K] @ weights.T, whose weights stay as files hold them: rows of
+4-bit or 8-bit codes, with a scale for every few blocks of 32."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import ClassVar, TypeAlias
+
+from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch, first_of
+from delegate.ops.core.sizes import Condition, all_of, any_of, ceil_div
+from delegate.ops.core.tensor import Tensor
+from delegate.schema.dtypes import DType
+
+BLOCK = 32
+# Pointwise steps, each with the positions of its arguments: 0 is the gate, and i is step i.
+Gate: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
+
+_VECTOR = "quantized/vector"
+_MOST_VECTOR_ROWS = 8  # each further row decodes the weights again
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The parameters of `quantized_matvec.wgsl`."""
+
+    threads: int
+    TX: int
+    steps: int
+
+    @property
+    def rows(self) -> int:
+        return 4 * self.threads // self.TX
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The parameters of `quantized_matmul.wgsl`."""
+
+    BM: int
+    BN: int
+    TM: int
+    KB: int
+    coarse: bool
+    magic: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"quantized/{self.BM}x{self.BN}{'-int8' * self.coarse}"
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return self.KB * (self.BM + self.BN) * (36 if self.coarse else 128)
+
+
+# Largest first. Each is taken if it makes enough workgroups to fill the cores.
+TILES = [
+    Tile(128, 64, 8, 2, coarse=True),
+    Tile(64, 64, 4, 2, coarse=True),
+    Tile(32, 32, 2, 4, coarse=True),
+    Tile(128, 64, 8, 1, coarse=False),
+    Tile(64, 64, 4, 1, coarse=False),
+    Tile(32, 32, 2, 1, coarse=False),
+]
+
+
+def strip_for(caps: Caps, rows: int, blocks: int, bits: int) -> Strip:
+    """As many rows for a workgroup as leave none of the cores idle, since each stages all of x."""
+    threads = 256
+    lanes = next((n for n in (16, 32) if rows * n >= 4 * threads * caps.cores * 1.8), 64)
+    while lanes > 4 and lanes // 2 >= blocks:
+        lanes //= 2
+    fitting = (caps.workgroup_bytes - 20 * threads - 128) // (128 * lanes)
+    passes = -(-blocks // (lanes * min(16 // bits, fitting)))
+    return Strip(threads, lanes, -(-blocks // (lanes * passes)))
+
+
+@dataclass(frozen=True)
+class QuantizedMatmul(Kernel):
+    """Its arguments are x, the codes as int32 words [rows, K * bits / 32], the scales
+    [groups, at least rows], and with an `epsilon` the gain [K] of an RMS norm of x.
+
+    With a `gate`, every four rows of the weights are followed by four that they multiply.
+    """
+
+    bits: int
+    group_blocks: int
+    high_first: bool = False  # whether a byte's high nibble is the earlier column
+    coarse: bool = False  # whether the program's precision allows rounding x to int8
+    epsilon: float | None = None
+    gate: Gate = ()
+    streams: ClassVar[bool] = False
+    narrow: ClassVar[bool] = True
+
+    def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
+        x, codes, scales, *gain = args
+        (m, k), rows = x.shape, codes.shape[0]
+        assert isinstance(k, int) and isinstance(rows, int)
+        blocks, coarse = k // BLOCK, self.coarse and self.bits == 4 and caps.int8_dots
+        fitting = (tile for tile in TILES if tile.workgroup_bytes <= caps.workgroup_bytes)
+        tiles = {tile.name: tile for tile in fitting if tile.coarse == coarse}
+        counts = {name: ceil_div(m, t.BM) * -(-rows // t.BN) for name, t in tiles.items()}
+        routes: dict[str, Condition] = {_VECTOR: m <= _MOST_VECTOR_ROWS}
+        for name, tile in tiles.items():
+            fills = all_of(m > tile.BM // 2, 10 * counts[name] >= 9 * caps.cores)
+            routes[name] = name == list(tiles)[-1] or fills
+        chosen = first_of(caps, routes)
+
+        inputs = {"x": Access(x, 1)} | {"gain": Access(tensor, 0) for tensor in gain}
+        options = {"bits": self.bits, "high_first": self.high_first, "gate": self.gate}
+        options["norm"] = bool(gain)
+        sizes = {"M": m, "rows": rows, "blocks": blocks, "group_blocks": self.group_blocks}
+        floats = {} if self.epsilon is None else {"epsilon": self.epsilon}
+        result, flops = {"y": Access(out, 1)}, 2 * m * rows * k
+        if _VECTOR in chosen:
+            strip = strip_for(caps, rows, blocks, self.bits)
+            passes = -(-blocks // (strip.TX * strip.steps))
+            yield Launch(
+                "quantized_matvec",
+                _VECTOR,
+                {**inputs, "codes": Access(codes, 1), "scales": Access(scales, 1)},
+                result,
+                groups=m * -(-rows // strip.rows),
+                threads=strip.threads,
+                options={**options, **asdict(strip), "repeats": passes > 1},
+                sizes=sizes,
+                floats=floats,
+                when=chosen.pop(_VECTOR),
+                loops=passes,
+                flops=flops,
+            )
+        if not chosen:
+            return
+
+        vectors, dtype = (2, DType.INT32) if coarse else (8, DType.FLOAT32)
+        laid_out = {"rows": Access(Scratch((vectors * blocks, m, 4), dtype), 2)}
+        if coarse:
+            laid_out["row_scales"] = Access(Scratch((blocks, m), DType.FLOAT32))
+        threads = min(256, max(32, 1 << (blocks - 1).bit_length()))
+        yield Launch(
+            "quantized_rows",
+            "quantized/rows",
+            inputs,
+            laid_out,
+            groups=m,
+            threads=threads,
+            options={**options, "coarse": coarse, "threads": threads},
+            sizes={"blocks": blocks},
+            floats=floats,
+            when=any_of(*chosen.values()),
+            loops=2 * blocks // threads + 2,
+        )
+        for name, when in chosen.items():
+            tile = tiles[name]
+            yield Launch(
+                "quantized_matmul",
+                name,
+                {**laid_out, "codes": Access(codes, 1), "scales": Access(scales, staged=True)},
+                result,
+                groups=counts[name],
+                threads=tile.BN // 8 * tile.BM // tile.TM,
+                options={**options, **asdict(tile)},
+                sizes={**sizes, "tiles_m": ceil_div(m, tile.BM)},
+                when=when,
+                loops=6 * blocks,
+                flops=flops,
+            )

@@ -1,0 +1,109 @@
+"""Layers with 4-bit and 8-bit weights, against PyTorch on the same dequantized weights."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from harness import Dyn, check, dispatches, draw, exported, load, poison, rand, reference
+from torch import nn
+
+import delegate
+from delegate.ops.kernels.quantized_matmul import TILES
+
+ROWS = Dyn(1, 70)
+
+
+def linear(inputs, outputs, bits=4, bias=False):
+    """Its weights lie on the quantizer's grid, so it is its own reference."""
+    layer, top = nn.Linear(inputs, outputs, bias), 2 ** (bits - 1)
+    levels = torch.randint(
+        1 - top, top, (outputs * inputs // 32, 32) if bits == 4 else (outputs, inputs)
+    )
+    levels[:, 0] = -8 if bits == 4 else 127
+    scales = torch.randint(1, 8, (len(levels), 1)) / (32 * top)
+    layer.weight.data = (levels * scales).reshape(outputs, inputs)
+    return layer
+
+
+class Block(nn.Module):
+    """A transformer's layer, less the attention."""
+
+    def __init__(self, activation, bits=4, width=96, hidden=160):
+        super().__init__()
+        self.activation = activation
+        self.norms = nn.ModuleList(nn.RMSNorm(width, 1e-5) for _ in range(2))
+        for norm in self.norms:
+            nn.init.normal_(norm.weight)
+        self.q, self.k = linear(width, width, bits), linear(width, 36, bits)
+        self.gate, self.up = linear(width, hidden, bits), linear(width, hidden, bits)
+        self.down = linear(hidden, width, bits)
+
+    def forward(self, x):
+        normed = self.norms[0](x)
+        q, k = self.q(normed), self.k(normed)
+        normed = self.norms[1](x)
+        return x + self.down(self.activation(self.gate(normed)) * self.up(normed)), q, k
+
+
+def routes(device, coarse):
+    fitting = (tile for tile in TILES if tile.workgroup_bytes <= device.caps.workgroup_bytes)
+    return ["quantized/vector", *(tile.name for tile in fitting if tile.coarse == coarse)]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_float_route(device, bits):
+    layer = linear(160, 70, bits, bias=True)
+    check(layer, rand(ROWS, 160), weights=f"int{bits}", routes=routes(device, False), unfused=False)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(32, 33), (576, 5), (2080, 1), (9000 // 32 * 32, 9)]
+)
+def test_one_row_of_any_length(inputs, outputs):
+    x = rand(1, inputs, low=-0.3, high=0.3)
+    check(linear(inputs, outputs), x, weights="int4", count=1, unfused=False)
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU("tanh"), lambda x: x * x.sigmoid()])
+def test_norms_gates_and_residuals_fuse(activation):
+    content = exported(Block(activation).eval(), rand(1, 96), weights="int4")
+    with load(content) as program:
+        made = [d.launch.route for d in dispatches(program, draw([rand(1, 96)]))]
+    assert sorted(made) == ["pointwise", *["quantized/vector"] * 3]  # that copies q and k out
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_fused_block_on_every_route(device, bits):
+    block, forced = Block(nn.SiLU(), bits), routes(device, False)[::3]
+    check(block, rand(1, ROWS, 96), weights=f"int{bits}", routes=forced)
+
+
+def test_what_is_read_twice_is_not_fused_away():
+    class Shared(Block):
+        def forward(self, x):
+            normed = self.norms[0](x)
+            gate = self.gate(normed)
+            return (
+                self.activation(gate) * self.up(normed),
+                gate,
+                self.q(self.norms[1](x)[-1]),
+                normed,
+            )
+
+    check(Shared(nn.ReLU()), rand(3, 96), weights="int4", unfused=False)
+
+
+def test_int8_activations_on_every_tile(device):
+    block, specs = Block(nn.SiLU()).eval(), [rand(ROWS, 96)]
+    content = exported(block, *specs, weights="int4", precision="fp16")
+    (x,) = draw(specs)
+    x[3] = 0
+    x[5, 7] = math.nan
+    wanted = [y.numpy() for y in reference(block, [x])]
+    for route in routes(device, True)[1:]:
+        with load(content, [route], int8_dots=True) as program:
+            poison(program)
+            for got, want in zip(delegate.run(program, [x.numpy()]), wanted, strict=True):
+                np.testing.assert_allclose(got, want, atol=2e-2 * np.nanmax(np.abs(want)))
+            assert route in {d.launch.route for d in dispatches(program, [x])}

@@ -1,6 +1,6 @@
 """Times decode and prefill for a Llama's shape, with random weights.
 
-    python benchmarks/llm.py [--shape 1b] [--layers N] [--file llama.pte] [--profiles FOLDER]
+    python benchmarks/llm.py [--shape 1b] [--layers N] [--file llama.pte] [--peers]
 
 Most of the time goes to quantizing. `--file` keeps the export for the next run, and `--layers`
 makes a shallower model, whose rates are not the full model's.
@@ -16,14 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 from common import hold_clocks, median_ms
+from llm_peers import Shape, llama_cpp_decode, onnx_runtime_prefill
 
 import delegate.llm
 
-# Hidden size, MLP size, layers, heads, key heads, vocabulary, and whether embeddings are tied.
 SHAPES = {
-    "tiny": (128, 256, 2, 4, 2, 512, True),
-    "1b": (2048, 8192, 16, 32, 8, 128256, True),
-    "8b": (4096, 14336, 32, 32, 8, 128256, False),
+    "tiny": Shape(128, 256, 2, 4, 2, 512, True),
+    "1b": Shape(2048, 8192, 16, 32, 8, 128256, True),
+    "8b": Shape(4096, 14336, 32, 32, 8, 128256, False),
 }
 PREFILL = 512
 GENERATED = 64
@@ -120,6 +120,16 @@ def measure(program: delegate.Program, tokens: np.ndarray, options: argparse.Nam
             print(f"generate-{context} at temperature {temperature}: {rate:.0f} tokens/s")
 
 
+def measure_peers(options: argparse.Namespace) -> None:
+    shape = SHAPES[options.shape]
+    shape = shape._replace(layers=options.layers or shape.layers)
+    for context, rate in llama_cpp_decode(shape, options.contexts, GENERATED).items():
+        print(f"llama.cpp, decode-{context}: {rate:.0f} tokens/s", flush=True)
+    if options.shape != "8b":  # too large for one ONNX message
+        rate = onnx_runtime_prefill(shape, PREFILL)
+        print(f"ONNX Runtime, prefill-{PREFILL}: {rate:.0f} tokens/s", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="1b")
@@ -130,11 +140,12 @@ def main() -> None:
     parser.add_argument("--file", type=Path, help="is loaded if it exists, and written if not")
     parser.add_argument("--profiles", type=Path, help="a folder for traces")
     parser.add_argument("--no-check", action="store_true", help="skip the two-layer comparison")
+    parser.add_argument("--peers", action="store_true", help="also time llama.cpp and ONNX Runtime")
     options = parser.parse_args()
 
     hold_clocks()
     capacity = max(PREFILL, max(options.contexts) + 2 * GENERATED)
-    tokens = np.random.default_rng(0).integers(SHAPES[options.shape][5], size=capacity)
+    tokens = np.random.default_rng(0).integers(SHAPES[options.shape].vocabulary, size=capacity)
     if not options.no_check:
         check_slice(tokens, options)
     began = time.perf_counter()
@@ -147,6 +158,8 @@ def main() -> None:
     print(f"ready in {time.perf_counter() - began:.1f} s", flush=True)
     with program:
         measure(program, tokens, options)
+    if options.peers:
+        measure_peers(options)
 
 
 if __name__ == "__main__":

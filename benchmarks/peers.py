@@ -1,5 +1,6 @@
 """The peers: ONNX Runtime's WebGPU provider at its best, and PyTorch replaying a CUDA graph."""
 
+import functools
 import os
 import time
 from pathlib import Path
@@ -18,30 +19,39 @@ def export_onnx(model: Any, x: Any, path: Path) -> None:
     torch.onnx.export(model, (x,), path, input_names=["x"], output_names=["y"], verbose=False)
 
 
-def time_onnx_runtime(path: Path, x: np.ndarray[Any, Any]) -> dict[str, float]:
-    """The better of a plain session and one with graph capture and fixed device buffers."""
+@functools.cache
+def _webgpu_device() -> Any:
     os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"  # containers hide the GPU from sysfs
     import onnxruntime as ort
     import onnxruntime_ep_webgpu as provider
 
-    def open_session(capture: bool) -> Any:
-        devices = [d for d in ort.get_ep_devices() if d.ep_name == provider.get_ep_name()]
-        flag = "1" if capture else "0"
-        settings = {"enableGraphCapture": flag, "enableInt64": flag, "validationMode": "disabled"}
-        options = ort.SessionOptions()
-        options.enable_mem_pattern = False
-        options.add_provider_for_devices(devices[:1], settings)
-        return ort.InferenceSession(path, options, enable_fallback=False)
-
     ort.set_default_logger_severity(3)
-    start = time.perf_counter()
     ort.register_execution_provider_library("webgpu", provider.get_library_path())
-    plain = open_session(False)
+    return next(d for d in ort.get_ep_devices() if d.ep_name == provider.get_ep_name())
+
+
+def open_webgpu_session(model: Path | bytes, capture: bool) -> Any:
+    import onnxruntime as ort
+
+    flag = "1" if capture else "0"
+    settings = {"enableGraphCapture": flag, "enableInt64": flag, "validationMode": "disabled"}
+    options = ort.SessionOptions()
+    options.enable_mem_pattern = False
+    options.add_provider_for_devices([_webgpu_device()], settings)
+    return ort.InferenceSession(model, options, enable_fallback=False)
+
+
+def time_onnx_runtime(path: Path, x: np.ndarray[Any, Any]) -> dict[str, float]:
+    """The better of a plain session and one with graph capture and fixed device buffers."""
+    import onnxruntime  # noqa: F401 - importing is no part of opening
+
+    start = time.perf_counter()
+    plain = open_webgpu_session(path, False)
     (y,) = plain.run(None, {"x": x})
     first = time.perf_counter() - start
     best = median_ms(lambda: plain.run(None, {"x": x}), 0.2)
 
-    session = open_session(True)
+    session = open_webgpu_session(path, True)
     on_gpu = [
         session.create_ortvalue_from_shape_and_type(a.shape, a.dtype.type, "webgpu") for a in (x, y)
     ]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 GROUP = 32  # how many 4-bit weights of a row share a scale
 _CHUNK = 2**18  # elements rounded at a time, which keeps the search in the cache
+_EXACT = 1e-12  # a mean squared error, relative to the peak, that is only float32's rounding
 
 # A candidate scale sends the weight of largest magnitude to one of these levels. Going past the
 # last level clips that weight, and rounds all the others more finely.
@@ -60,6 +61,8 @@ def _best_scales(groups: Tensor, bits: int, costs: Tensor) -> Tensor:
         scale = (weighed * unit).sum(1, True) / (weighed * levels).sum(1, True).clamp_min(1e-9)
         error = (levels * scale - unit).square_().mul_(costs).sum(1, True)
         best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
+        if least.max() <= _EXACT * costs[0].sum():  # as in a checkpoint that was trained rounded
+            break
     return best * peak
 
 

@@ -17,6 +17,7 @@ from delegate.ops.core.sizes import LARGEST_SIZE, Expr, Size, all_of, highest, l
 from delegate.ops.core.tensor import Operand, Scalar, Tensor
 from delegate.ops.core.tracing import fixed, need, supported
 from delegate.ops.numbers import Value
+from delegate.ops.powers import power
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 
@@ -142,6 +143,14 @@ def linspace(
     floats = map(numbers.to_float, (start, end, step))
     code = "select(d - e * f32(b - 1 - a), c + e * f32(a), a < max(b / 2, 1))"
     return cast(compute(code, iota([steps]), steps, *floats, dtype=DType.FLOAT32), dtype)
+
+
+@op("aten.logspace.default")
+def logspace(
+    start: Value, end: Value, steps: Size, base: float = 10, *ignored: Ignored, dtype: ResultDType
+) -> Tensor:
+    supported(dtype is DType.FLOAT32, f"PyTorch computes a {dtype} logspace in float64")
+    return power(base, linspace(start, end, steps, dtype=dtype))
 
 
 def _linspace_table(start: Value, end: Value, steps: int, dtype: DType) -> Tensor:

@@ -202,3 +202,12 @@ ARCHITECTURES |= {
     "yolos": (hub("yolos", image_size=[48, 64], num_detection_tokens=5), SQUARE_IMAGE),
     "data2vec_audio": (hub("data2vec-audio", **WAV2VEC | {"num_conv_pos_embeddings": 2}), WAVE),
 }
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+ARCHITECTURES |= {
+    "qwen3_moe": (causal("qwen3_moe", **EXPERTS, moe_intermediate_size=16), TEXT),
+    "gpt_oss": (causal("gpt_oss", **EXPERTS, sliding_window=4), TEXT),
+    "xlnet": (hub("xlnet", d_head=8, d_inner=48, use_mems_eval=False), TEXT),
+    "mpt": (causal("mpt"), TEXT),
+    "squeezebert": (hub("squeezebert", embedding_size=32), TEXT),
+    "lfm2": (causal("lfm2", layer_types=["conv", "full_attention"]), TEXT),
+}

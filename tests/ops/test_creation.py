@@ -38,6 +38,7 @@ def test_fixed_ranges():
     for dtype in (torch.int32, torch.int64):
         functions[f"cut {dtype}"] = lambda x, dtype=dtype: torch.arange(-1.5, 5.9, 2.2, dtype=dtype)
     functions["cut end"] = lambda x: torch.arange(1.0, 5.5, 2.0, dtype=torch.int64)
+    functions["logspace"] = lambda x: torch.logspace(0, -1, 9, base=500.0)
     for dtype in (torch.float32, torch.int64, torch.float64):
         for steps in (0, 1, 50):
             line = lambda x, n=steps, dtype=dtype: torch.linspace(-2.5, 47, n, dtype=dtype)  # noqa: E731

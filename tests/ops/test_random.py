@@ -25,6 +25,8 @@ SAMPLERS = {
     "long randint": lambda p: torch.randint_like(p, 3**35, dtype=torch.int64),
     "bernoulli": torch.bernoulli,
     "fixed bernoulli": lambda p: torch.empty_like(p).bernoulli_(0.2),
+    "multinomial": lambda p: p.multinomial(COUNT, replacement=True),
+    "second of two": lambda p: (p[:5] * COUNT).expand(COUNT, 5).multinomial(2)[:, 1],
     "dropout": lambda p: torch.nn.functional.dropout(p, 0.3, training=True),
 }
 CHANCES = torch.linspace(0, 1, COUNT)
@@ -57,6 +59,7 @@ def test_ranges_exclude_their_upper_end(program):
     )
     assert set(drawn["randint"]) == set(range(-3, 4))
     assert (drawn["bernoulli"][0], drawn["bernoulli"][-1]) == (0, 1)
+    assert set(drawn["second of two"]) == {1, 2, 3, 4}
 
 
 def test_elements_ops_and_calls_are_independent(program):

@@ -1,6 +1,6 @@
-# Sourced by the other scripts. `set_up EXTRA [PACKAGE...]` makes .venv, installs the project with
-# that extra and those packages, and makes sure of a GPU adapter. It leaves the interpreter in
-# $python, and skips what is already done. PYTHON names the interpreter to build .venv from.
+# Sourced by the other scripts. `set_up EXTRA` makes .venv, installs the project with that extra,
+# and makes sure of a GPU adapter. It leaves the interpreter in $python, and skips what is already
+# done. PYTHON names the interpreter to build .venv from.
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 python=$root/.venv/bin/python
@@ -53,13 +53,13 @@ make_environment() {
 
 install_packages() {
     extra=$1
-    shift
     stamp=$root/.venv/installed-$extra
-    wanted="$root $* $(cksum <"$root/pyproject.toml")"
+    wanted="$root $(cksum <"$root/pyproject.toml")"
     [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && return
-    torch_folder "$python" >/dev/null || set -- "$tested_torch" "$@"
+    set -- --editable "$root[$extra]"
+    torch_folder "$python" >/dev/null || set -- "$@" "$tested_torch"
     say "installing packages, which takes a few minutes the first time"
-    "$python" -m pip install --quiet --disable-pip-version-check --editable "$root[$extra]" "$@"
+    "$python" -m pip install --quiet --disable-pip-version-check "$@"
     echo "$wanted" >"$stamp"
 }
 
@@ -79,8 +79,15 @@ find_adapter() {
     has_adapter || fail "there is still no adapter; check that VK_ICD_FILENAMES does not hide it"
 }
 
+# Without it only the browser's tests fail, so this does not stop the script.
+find_chromium() {
+    command -v "${DELEGATE_CHROMIUM:-chromium}" >/dev/null && return
+    say "installing Chromium, for the browser's tests"
+    (install_system_packages chromium) || say "or set DELEGATE_CHROMIUM to a Chrome's path"
+}
+
 set_up() {
     make_environment
-    install_packages "$@"
+    install_packages "$1"
     find_adapter
 }

@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -90,12 +90,12 @@ def embed(path: Path, sentences: list[list[int]]) -> np.ndarray:
         return delegate.run(program, [ids, mask])[0]
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("query", nargs="?", default=QUERY)
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     model, tokenize = fetch(options.model)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,22 +1,28 @@
 """Random graphs of views, pointwise ops and kernels, with random dynamic shapes.
 
-    python tests/compiler/random_graphs.py COUNT [--first SEED] [--jobs N]
+    python tests/compiler/random_graphs.py COUNT [--first SEED] [--jobs N] [--seconds N]
 
-Each is run fused and unfused with spare memory poisoned, and compared with PyTorch.
+Each is run fused and unfused with spare memory poisoned, and compared with PyTorch. A graph that
+fails, hangs or kills its worker is printed with its seed, and the run goes on.
 """
 
 import argparse
-import multiprocessing
+import gc
 import random
 import sys
+import time
 import traceback
+import warnings
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch.nn import functional as F
 
-sys.path.append(str(Path(__file__).parents[1]))
+sys.path += [str(Path(__file__).resolve().parents[up]) for up in (1, 2)]
 
+from conformance.workers import Death, run_jobs
 from harness import Dyn, check, rand
 
 
@@ -75,8 +81,23 @@ def _convolve(rng, x, y, fixed):
     return [F.conv1d, F.conv2d][x.dim() - 3](x, weight, padding=1, groups=groups)
 
 
+def _layer_norm(rng, x, y, fixed):
+    x = x.movedim(_fixed_dim(rng, x, fixed), -1)
+    return F.layer_norm(x, x.shape[-1:], _weight(rng, x.shape[-1]), eps=0.1)
+
+
+def _pool(rng, x, y, fixed):
+    return rng.choice([F.max_pool2d, F.avg_pool2d])(x, 3, 1, 1)
+
+
 STEPS = [
     *[_permute, _permute, _merge, _split, _slice, _assign, _gather, _linear, _linear, _convolve],
+    *[_layer_norm, _pool],
+    lambda rng, x, y, fixed: x.sort(_dim(rng, x)).values,
+    lambda rng, x, y, fixed: x.logsumexp(_dim(rng, x), keepdim=True) - y,
+    lambda rng, x, y, fixed: x.tril(rng.randrange(-1, 2)),
+    lambda rng, x, y, fixed: x.roll(1, _fixed_dim(rng, x, fixed)),
+    lambda rng, x, y, fixed: F.scaled_dot_product_attention(x, y.tanh(), x),
     lambda rng, x, y, fixed: x.flip(_dim(rng, x)),
     lambda rng, x, y, fixed: x.select(_fixed_dim(rng, x, fixed), -1),
     lambda rng, x, y, fixed: torch.stack([x, x.tanh()], _dim(rng, x)),
@@ -104,7 +125,7 @@ def _plan(rng, shape):
         torch.empty([next(markers) if isinstance(n, Dyn) else n for n in shape], device="meta")
     ]
     plan = []
-    while len(plan) < 10:
+    while len(plan) < 14:
         first = rng.randrange(max(0, len(values) - 3), len(values))
         second = rng.choice([i for i, v in enumerate(values) if v.shape == values[first].shape])
         step = rng.choice(STEPS), rng.random(), first, second
@@ -132,36 +153,62 @@ def check_graph(seed):
         shape[dim] = Dyn(1, rng.randrange(2, 10))
     plan = _plan(rng, shape)
     outputs = sorted({len(plan), rng.randrange(1, len(plan))})
+    needed = set(outputs)  # tracing the others would take time, and test nothing
+    for position in range(len(plan), 0, -1):
+        if position in needed:
+            needed.update(plan[position - 1][0][2:])
 
     def graph(x):
-        values = [x]
-        for step, is_fixed in plan:
+        values = {0: x}
+        for position in sorted(needed - {0}):
+            step, is_fixed = plan[position - 1]
             flags = iter(is_fixed)  # a step asks about each dim once, in order
-            values.append(_apply(step, values, lambda n, flags=flags: next(flags)))
+            values[position] = _apply(step, values, lambda n, flags=flags: next(flags))
         return [values[position] for position in outputs]
 
     check(graph, rand(*shape), wide=False)
 
 
 def _attempt(seed):
-    torch.set_num_threads(1)
+    """The outcome, and what went wrong."""
     try:
         check_graph(seed)
     except Exception as error:
         if "torch.export cannot capture" in str(error):
-            return "not exportable"
-        print(f"seed {seed}:", "".join(traceback.format_exception(error)[-3:])[:1500], flush=True)
-        return "failed"
-    return "passed"
+            return "not exportable", ""
+        return "failed", "".join(traceback.format_exception(error)[-3:])[:1500]
+    return "passed", ""
 
 
-if __name__ == "__main__":
+def _jobs(seeds):
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    # Together these take a third off the time of an export.
+    torch._dynamo.config.fake_tensor_cache_enabled = False
+    gc.freeze()
+    gc.set_threshold(50_000)
+    return {seed: partial(_attempt, seed) for seed in seeds}
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("count", type=int)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     options = parser.parse_args()
-    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        outcomes = pool.map(_attempt, range(options.first, options.first + options.count), 1)
-    print(", ".join(f"{outcomes.count(o)} {o}" for o in ("passed", "failed", "not exportable")))
-    sys.exit("failed" in outcomes)
+    start, outcomes = time.monotonic(), Counter()
+    prepare = partial(_jobs, range(options.first, options.first + options.count))
+    for seed, answer, _ in run_jobs(prepare, options.jobs, start + options.seconds, patience=120):
+        outcome, reason = ("failed", answer.reason) if isinstance(answer, Death) else answer
+        outcomes[outcome] += 1
+        if outcome == "failed":
+            print(f"seed {seed}: {reason}", flush=True)
+    outcomes["not reached"] = options.count - outcomes.total()
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+    print(f"{counts}, in {time.monotonic() - start:.0f} s")
+    sys.exit(bool(outcomes["failed"] or outcomes["not reached"]))
+
+
+if __name__ == "__main__":
+    main()

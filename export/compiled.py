@@ -1,6 +1,7 @@
 """The backend of `torch.compile`, for inference."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,12 @@ import torch
 from torch import fx
 
 import delegate
+from delegate.export.aliases import EagerLayout, overlap
 from delegate.export.api import export
 from delegate.export.capture import capture
 from delegate.export.decompose import decompose
 from delegate.runtime.fallback import to_torch
-from delegate.schema.errors import InputError
+from delegate.schema.errors import InputError, UnsupportedError
 
 
 def backend(
@@ -30,6 +32,12 @@ def backend(
         for position, value in enumerate(example_inputs)
         if isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
     }
+    if torch.is_grad_enabled() and any(
+        getattr(value, "requires_grad", False) and position not in weights
+        for position, value in enumerate(example_inputs)
+    ):
+        message = "an input requires gradients, but none flow through the delegate backend"
+        warnings.warn(f"{message}; for inference, use torch.no_grad()", stacklevel=2)
     return _CompiledGraph(graph, weights, options or {})
 
 
@@ -42,19 +50,29 @@ class _Snapshot:
     def matches(self, tensor: torch.Tensor) -> bool:
         # A version counter misses writes through `.data`, but any write ends copy-on-write.
         if tensor is self._original and torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
-            return torch._C._data_address(tensor) == self._address  # type: ignore[attr-defined]
-        if tensor.shape != self._values.shape or not torch.equal(tensor, self._values):
+            return _place(tensor) == self._place
+        if not torch.equal(_bits(tensor), _bits(self._values)):
             return False
         self._take(tensor)
         return True
 
     def _take(self, tensor: torch.Tensor) -> None:
-        self._original = tensor
-        try:
-            self._values = torch._lazy_clone(tensor.detach())
-        except RuntimeError:  # mapped from a file, or lent by numpy
-            self._values = tensor.detach().clone()
-        self._address = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+        self._original, self._place = tensor, _place(tensor)
+        # Memory that numpy or a file shares cannot be resized, and is written unseen by torch.
+        if tensor.untyped_storage().resizable():
+            with contextlib.suppress(RuntimeError):
+                self._values = torch._lazy_clone(tensor.detach())
+                return
+        self._values = tensor.detach().clone()
+
+
+def _place(tensor: torch.Tensor) -> tuple[int, int]:
+    return torch._C._data_address(tensor), int(tensor.storage_offset())  # type: ignore[attr-defined]
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike the values, these equal themselves where there is a NaN."""
+    return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
 class _Closure(torch.nn.Module):
@@ -82,7 +100,7 @@ class _Closure(torch.nn.Module):
         self.inputs = sorted(set(range(self.count)) - weights.keys() - self.sizes.keys())
         self.dynamic_shapes = tuple(_dynamic(traced[position]) for position in self.inputs)
 
-    def forward(self, inputs: tuple[Any, ...]) -> Any:
+    def forward(self, *inputs: Any) -> Any:
         args = dict(zip(self.inputs, inputs))
         args |= {int(name): weight for name, weight in self._parameters.items()}
         args |= {position: args[i].shape[dim] for position, (i, dim) in self.sizes.items()}
@@ -101,6 +119,7 @@ class _CompiledGraph:
 
     def __init__(self, graph: fx.GraphModule, weights: set[int], options: Mapping[str, Any]):
         self._graph, self._weights, self._options = graph.eval(), weights, options
+        self._layout = EagerLayout(graph.graph)
         self._snapshots: dict[int, _Snapshot] = {}
         self._programs: list[Callable[[Sequence[Any]], list[Any]]] = []
 
@@ -119,7 +138,8 @@ class _CompiledGraph:
     def _export(self, args: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
         closure = _Closure(self._graph, {position: args[position] for position in self._weights})
         example = tuple(args[position] for position in closure.inputs)
-        captured = capture(closure, (example,), None, (closure.dynamic_shapes,))["forward"]
+        shapes = (closure.dynamic_shapes,) if example else None
+        captured = capture(closure, example, None, shapes)["forward"]
         functional, _ = decompose(captured)
         signature = functional.graph_signature
         if signature.parameters_to_mutate:  # these are state, which torch has to see change
@@ -131,17 +151,31 @@ class _CompiledGraph:
             for name in signature.user_inputs_to_mutate.values()
         ]
         program = export(functional, **self._options)
+        is_random = program._traces["forward"].tracing.random_ops > 0
         devices = [value.device for value in args if isinstance(value, torch.Tensor)]
 
         def run(args: Sequence[Any]) -> list[Any]:
+            if any(overlap(args[i], x) for i in written for j, x in enumerate(args) if i != j):
+                return self._in_torch(args)
+            if is_random:  # so that torch.manual_seed makes it repeatable
+                program.seed(int(torch.randint(2**31, ())))
             outputs = delegate.run(program, [args[position] for position in positions])
             results = [to_torch(torch, output) for output in outputs]
             with torch.no_grad():
                 for position, result in zip(written, results):
                     args[position].copy_(result)
-            return [
+            results = [
                 result.to(devices[0]) if devices and isinstance(result, torch.Tensor) else result
                 for result in results[len(written) :]
             ]
+            return self._layout.applied(args, results)
 
         return run
+
+    def _in_torch(self, args: Sequence[Any]) -> list[Any]:
+        problem = "a graph writes to an input that shares memory with another"
+        if not self._options.get("fallback", True):
+            raise UnsupportedError(f"{problem}, and fallback=False")
+        warnings.warn(f"{problem}, so it runs in torch on the host", stacklevel=2)
+        with torch.no_grad():
+            return list(self._graph(*args))

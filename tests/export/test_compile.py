@@ -90,3 +90,75 @@ def test_a_bad_index_is_an_error_and_the_next_call_works():
     with pytest.raises(delegate.InputError):
         fast(torch.tensor([5]))
     assert_close(fast(torch.tensor([4])), model.f.weight[4:])
+
+
+def view_of_an_input(x):
+    view, twice = x[1:].t(), x * 2
+    torch._dynamo.graph_break()
+    view.add_(1)
+    return x + twice
+
+
+def views_of_a_result(x):
+    y = x.sin()
+    row, repeated, bits = y[1], y[:1].expand(2, -1), y.view(torch.int32)
+    torch._dynamo.graph_break()
+    row.add_(1)
+    y.neg_()
+    return y, repeated, bits < 0
+
+
+def transposed_result(x):
+    y = x.t().sin()
+    torch._dynamo.graph_break()
+    return y.t().view(-1)
+
+
+@pytest.mark.filterwarnings("ignore:.*shares memory")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("function", [view_of_an_input, views_of_a_result, transposed_result])
+def test_results_lie_in_memory_as_eager_s_do(function, dynamic):
+    fast = torch.compile(function, backend=backend, dynamic=dynamic)
+    for rows, skipped in ((3, 2), (5 if dynamic else 3, 3)):
+        ours = torch.randn(skipped + rows, 4)
+        theirs = ours.clone()
+        assert_close((fast(ours[skipped:]), ours), (function(theirs[skipped:]), theirs))
+
+
+def test_a_write_to_overlapping_inputs_is_seen_through_both(programs):
+    def function(a, b):
+        a.add_(1)
+        return b * 2
+
+    fast, x = torch.compile(function, backend=backend), torch.zeros(6)
+    assert compiled(function)(x[::2], x[1::2]).tolist() == [0, 0, 0] and programs
+    with pytest.warns(UserWarning, match="shares memory"):
+        assert fast(x[:3], x[2:5]).tolist() == [4, 0, 2]
+    with pytest.raises(delegate.UnsupportedError, match="shares memory"):
+        compiled(function)(x[:3], x[2:5])
+
+
+def test_weights_changed_behind_torch_s_back_are_noticed(programs):
+    model, x = Holder(lambda self, x: self.f(x), f=nn.Linear(4, 6)), torch.randn(2, 4)
+    weight, biases = model.f.weight.detach().numpy(), torch.randn(12)
+    weight[0, 0], model.f.bias.data = torch.nan, biases[:6]
+    fast = compiled(model)
+    fast(x), fast(x)
+    assert len(programs) == 1
+    weight[:] = 1
+    assert_close(fast(x), model(x))
+    model.f.bias.data = biases[6:]
+    assert_close(fast(x), model(x))
+
+
+def test_torch_s_seed_repeats_the_draws_of_a_graph_with_no_inputs():
+    fast, draws = compiled(lambda: torch.rand(9) + 1), []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        draws.append(fast().tolist())
+    assert draws[0] == draws[1] != draws[2]
+
+
+def test_cutting_off_a_gradient_is_not_silent():
+    with torch.enable_grad(), pytest.warns(UserWarning, match="requires gradients"):
+        compiled(lambda x: x.sin())(torch.ones(3, requires_grad=True))

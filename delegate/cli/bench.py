@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import delegate
 from delegate.cli import calls, files
-from delegate.cli.terminal import Report, duration, progress, show, table
+from delegate.cli.terminal import Report, counted, duration, progress, show, table
 
 _SECONDS, _FEWEST_RUNS = 2.0, 3
 
@@ -64,6 +64,6 @@ def _lines(report: Report) -> Iterator[str]:
     rows = [
         *calls.setting(report),
         ("first call", duration(report["first_call_seconds"])),
-        ("median", f"{median} ({low} to {high} in {report['runs']:,} runs)"),
+        ("median", f"{median} ({low} to {high} in {counted(report['runs'], 'run')})"),
     ]
     return table(rows, "<<")

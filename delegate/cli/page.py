@@ -30,6 +30,7 @@ class Row:
     operands: list[Hashable] = field(default_factory=list)
     writes: Sequence[Hashable] = ()
     depth: int = 0
+    route: str = ""
     readers: list[int] = field(default_factory=list)
     lane: int | None = None
 
@@ -107,8 +108,9 @@ def _dispatch_rows(plan: Plan) -> Iterator[Row]:
         for dispatch in filter(running.__contains__, segment.dispatches):
             written = [(port.target, port.shape) for port in dispatch.ports.values()]
             results = [tensor_type(t.element, evaluator(n)(planned)) for t, n in written if t]
-            read = [*operands(dispatch.reads), f"by {dispatch.launch.route}"]
-            yield Row("op", short_ops(dispatch.ops), ", ".join(results), read, dispatch.writes)
+            title, read = short_ops(dispatch.ops), operands(dispatch.reads)
+            route = dispatch.launch.route
+            yield Row("op", title, ", ".join(results), read, dispatch.writes, route=route)
         read = operands([load.storage for _, load in segment.results if load])
         if segment.host:
             yield Row("host", segment.host.call.source, "", read, segment.host.results)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import delegate
 from delegate.cli import calls, files
-from delegate.cli.terminal import Report, duration, progress, short_ops, show, table
+from delegate.cli.terminal import Report, counted, duration, progress, short_ops, show, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +58,8 @@ def _lines(report: Report) -> Iterator[str]:
         )
         share = f"{seconds / (report['seconds'] or 1):.1%}"
         rows.append((duration(seconds), share, str(len(groups[group])), flops, moved, *group))
-    spent = f"{duration(report['seconds'])} in {len(report['dispatches']):,} dispatches"
+    dispatches = counted(len(report["dispatches"]), "dispatch", "dispatches")
+    spent = f"{duration(report['seconds'])} in {dispatches}"
     yield from table([*calls.setting(report), ("GPU time", spent)], "<<")
     yield ""
     yield from table(rows, ">>>>><<")

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from delegate.cli import files, folders
-from delegate.cli.terminal import Report, progress, show
+from delegate.cli.terminal import Report, counted, progress, show
 from delegate.compiler import variants
 from delegate.ops.core.kernel import Caps
 from delegate.runtime.devices import open_device
@@ -56,4 +56,4 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _lines(report: Report) -> Iterator[str]:
-    yield f"Wrote {len(report['shaders']):,} shaders and {_INDEX} to {report['folder']}"
+    yield f"Wrote {counted(len(report['shaders']), 'shader')} and {_INDEX} to {report['folder']}"

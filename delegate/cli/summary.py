@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from delegate.cli.calls import output_names
-from delegate.cli.terminal import Report, short_ops, size, table, tensor_type
+from delegate.cli.terminal import Report, counted, short_ops, size, table, tensor_type
 from delegate.compiler.liveness import assign_slots, lifetimes
 from delegate.compiler.plan import Dispatch, Plan
 from delegate.compiler.trace import Trace
@@ -85,8 +85,9 @@ def totals(method: Report) -> list[tuple[str, str]]:
     ops, calls = sum(method["ops"].values()), method["host_calls"]
     host = f" and {calls:,} on the host" if calls else ""
     state = f" and {size(method['state_bytes'])} of state" if method["state_bytes"] else ""
+    dispatches = counted(method["dispatches"], "dispatch", "dispatches")
     return [
-        ("work", f"{ops:,} ops; {method['dispatches']:,} dispatches on the GPU{host}"),
+        ("work", f"{counted(ops, 'op')}; {dispatches} on the GPU{host}"),
         ("memory", f"{size(method['working_bytes'])} of activations{state}"),
         ("precision", method["precision"]),
     ]

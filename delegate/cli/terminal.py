@@ -46,6 +46,10 @@ def table(rows: Iterable[Sequence[object]], align: str, indent: int = 0) -> Iter
         yield (" " * indent + "  ".join(padded)).rstrip()
 
 
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def size(nbytes: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if nbytes >= scale:

@@ -28,10 +28,10 @@ def load(
 
     `data` are its .ptd files; by default they are looked for beside it. `device` is an adapter's
     index or part of its name, or a wgpu device. `custom_ops` names the custom torch ops that the
-    file may call.
+    file may call. A `Program` is returned as it is, unless it is on another device or a lost one.
     """
     if isinstance(source, Program):
-        return source
+        return source._on(device)
     program = read_program(source, data, device, custom_ops)
     program._open()
     return program

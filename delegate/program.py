@@ -153,6 +153,20 @@ class Program:
     def __repr__(self) -> str:
         return f"<delegate.Program {', '.join(self._methods)}{' (closed)' * self._closed}>"
 
+    def _on(self, choice: devices.Choice) -> Program:
+        """This program, or a fresh one from its file if it cannot run on that device."""
+        if self._closed or (choice is None and self._shared is None):
+            return self
+        current = self._shared.device if self._shared else devices.open_device(self._device_choice)
+        if (choice is None or devices.open_device(choice).gpu is current.gpu) and (
+            not current.gpu.is_lost()
+        ):
+            return self
+        choice = self._device_choice if choice is None else choice
+        fresh = Program(self._content, self._data, choice, self._custom_ops)
+        fresh._open()
+        return fresh
+
     def _turn(self) -> threading.Lock:
         if self._shared is not None:  # before the lock, which a forked child may find held
             devices.check_process()

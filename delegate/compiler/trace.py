@@ -25,11 +25,14 @@ from delegate.ops.core.sizes import (
     Size,
     equal,
     highest,
+    lowest,
 )
 from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import Tracing, Varies, need, recording
+from delegate.ops.core.tracing import Tracing, Varies, need, recording, supported
+from delegate.ops.custom import CUSTOM_OPS
 from delegate.schema.errors import FormatError, UnsupportedError
 from delegate.schema.graph import Argument, Block, Method, Node, NumberInfo, Ref, TensorInfo
+from delegate.schema.limits import MAX_BYTES
 
 _MOST_RETRACES = 8
 
@@ -65,8 +68,22 @@ def trace(method: Method) -> Trace:
                 continue
             raise
         if not unifier.learn(tracer.tracing):
-            return result
-    return _Tracer(method).run_method(unifier)
+            break
+    else:
+        result = _Tracer(method).run_method(unifier)
+    _check_memory(result)
+    return result
+
+
+def _check_memory(traced: Trace) -> None:
+    """What every call must hold at once. The first call checks the rest, before it allocates."""
+    held = [*(value for _, value in traced.inputs), *traced.outputs, *(s for s, _ in traced.states)]
+    tensors = {value for value in held if isinstance(value, Tensor)}
+    nbytes = sum(max(0, lowest(x.numel)) * x.dtype.bits // 8 for x in tensors)
+    if nbytes > MAX_BYTES:
+        raise FormatError(
+            f"the inputs, outputs and states take {nbytes:,} bytes, past the limit of {MAX_BYTES:,}"
+        )
 
 
 class _Tracer:
@@ -232,9 +249,14 @@ class _Tracer:
         if node.name in ("cond", "while_loop"):
             self._run_control_flow(node)
             return
+        if node.name in CUSTOM_OPS:
+            self._run_custom(node)
+            return
         op = OPS.get(node.name)
         if op is None:
-            raise UnsupportedError("there is no GPU kernel for this op")
+            is_custom = node.name.count(".") == 2 and not node.name.startswith("aten.")
+            hint = "; a custom op needs delegate.register_op in this process" * is_custom
+            raise UnsupportedError(f"there is no GPU kernel for this op{hint}")
         infos = [self.method.values[ref.id] for ref in node.outputs]
         first, args = infos[0] if infos else None, node.args
         if isinstance(first, NumberInfo) and first.kind == "int" and "." not in node.name:
@@ -255,6 +277,19 @@ class _Tracer:
             raise FormatError(f"expected {expected} results, found {len(node.outputs)}")
         conformed = [node if r is None else self._conform(r, t) for r, t in zip(results, targets)]
         self.values.update(zip((target.id for target in targets), conformed))
+
+    def _run_custom(self, node: Node) -> None:
+        infos = [self.method.values[ref.id] for ref in node.outputs]
+        tensors = [info for info in infos if isinstance(info, TensorInfo)]
+        supported(0 < len(tensors) == len(infos), "a registered kernel gives only tensors")
+        results = CUSTOM_OPS[node.name](self._resolve(node.args), [info.dtype for info in tensors])
+        for result, info, ref in zip(results, tensors, node.outputs):
+            self.values[ref.id] = self._conform(result, ref)
+            for size, formula in zip(result.shape, info.sizes or info.shape):
+                if formula is not None and formulas.symbols_in(formula) <= self.symbols.keys():
+                    traced = formulas.to_size(formula, self.symbols)
+                    message = "its shape function gives the size {} where torch gives {}"
+                    need(equal(size, traced), message, size, traced)
 
     def _conform(self, result: Any, ref: Ref) -> Any:
         """Checks a result against what the file declares, and gives it the declared dtype."""

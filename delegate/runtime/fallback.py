@@ -26,6 +26,8 @@ _IMPURE_PARTS = (
 def check_available(names: Collection[str], allowed: Collection[str] = ()) -> None:
     """Raises `UnsupportedError` unless all of these ops can run on the host."""
     for name in names:
+        _check_allowed(name, allowed)
+    for name in names:
         _resolve(_import_torch(names), name, allowed)
 
 
@@ -71,17 +73,22 @@ def _import_torch(names: Collection[str]) -> Any:
     return torch
 
 
-def _resolve(torch: Any, name: str, allowed: Collection[str]) -> Any:
+def _check_allowed(name: str, allowed: Collection[str]) -> None:
     parts = name.split(".")
     if len(parts) != 3 or not all(part.isidentifier() for part in parts):
         raise UnsupportedError(f"{name!r} is not an op that runs on the GPU or in torch")
-    namespace, base, overload = parts
-    is_custom = namespace != "aten"
-    if is_custom and name not in allowed and f"{namespace}.{base}" not in allowed:
+    spellings = {name, name.rpartition(".")[0]}
+    if parts[0] != "aten" and spellings.isdisjoint(each.replace("::", ".") for each in allowed):
         raise UnsupportedError(
-            f"{name} has no GPU kernel. As a custom op it runs in torch only if you allow it: "
-            f"load(..., custom_ops=[{name!r}])"
+            f"{name} is a custom op with no GPU kernel. Give it one with delegate.register_op, or "
+            f"allow it to run in torch: load(..., custom_ops=[{name!r}])"
         )
+
+
+def _resolve(torch: Any, name: str, allowed: Collection[str]) -> Any:
+    _check_allowed(name, allowed)
+    namespace, base, overload = name.split(".")
+    is_custom = namespace != "aten"
     op = getattr(getattr(getattr(torch.ops, namespace, None), base, None), overload, None)
     if not isinstance(op, torch._ops.OpOverload):
         hint = "import the module that defines it" if is_custom else "it may need a newer torch"

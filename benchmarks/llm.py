@@ -27,6 +27,12 @@ SHAPES = {
 }
 PREFILL = 512
 GENERATED = 64
+SAMPLING: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "temperature": {"temperature": 0.8},
+    "top-k": {"temperature": 0.8, "top_k": 40},
+    "top-p": {"temperature": 0.8, "top_p": 0.9},
+}
 
 
 def random_llama(shape: str, layers: int | None) -> Any:
@@ -113,11 +119,11 @@ def measure(program: delegate.Program, tokens: np.ndarray, options: argparse.Nam
             delegate.run(program, inputs(tokens, start, 1))
         rate = GENERATED / (time.perf_counter() - began)
         print(f"decode-{context}, advancing: {rate:.0f} tokens/s", flush=True)
-        for temperature in (0.0, 0.8):
-            generated = llm.generate(tokens[:context], 2 * GENERATED, temperature, stop_ids=())
+        for name, settings in SAMPLING.items():
+            generated = llm.generate(tokens[:context], 2 * GENERATED, stop_ids=(), **settings)
             times = [time.perf_counter() for _ in generated]
             rate = GENERATED / (times[-1] - times[-1 - GENERATED])
-            print(f"generate-{context} at temperature {temperature}: {rate:.0f} tokens/s")
+            print(f"generate-{context}, {name}: {rate:.0f} tokens/s")
 
 
 def measure_peers(options: argparse.Namespace) -> None:

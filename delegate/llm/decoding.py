@@ -1,21 +1,21 @@
 """Feeds a program the tokens that its cache lacks, and gets the next one."""
 
-import dataclasses
 import math
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from delegate.compiler.trace import trace
-from delegate.llm.sampling import Sampler
+from delegate.llm.sampling import Sampler, with_choice
 from delegate.llm.signature import Signature
 from delegate.program import Program
-from delegate.schema.dtypes import DType
+from delegate.runtime.tensors import GpuTensor
 from delegate.schema.errors import UnsupportedError
-from delegate.schema.graph import Method, Node, Ref, TensorInfo
 
-_GREEDY = "forward, then the likeliest token"
+
+class _Choice(NamedTuple):
+    """The results of a call, which may still be running."""
+
+    token: GpuTensor
+    peak: GpuTensor
 
 
 class Decoder:
@@ -25,31 +25,49 @@ class Decoder:
         self._tokens: list[int] = []
         self._filled = 0  # how many of them are in the cache
         self._changes = -1  # the program's count after our last call; others may use it too
+        self._ahead: _Choice | None = None  # of the token after the one last returned
 
-    def next_token(self, tokens: list[int], sampler: Sampler | None) -> int:
-        """The token after `tokens`, a list that the caller may only append to."""
+    def next_token(self, tokens: list[int], sampler: Sampler, is_last: bool) -> int:
+        """The token after `tokens`, a list to which the caller appends just that one.
+
+        Unless it `is_last`, the call for the one after it is queued before this one is read, so
+        that the GPU never waits for the host.
+        """
         program, signature = self._program, self._signature
         with self._lock:
-            start = self._filled = self._reusable(tokens)
-            self._tokens, self._changes = tokens, -1
-            while signature.position and len(tokens) - start > signature.tokens_per_call:
-                end = start + signature.tokens_per_call
-                program._run(signature.inputs(tokens[start:end], start), "forward", ())
-                start = end
-            inputs = signature.inputs(tokens[start:], start)
-            if sampler is None:
-                peak, token = (value.item() for value in self._likeliest(inputs))
-            else:
-                logits = program._run(inputs, "forward")[0]
-                logits = logits.reshape(-1, logits.shape[-1])[-1].astype(np.float32, copy=False)
-                peak = logits.max()
+            is_current = tokens is self._tokens and self._changes == program._changes
+            choice, self._ahead = self._ahead if is_current else None, None
+            start = self._reusable(tokens)
+            self._tokens, self._filled, self._changes = tokens, start, -1
+            choice = choice or self._feed(tokens, start, sampler)
+            has_room = signature.context is not None and len(tokens) < signature.context
+            # That call may prove needless, which is harmless only if the state can be rewound.
+            if not is_last and has_room and signature.position and signature.rewinds:
+                _, position = signature.inputs([0], len(tokens))
+                self._ahead = self._choose([choice.token, position], sampler, len(tokens) + 1)
+            token, peak = (result.numpy().item() for result in choice)
+            if not math.isfinite(peak):
+                raise UnsupportedError(
+                    f"the logits after {len(tokens)} tokens hold {peak}; if the model overflows "
+                    'float16, export it with precision="fp32"'
+                )
             self._filled, self._changes = len(tokens), program._changes
-        if not math.isfinite(peak):
-            raise UnsupportedError(
-                f"the logits after {len(tokens)} tokens hold {peak}; if the model overflows "
-                'float16, export it with precision="fp32"'
-            )
-        return token if sampler is None else sampler.draw(logits)
+        return int(token)
+
+    def _feed(self, tokens: list[int], start: int, sampler: Sampler) -> _Choice:
+        signature = self._signature
+        while signature.position and len(tokens) - start > signature.tokens_per_call:
+            end = start + signature.tokens_per_call
+            self._program._run(signature.inputs(tokens[start:end], start), "forward", ())
+            start = end
+        return self._choose(signature.inputs(tokens[start:], start), sampler, len(tokens))
+
+    def _choose(self, inputs: list[Any], sampler: Sampler, position: int) -> _Choice:
+        program, name = self._program, f"forward, then {sampler.form}"
+        if name not in program._traces:
+            forward = program._traces["forward"]
+            program._traces[name] = with_choice(forward, sampler.form, self._signature.tokens.dtype)
+        return _Choice(*program._run_traced(inputs + sampler.inputs(position), name, on_gpu=True))
 
     def _reusable(self, tokens: list[int]) -> int:
         """How many of the tokens need not be fed again. The last is, for its logits."""
@@ -63,28 +81,3 @@ class Decoder:
             self._program.reset()
             return 0
         return shared
-
-    def _likeliest(self, inputs: list[np.ndarray]) -> list[Any]:
-        """The largest logit and its token, found on the GPU so that no logits are read back."""
-        program = self._program
-        if _GREEDY not in program._traces:
-            method = _with_choice(program._method("forward"), self._signature.logits)
-            program._traces[_GREEDY] = trace(method)
-        return program._run_traced(inputs, _GREEDY)
-
-
-def _with_choice(method: Method, logits: TensorInfo) -> Method:
-    last, peak, token = (Ref(len(method.values) + index) for index in range(3))
-    batch = logits.shape[:-2]
-    values = [
-        TensorInfo(logits.dtype, (*batch, logits.shape[-1])),
-        TensorInfo(logits.dtype, batch),
-        TensorInfo(DType.INT64, batch),
-    ]
-    nodes = [
-        Node("aten.select_copy.int", (method.outputs[0], -2, -1), (last,)),
-        Node("aten.max.dim", (last, -1, False), (peak, token)),
-    ]
-    return dataclasses.replace(
-        method, values=method.values + values, nodes=method.nodes + nodes, outputs=[peak, token]
-    )

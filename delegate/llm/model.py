@@ -75,7 +75,7 @@ class LanguageModel:
         check_count("max_new_tokens", max_new_tokens)
         sampler = Sampler(temperature, top_k, top_p, seed)
         stops = set(self._stop_ids if stop_ids is None else _ids("stop_ids", stop_ids))
-        return self._tokens(prompt, max_new_tokens, None if sampler.is_greedy else sampler, stops)
+        return self._tokens(prompt, max_new_tokens, sampler, stops)
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
         """Yields the text of the assistant's reply. The options are those of `generate`."""
@@ -100,11 +100,11 @@ class LanguageModel:
         self.close()
 
     def _tokens(
-        self, tokens: list[int], count: int | None, sampler: Sampler | None, stops: set[int]
+        self, tokens: list[int], count: int | None, sampler: Sampler, stops: set[int]
     ) -> Iterator[int]:
-        for _ in itertools.count() if count is None else range(count):
+        for number in itertools.count(1) if count is None else range(1, count + 1):
             self._check_room(tokens)
-            token = self._decoder.next_token(tokens, sampler)
+            token = self._decoder.next_token(tokens, sampler, number == count)
             if token in stops:
                 return
             tokens.append(token)

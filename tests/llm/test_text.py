@@ -1,15 +1,12 @@
-"""Tokenizers, templates and sampling, which need no GPU."""
+"""Tokenizers and templates, which need no GPU."""
 
 import json
 
-import numpy as np
 import pytest
-import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from delegate import FormatError, InputError
-from delegate.llm.sampling import Sampler
 from delegate.llm.text import Text
 
 TEMPLATE = """\
@@ -70,16 +67,3 @@ def test_a_template_renders_as_in_transformers(tmp_path):
 def test_a_template_stays_in_its_sandbox(template):
     with pytest.raises(FormatError, match="chat template"):
         Text("", json.dumps({"chat_template": template})).render(MESSAGES)
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(None, None), (5, None), (None, 0.9), (20, 0.5)])
-def test_sampling_follows_transformers(top_k, top_p):
-    logits = 3 * torch.randn(1, 500)
-    scores = hf.TopKLogitsWarper(top_k or 500)(None, logits / 0.7)
-    expected = hf.TopPLogitsWarper(top_p or 1.0)(None, scores).softmax(-1)[0].numpy()
-    sampler = Sampler(0.7, top_k, top_p, seed=0)
-    tokens, weights = sampler.candidates(logits[0].numpy())
-    assert sorted(tokens) == list(np.flatnonzero(expected))
-    np.testing.assert_allclose(weights / weights.sum(), expected[tokens], rtol=1e-4)
-    drawn = [sampler.draw(logits[0].numpy()) for _ in range(2000)]
-    assert np.abs(np.bincount(drawn, minlength=500) / 2000 - expected).max() < 0.04

@@ -55,7 +55,7 @@ def _count(tile: Tile, m: int, n: int) -> int:
 def _time_all(executor: Executor, dispatches: list[Dispatch], repeats: int) -> Any:
     linker, gpu = executor._linker, executor._shared.device.gpu
     linker.compile(dispatches)
-    gpu.write(linker.parameters, memoryview(linker.parameter_image(dispatches, [0])))
+    gpu.write(linker.parameters, linker.parameter_image(dispatches)([0]).data)
     for storage in dispatches[0].reads:
         block = executor._block(storage)
         values = np.random.default_rng(0).standard_normal(1 << 16).astype(storage.dtype.numpy)

@@ -11,7 +11,7 @@ from delegate.runtime.memory import Residents
 from delegate.runtime.resize import check_limits
 from delegate.schema.errors import InputError
 
-_BATCH_BYTES = 128 << 20  # what is uploaded before inputs that are done with are freed
+_BATCH_BYTES = 32 << 20  # what is uploaded before inputs that are done with are freed
 
 
 def compute_constants(plan: Plan, residents: Residents, needed: Collection[Storage]) -> None:
@@ -28,7 +28,7 @@ def compute_constants(plan: Plan, residents: Residents, needed: Collection[Stora
     )
     try:
         linker.compile(dispatches)
-        gpu.write(linker.parameters, memoryview(linker.parameter_image(dispatches, ())))
+        gpu.write(linker.parameters, linker.parameter_image(dispatches)(()).data)
         batch: list[Dispatch] = []
         batch_bytes = 0
         for dispatch in dispatches:

@@ -26,7 +26,7 @@ from delegate.runtime.devices import Device
 from delegate.runtime.gpu import Copy
 from delegate.runtime.handover import Handover, OnGpu
 from delegate.runtime.inputs import Binder
-from delegate.runtime.linker import FAILURE_BYTES, Linker
+from delegate.runtime.linker import FAILURE_BYTES, Linker, ParameterImage
 from delegate.runtime.memory import Block, Pool, Residents
 from delegate.runtime.profile import Profile, describe
 from delegate.runtime.resize import Resizer, Sizes
@@ -72,10 +72,11 @@ class _Placement(NamedTuple):
 _ON_HOST = _Placement()
 
 
-@dataclass(slots=True)
-class _Resized:
+class _Resized(NamedTuple):
     sizes: Sizes
+    placement: _Placement
     trip: Trip
+    image: ParameterImage
     parameters: np.ndarray[Any, Any]
     can_fail: bool
     generation: int
@@ -94,6 +95,7 @@ class _Stage:
     transfer: Transfer | None  # None if there is nothing to do on the GPU
     host: Callable[..., Sequence[Any]] | None
     recent: dict[tuple[str, _Placement], _Resized] = field(default_factory=dict)
+    last: _Resized | None = None  # the last one that was worked out in full
 
 
 class Executor:
@@ -144,6 +146,7 @@ class Executor:
     def close(self) -> None:
         for stage in self._stages:
             stage.recent.clear()
+            stage.last = None
             if stage.transfer is not None:
                 stage.transfer.close()
         for child in self._children:
@@ -309,19 +312,23 @@ class Executor:
         handover.deliver(results, receipt.submission, echoes)
 
     def _resize(self, stage: _Stage, symbols: list[Any], placement: _Placement) -> _Resized:
-        sizes, linker = stage.resizer(symbols), self._linker
+        sizes, linker, last = stage.resizer(symbols), self._linker, stage.last
+        is_current = last and (last.placement, last.generation) == (placement, linker.generation)
+        if last and is_current and last.sizes is sizes:
+            return last._replace(parameters=last.image(symbols))
         nbytes = {
             s: -(-n * s.dtype.bits // 8) for s, n in zip(stage.resizer.storages, sizes.counts)
         }
         self._make_room(nbytes)
         linker.compile(sizes.dispatches)
-        image = linker.parameter_image(sizes.dispatches, symbols)
+        image = linker.parameter_image(sizes.dispatches)
+        parameters = image(symbols)
         can_fail = linker.can_fail(sizes.dispatches)
         up, down, echoes = Cargo(), Cargo(), {}
         for position, upload in enumerate(stage.uploads):
             if position not in placement.given:
                 up.add(self.pool[upload], nbytes[upload])
-        up.add_buffer(linker.parameters, len(image))
+        up.add_buffer(linker.parameters, len(parameters))
         for position, storage in enumerate(stage.downloads):
             if storage is None:
                 continue
@@ -335,8 +342,10 @@ class Executor:
         if can_fail:
             down.add_buffer(linker.failure, FAILURE_BYTES)
         trip = Trip(up, linker.commands(sizes.dispatches, sizes.groups), down)
-        parameters = np.frombuffer(image, np.uint8)
-        return _Resized(sizes, trip, parameters, can_fail, linker.generation, echoes)
+        stage.last = _Resized(
+            sizes, placement, trip, image, parameters, can_fail, linker.generation, echoes
+        )
+        return stage.last
 
     def _make_room(self, nbytes: dict[Storage, int]) -> None:
         pool, part = self.pool, self._shared.device.caps.binding_bytes
@@ -374,6 +383,8 @@ def _downloads(segment: Segment) -> list[Storage | None]:
 
 
 def _part_of(array: Any, load: Load, shape: tuple[int, ...], symbols: list[Any]) -> Any:
+    if array.size == math.prod(shape) == 1:  # a position, on every call
+        return array.reshape(shape).copy()
     numbers = [load.layout.offset, *(runs[0][1] if runs else 0 for runs in load.layout.dims)]
     offset, *strides = evaluator(numbers)(symbols)
     flat = np.ascontiguousarray(array).reshape(-1)[offset:]

@@ -6,7 +6,9 @@ import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from delegate.compiler.parameters import Parameter, words_of
 from delegate.compiler.plan import Dispatch
@@ -17,6 +19,8 @@ from delegate.runtime.devices import Device
 from delegate.runtime.gpu import Command, Copy, Pipeline, ShaderError, Source
 from delegate.runtime.memory import Block
 from delegate.schema.errors import DeviceError, UnsupportedError
+
+ParameterImage: TypeAlias = Callable[[Sequence[Any]], np.ndarray[Any, Any]]
 
 FAILURE_BYTES = 16
 _ALIGNMENT = 256  # of uniform bindings; no device asks for more
@@ -104,11 +108,17 @@ class Linker:
             commands.append(Command(linked.pipeline.handle, linked.group, -(-count // rows), rows))
         return commands
 
-    def parameter_image(self, dispatches: Sequence[Dispatch], symbols: Sequence[Any]) -> bytearray:
-        image = bytearray(self._used_bytes)
-        for block in {self._linked[dispatch].parameters for dispatch in dispatches}:
-            if block is not None:
-                block.write(image, symbols)
+    def parameter_image(self, dispatches: Sequence[Dispatch]) -> ParameterImage:
+        """Makes the bytes of the parameter buffer, for any values of the symbols."""
+        blocks = [*filter(None, {self._linked[dispatch].parameters for dispatch in dispatches})]
+        nbytes = self._used_bytes
+
+        def image(symbols: Sequence[Any]) -> np.ndarray[Any, Any]:
+            content = bytearray(nbytes)
+            for block in blocks:
+                block.write(content, symbols)
+            return np.frombuffer(content, np.uint8)
+
         return image
 
     def can_fail(self, dispatches: Sequence[Dispatch]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from delegate.compiler.plan import Dispatch, Segment
 from delegate.compiler.terms import Storage, check_count
 from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.sizes import Expr, Number, Real
+from delegate.ops.core.sizes import Expr, Number, Real, last_symbol
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import Check
 from delegate.runtime.devices import Device
@@ -60,13 +60,33 @@ class Resizer:
             else (index(value) if isinstance(value, Expr | Real) else None)
             for value, _ in segment.results
         ]
-        self._evaluate = evaluator([number for _, number in numbers])
+        every = [number for _, number in numbers]
+        self._evaluate = evaluator(every)
+        # The last symbol may be a position, which moves on every call and seldom changes a size.
+        self._last_symbol = last = last_symbol(every)
+        shapes = (getattr(value, "shape", [value]) for value, _ in segment.results)
+        self._has_position = last_symbol(size for shape in shapes for size in shape) < last
+        self._moving = [i for i, number in enumerate(every) if last_symbol([number]) == last]
+        moving = [every[i] for i in self._moving] if self._has_position else []
+        self._evaluate_moving = evaluator(moving)
+        self._previous: tuple[str, list[Any], Sizes] | None = None
 
     def __call__(self, symbols: Sequence[Any]) -> Sizes:
+        """The very same object as before, if a position has moved and nothing has come of it."""
+        others = repr(symbols[: self._last_symbol])
         try:
+            previous = self._previous
+            if previous and previous[0] == others and previous[1] == self._evaluate_moving(symbols):
+                return previous[2]
             values = self._evaluate(symbols)
         except (OverflowError, ValueError) as error:
             raise InputError(f"a size cannot be computed from these inputs: {error}") from None
+        sizes = self._sizes(values, symbols)
+        if self._has_position:
+            self._previous = others, [values[i] for i in self._moving], sizes
+        return sizes
+
+    def _sizes(self, values: list[Any], symbols: Sequence[Any]) -> Sizes:
         for check, holds in zip(self._segment.checks, self._checks):
             if not values[holds]:
                 raise InputError(_explained(check, symbols))

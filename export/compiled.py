@@ -13,6 +13,7 @@ from delegate.export.aliases import EagerLayout, overlap
 from delegate.export.api import export
 from delegate.export.capture import capture
 from delegate.export.decompose import decompose
+from delegate.export.mends import mended_inference
 from delegate.runtime.fallback import to_torch
 from delegate.schema.errors import InputError, UnsupportedError
 
@@ -139,8 +140,8 @@ class _CompiledGraph:
         closure = _Closure(self._graph, {position: args[position] for position in self._weights})
         example = tuple(args[position] for position in closure.inputs)
         shapes = (closure.dynamic_shapes,) if example else None
-        captured = capture(closure, example, None, shapes)["forward"]
-        functional, _ = decompose(captured)
+        with mended_inference():
+            functional, _ = decompose(capture(closure, example, None, shapes)["forward"])
         signature = functional.graph_signature
         if signature.parameters_to_mutate:  # these are state, which torch has to see change
             self._weights -= set(map(int, signature.parameters_to_mutate.values()))

@@ -21,6 +21,7 @@ from delegate.export.api import _check_choice
 from delegate.export.capture import capture
 from delegate.export.convert import where
 from delegate.export.decompose import Expansions, decompose
+from delegate.export.mends import mended_inference
 from delegate.export.partition import partition
 from delegate.export.weights import Weights, stored_tensor
 from delegate.loading import run
@@ -100,9 +101,10 @@ def verify(
         raise InputError("model: verify takes one method at a time")
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise InputError(f"tolerance: expected a number from 0 up, found {tolerance!r}")
-    captured = capture(model, args, kwargs, dynamic_shapes)["forward"]
+    with mended_inference():
+        captured = capture(model, args, kwargs, dynamic_shapes)["forward"]
+        exported, expansions = decompose(captured)
     inputs = _flat_inputs(captured, args, kwargs)
-    exported, expansions = decompose(captured)
     watched = [node for node in exported.graph.nodes if _is_watched(node)]
     results = zip(exported.graph_signature.output_specs, _results(exported.graph))
     shown = (OutputKind.USER_INPUT_MUTATION, OutputKind.USER_OUTPUT)

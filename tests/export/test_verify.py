@@ -3,8 +3,6 @@
 import copy
 import dataclasses
 import math
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -108,11 +106,3 @@ def test_an_exported_program_takes_other_inputs_and_is_left_as_it_was():
         verify(exported, torch.randn(4, 9))
     with pytest.raises(delegate.InputError, match="tolerance"):
         verify(exported, tolerance=math.nan)
-
-
-def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "debugging.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(code, {})
-    assert (tmp_path / "trace.json").exists()

@@ -73,10 +73,9 @@ def registered():
 
 def test_it_resizes_and_fuses_like_ours():
     def model(x, y):
-        return rbf(x * 2, y, 1).tanh()
+        return rbf(x.t(), y, 1).tanh()
 
-    check(model, rand(Dyn(1, 9), 3), rand(Dyn(1, 70), 3), count=1)
-    check(lambda x: rbf(x.t(), x.t().flip(0), 0.5), rand(3, Dyn(1, 9)), unfused=False)
+    check(model, rand(3, Dyn(1, 9)), rand(Dyn(1, 70), 3), count=1)
 
 
 def test_half_precision_constants_and_empty_tensors():

@@ -11,7 +11,6 @@ never run. A causal language model is exported with its cache and tokenizer, for
 import argparse
 import errno
 import os
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from typing import Any
 from delegate.cli import summary
 from delegate.cli.terminal import Report, progress, show, size
 from delegate.program import Program
-from delegate.schema.errors import FormatError, InputError
+from delegate.schema.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,16 +67,16 @@ def run(options: argparse.Namespace) -> None:
 
 def _exported(options: argparse.Namespace) -> Program:
     progress(f"Loading {options.model}")
-    from delegate.export import export, export_llm  # says what to install, if torch is missing
+    from delegate.export import export, export_llm, saved  # says what to install, without torch
 
     chosen = {name: getattr(options, name) for name in ("precision", "weights", "max_context")}
     settings: dict[str, Any] = {
         k: None if v == "float" else v for k, v in chosen.items() if v is not None
     }
     if os.path.isfile(options.model):
-        arguments = {"model": _saved_program(options.model)}
+        arguments: dict[str, Any] = {"model": saved.load_exported(options.model)}
     else:
-        from delegate.cli import pretrained
+        from delegate.export import pretrained  # needs transformers
 
         if pretrained.is_language_model(options.model):
             return export_llm(options.model, **settings)
@@ -86,23 +85,6 @@ def _exported(options: argparse.Namespace) -> Program:
         raise InputError(f"--max-context is for causal language models; {options.model} is not one")
     progress("Exporting")
     return export(**arguments, **settings, fallback=not options.no_fallback)
-
-
-def _saved_program(path: str) -> Any:
-    import torch
-
-    problem = f"{path} is not a file that torch.export.save wrote"
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if not any(name.endswith("archive_format") for name in archive.namelist()):
-                raise FormatError(problem)
-    except zipfile.BadZipFile:
-        raise FormatError(problem) from None
-    try:
-        with open(path, "rb") as file:
-            return torch.export.load(file)
-    except Exception as error:  # torch has no class of its own for these
-        raise FormatError(f"torch cannot load {path}: {error}") from error
 
 
 def _lines(report: Report) -> Iterator[str]:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from delegate.cli import summary
+from delegate.cli import files, summary
 from delegate.cli.terminal import Report, progress, show, size
 from delegate.program import Program
 from delegate.schema.errors import InputError
@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-fallback", action="store_true", help="fail rather than leave an op off the GPU"
     )
+    files.add_register_argument(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -58,6 +59,7 @@ def run(options: argparse.Namespace) -> None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), options.model)
     if source.exists() and output.exists() and source.samefile(output):
         raise InputError(f"{output} is the model itself; choose another output")
+    files.register_ops(options)
     program = _exported(options)
     progress(f"Writing {output}")
     program.save(output)

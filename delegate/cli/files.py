@@ -1,6 +1,7 @@
 """The program that a command works on, and the arguments that name it."""
 
 import argparse
+import runpy
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from delegate.compiler.plan import Plan, make_plan
 from delegate.compiler.trace import Trace
 from delegate.ops.core.kernel import Caps
 from delegate.program import Program
+from delegate.schema.errors import InputError
 from delegate.schema.reader import read_methods
 
 
@@ -26,6 +28,25 @@ def add_file_arguments(parser: argparse.ArgumentParser, optional: bool = False) 
         metavar="PTD",
         help="a .ptd file with its weights; may be repeated (default: those beside FILE)",
     )
+    add_register_argument(parser)
+
+
+def add_register_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--register",
+        type=Path,
+        metavar="SCRIPT",
+        help="a Python file to run first, which registers the model's custom ops",
+    )
+
+
+def register_ops(options: argparse.Namespace) -> None:
+    if script := getattr(options, "register", None):
+        try:
+            # A `torch.library.Library` takes its ops away when it is freed, so the names are kept.
+            options.registered = runpy.run_path(str(script))
+        except Exception as error:  # it is the user's own code
+            raise InputError(f"{script} failed: {type(error).__name__}: {error}") from error
 
 
 def add_device_argument(parser: argparse.ArgumentParser, default: str = "the fastest") -> None:
@@ -36,6 +57,7 @@ def add_device_argument(parser: argparse.ArgumentParser, default: str = "the fas
 
 def read_program(options: argparse.Namespace) -> Program:
     """Checks the whole file, its weights' checksums included, and opens no device."""
+    register_ops(options)
     progress(f"Reading {options.file}")
     program = loading.read_program(options.file, options.data, getattr(options, "device", None))
     with warnings.catch_warnings(action="ignore"):  # the first reading gave them

@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     folders.check_replaceable(options.output, lambda path: bool(_OURS.fullmatch(path.name)))
-    if options.file is None and options.data:
-        raise InputError("--data needs a FILE")
+    if options.file is None and (options.data or options.register):
+        raise InputError("--data and --register need a FILE")
     program = options.file and files.read_program(options)
     caps = Caps() if options.device is None else open_device(options.device).caps
     progress("Writing shaders")

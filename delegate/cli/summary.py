@@ -1,7 +1,6 @@
 """The facts about a program that `inspect` and `export` report."""
 
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from delegate.compiler.trace import Trace
 from delegate.ops.core.evaluation import evaluator, in_dependency_order
 from delegate.ops.core.sizes import LARGEST_SIZE, Expr, Real
 from delegate.ops.core.tensor import Tensor
+from delegate.schema.container import byte_size
 from delegate.schema.graph import Block, Method, Node, TensorInfo
 from delegate.schema.walk import leaves
 
@@ -138,7 +138,7 @@ def _working_bytes(plan: Plan) -> int:
 
 
 def _nbytes(info: TensorInfo) -> int:
-    return -(-math.prod(info.shape) * info.dtype.bits // 8)
+    return byte_size(info.dtype, info.shape)
 
 
 def _value(name: str, value: Any) -> Report:

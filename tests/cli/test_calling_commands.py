@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from harness import exported, rand
+from harness import Function, exported, rand
 
 from delegate.ops import OPS
+from delegate.ops.custom import CUSTOM_OPS
 
 X = np.random.default_rng(0).standard_normal((5, 32), np.float32)
 SHIFT = np.linspace(-1, 1, 40, dtype=np.float32)
@@ -96,3 +97,27 @@ def test_devices_tests_each_adapter(command, device, monkeypatch):
     monkeypatch.setitem(OPS, "aten.tanh.default", OPS["aten.sigmoid.default"])
     printed = command.run("devices", code=1)
     assert "failed: the result is off" in printed.out and "self-test failed" in printed.err
+
+
+def test_a_script_registers_custom_ops(command):
+    kernel = """
+import delegate
+wgsl = "fn compute(index: u32) -> f32 { return 3.0 * load_x(index); }"
+delegate.register_op("command_test::triple", shape=lambda x: x.shape, wgsl=wgsl)
+"""
+    Path("ops.py").write_text(kernel)
+    np.save("x.npy", np.arange(4, dtype=np.float32))
+    library = torch.library.Library("command_test", "DEF")
+    library.define("triple(Tensor x) -> Tensor")
+    library.impl("triple", torch.empty_like, "Meta")
+    model = Function(torch.ops.command_test.triple).eval()
+    torch.export.save(torch.export.export(model, (torch.ones(4),)), "model.pt2")
+    try:
+        command.run("export", "model.pt2", "-o", "a.pte", "--no-fallback", "--register", "ops.py")
+        CUSTOM_OPS.clear()
+        assert "command_test.triple" in command.error("run", "a.pte", "x.npy")
+        (output,) = command.json("run", "a.pte", "x.npy", "--register", "ops.py")["outputs"]
+    finally:
+        CUSTOM_OPS.clear()
+    assert output["first_values"] == [0, 3, 6, 9]
+    assert "absent.py failed" in command.error("inspect", "a.pte", "--register", "absent.py")

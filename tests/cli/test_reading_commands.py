@@ -134,7 +134,7 @@ def test_shaders_without_a_file_are_every_variant(command):
     assert len(set(written.values())) == len(written)
     assert {"library", "sort", "normalize/streamed"} <= {item["route"] for item in listed}
     assert any("aten.erfinv.default" in item["ops"] for item in listed)
-    assert "needs a FILE" in command.error("shaders", "--data", "weights.ptd", "-o", "wgsl")
+    assert "need a FILE" in command.error("shaders", "--data", "weights.ptd", "-o", "wgsl")
 
 
 def test_shaders_replace_their_folder_whole_or_not_at_all(command, scorer, monkeypatch):

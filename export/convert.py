@@ -65,6 +65,13 @@ class _Parameter:
 
 
 @dataclasses.dataclass
+class _Folded:
+    """Also stored only once something reads it, since most are only steps towards another."""
+
+    tensor: torch.Tensor
+
+
+@dataclasses.dataclass
 class _Scope:
     """A graph being converted: where its nodes go, and what each of torch's has become."""
 
@@ -82,8 +89,10 @@ class Converter:
         program: ExportedProgram,
         weights: Weights,
         expansions: Mapping[fx.Node, fx.Graph],
+        folded: Mapping[fx.Node, Any],
     ) -> None:
-        """A node in `expansions` is replaced by that graph."""
+        """A node in `expansions` is replaced by that graph, and one in `folded` by that value."""
+        self._folded = folded
         self._program, self._weights, self._expansions = program, weights, expansions
         self._symbols = Symbols(program)
         self._constants: dict[Hashable, Ref] = {}
@@ -180,6 +189,8 @@ class Converter:
         op, traced = node.target, node.meta.get("val")
         if op in ANNOTATIONS:
             return None
+        if node in self._folded:
+            return pytree.tree_map_only(torch.Tensor, _Folded, self._folded[node])
         if op is operator.getitem:
             sequence, index = self._argument(node.args, scope)
             return sequence[index]
@@ -273,6 +284,8 @@ class Converter:
     def _argument(self, value: Any, scope: _Scope) -> Any:
         if isinstance(value, fx.Node):
             found = scope.values[value]
+            if isinstance(found, _Folded):
+                return self._stored(found.tensor)
             return self._stored(found.tensor, True) if isinstance(found, _Parameter) else found
         if isinstance(value, list | tuple):
             return tuple(self._argument(item, scope) for item in value)

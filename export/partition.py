@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 from torch.export import ExportedProgram
@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from delegate.compiler.trace import trace
 from delegate.export.convert import Converter, where
 from delegate.export.decompose import Expansions, expand_further
+from delegate.export.folding import fold
 from delegate.export.weights import Weights
 from delegate.schema.graph import Block, Method, Node
 
@@ -27,10 +28,11 @@ def partition(
     """The method, and the nodes of it that are left to the host."""
 
     def attempt(further: Expansions) -> tuple[Converter, dict[Node, str]]:
-        converter = Converter(name, program, weights, expansions | further)
+        converter = Converter(name, program, weights, expansions | further, folded)
         return converter, {item.node: item.reason for item in trace(converter.method).fallbacks}
 
     further: Expansions = {}
+    folded: dict[fx.Node, Any] = {}
     converter, on_host = attempt(further)
     for _ in range(_DEEPEST_EXPANSION):
         refused = dict.fromkeys(converter.origins[node][-1] for node in on_host)
@@ -42,7 +44,9 @@ def partition(
 
     # Where an expansion still needs the host, one call of the original op is better.
     futile: set[fx.Node] = {call for node in on_host for call in converter.origins[node]}
-    if futile & further.keys():
+    if on_host:
+        folded = fold(program, weights, {converter.origins[node][0] for node in on_host})
+    if folded or futile & further.keys():
         converter, on_host = attempt({call: further[call] for call in further.keys() - futile})
 
     method = converter.method

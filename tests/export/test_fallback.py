@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from modules import AUTO, assert_matches, module_of
+from modules import AUTO, Holder, assert_matches, method_of, module_of
 
 import delegate
 from delegate.export import export
@@ -62,6 +62,31 @@ def test_the_rest_stays_on_the_gpu(function):
     assert not any(name.startswith(("aten.mul", "aten.add")) for name in program.fallback_ops)
     for rows in (4, 9):
         assert_matches(program, model, torch.randn(rows, 3) / 4)
+
+
+def test_what_no_input_changes_is_worked_out_at_export(tmp_path):
+    def forward(self, x):
+        angles = torch.arange(1e5, 1e5 + 3, dtype=torch.float64) / 3
+        sign, size = torch.linalg.slogdet(self.matrix)
+        inverse = torch.linalg.inv(torch.linalg.matrix_exp(self.matrix).mul_(2))
+        return (x + angles.sin().float()) @ inverse * sign + size
+
+    model = Holder(forward, matrix=torch.nn.Parameter(X.clone()))
+    program = export(model, (X,), fallback=False)
+    assert_matches(program, model, torch.randn(3, 3))
+    stored = [value for value in method_of(program, tmp_path).values if value.data is not None]
+    assert {value.dtype for value in stored} == {DType.FLOAT32}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [lambda self: self.matrix.add_(1), lambda self: self.matrix * torch.rand(3)],
+    ids=["state", "random"],
+)
+def test_what_changes_between_calls_is_left_to_them(source):
+    model = Holder(lambda self, x: x + torch.linalg.det(source(self)), matrix=X.clone())
+    with pytest.raises(delegate.UnsupportedError, match="det"):
+        export(model, (X,), fallback=False)
 
 
 def test_a_custom_op_runs_only_where_it_is_allowed(tmp_path):

@@ -1,0 +1,75 @@
+"""Works out at export what the GPU lacks but no input changes, such as a float64 position table."""
+
+import operator
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from delegate.export.weights import Weights, stored_tensor
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_WIDE = (torch.float64, torch.complex128)
+
+
+def fold(
+    program: ExportedProgram, weights: Weights, on_host: Collection[fx.Node]
+) -> dict[fx.Node, Any]:
+    """The values of the constant calls among `on_host`, and of the casts that narrow them."""
+    values = dict(_constants(program, weights))
+    constant, chosen = set(values), set()
+    for node in program.graph.nodes:
+        if _is_repeatable(node) and constant.issuperset(node.all_input_nodes):
+            constant.add(node)
+            if node in on_host or any(map(_is_wide, chosen.intersection(node.all_input_nodes))):
+                chosen.add(node)
+    needed = set(chosen)
+    for node in reversed(program.graph.nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    try:
+        for node in program.graph.nodes:
+            if node in needed and node not in values:
+                values[node] = _evaluate(node, values)
+    except Exception:  # then each call meets the same error, as the model itself does
+        return {}
+    return {node: values[node] for node in chosen}
+
+
+def _constants(program: ExportedProgram, weights: Weights) -> Iterator[tuple[fx.Node, Any]]:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, program.graph_signature.input_specs):
+        if spec.kind in _STORED and node.users:
+            tensor = stored_tensor(program, str(spec.target))
+            if not weights.state_name(tensor):
+                yield node, tensor.detach()
+
+
+def _is_repeatable(node: fx.Node) -> bool:
+    """Whether equal arguments give equal tensors, of shapes that are known."""
+    op = node.target
+    if not isinstance(op, OpOverload) or op.namespace != "aten":
+        return op is operator.getitem
+    return torch.Tag.nondeterministic_seeded not in op.tags and all(
+        isinstance(result, torch.Tensor) and all(isinstance(n, int) for n in result.shape)
+        for result in _results(node)
+    )
+
+
+def _is_wide(node: fx.Node) -> bool:
+    return any(result.dtype in _WIDE for result in _results(node))
+
+
+def _results(node: fx.Node) -> list[Any]:
+    return [result for result in pytree.tree_leaves(node.meta.get("val")) if result is not None]
+
+
+def _evaluate(node: Any, values: dict[fx.Node, Any]) -> Any:
+    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    if node.target is not operator.getitem and node.target._schema.is_mutable:
+        args = (args[0].clone(), *args[1:])
+    return node.target(*args, **kwargs)

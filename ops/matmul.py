@@ -9,7 +9,7 @@ from delegate.ops.core.build import buffered, fill, pad
 from delegate.ops.core.layout import Layout, Shape, dense, pace
 from delegate.ops.core.primitives import Composite, Inline
 from delegate.ops.core.registry import op
-from delegate.ops.core.rules import Graph, rule
+from delegate.ops.core.rules import Graph, rule, weight_serial
 from delegate.ops.core.sizes import divides, product, round_up
 from delegate.ops.core.tensor import Scalar, Tensor
 from delegate.ops.core.tracing import current, need, need_equal, supported
@@ -86,6 +86,7 @@ def _share_launch(y: Tensor, graph: Graph) -> Tensor | None:
         return same_dtype and all(w.is_constant for w in weights) and divides(4, other.shape[2])
 
     layers = [other for other in graph.readers(y.args[0]) if joins(other)]
+    layers.sort(key=lambda layer: weight_serial(layer.args[1]))
     mine = [other.args[1:] == y.args[1:] for other in layers]
     if len(layers) < 2 or not any(mine):
         return None

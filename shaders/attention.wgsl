@@ -30,9 +30,16 @@ var<workgroup> shares: array<vec4f, {{ threads }}>;
 {% endmacro %}
 
 fn body(group: u32, thread: u32) {
+{% if causal %}
+  // The last queries see the most keys, so they start first.
+  let top = ({{ blocks }} - 1u - group / {{ layers }}) * {{ queries }}u;
+  let layer = group % {{ layers }};
+{% else %}
   let top = group % {{ blocks }} * {{ queries }}u;
-  let head = group / {{ blocks }} % {{ heads }};
-  let batch = group / {{ blocks }} / {{ heads }};
+  let layer = group / {{ blocks }};
+{% endif %}
+  let head = layer % {{ heads }};
+  let batch = layer / {{ heads }};
   let tx = thread % {{ TX }}u;
   let ty = thread / {{ TX }}u;
   let end = {{ "min(%s, top + %du + %s)" % (L, queries, offset) if causal else L }};

@@ -63,17 +63,15 @@ fn body(group: u32, thread: u32) {
       }
       workgroupBarrier();
     }
-  {% for h in heads_here %}
-    {
-    {% for d in range(depth) %}
-      let query{{ d }} = queries[{{ (h * depth + d) * 4 }}u + thread % 4u];
-    {% endfor %}
-    {% for p in range(passes) %}
-      let products{{ p }} = {% for d in range(depth) %}{{ " + " if d }}query{{ d }} * key{{ p }}_{{ d }}{% endfor %};
-      quarters[{{ 4 * (h * keys + 64 * p) }}u + thread] = (products{{ p }}.x + products{{ p }}.y) + (products{{ p }}.z + products{{ p }}.w);
-    {% endfor %}
-    }
+    for (var h = {{ zero if G > 1 else "0u" }}; h < {{ G }}u; h++) {
+  {% for d in range(depth) %}
+      let query{{ d }} = queries[h * {{ 4 * depth }}u + {{ 4 * d }}u + thread % 4u];
   {% endfor %}
+  {% for p in range(passes) %}
+      let products{{ p }} = {% for d in range(depth) %}{{ " + " if d }}query{{ d }} * key{{ p }}_{{ d }}{% endfor %};
+      quarters[h * {{ 4 * keys }}u + {{ 256 * p }}u + thread] = (products{{ p }}.x + products{{ p }}.y) + (products{{ p }}.z + products{{ p }}.w);
+  {% endfor %}
+    }
     workgroupBarrier();
   {% for first_score in range(0, G * keys, 256) %}
     {{ "if (thread < %du)" % (G * keys - first_score) if first_score + 256 > G * keys }} {
@@ -85,25 +83,27 @@ fn body(group: u32, thread: u32) {
     }
   {% endfor %}
     workgroupBarrier();
-  {% for h in heads_here %}
-    {
-      var peak = peak{{ h }};
-    {% for j in range(keys // slots) %}
-      let score{{ j }} = scores[{{ h * keys + j * slots }}u + slot];
+    // The heads take turns in the first variables, which keeps the code short.
+    for (var h = {{ zero if G > 1 else "0u" }}; h < {{ G }}u; h++) {
+      var peak = peak0;
+  {% for j in range(keys // slots) %}
+      let score{{ j }} = scores[h * {{ keys }}u + {{ j * slots }}u + slot];
       peak = max(peak, score{{ j }});
-    {% endfor %}
-      let shift = shift_for(peak);
-      let decay = exp(peak{{ h }} - shift);
-      peak{{ h }} = peak;
-      total{{ h }} *= decay;
-      sum{{ h }} *= decay;
-    {% for j in range(keys // slots) %}
-      let weight{{ j }} = exp(score{{ j }} - shift);
-      total{{ h }} += weight{{ j }};
-      sum{{ h }} = fma(vec4f(weight{{ j }}), value{{ j }}, sum{{ h }});
-    {% endfor %}
-    }
   {% endfor %}
+      let shift = shift_for(peak);
+      let decay = exp(peak0 - shift);
+      var total = total0 * decay;
+      var sum = sum0 * decay;
+  {% for j in range(keys // slots) %}
+      let weight{{ j }} = exp(score{{ j }} - shift);
+      total += weight{{ j }};
+      sum = fma(vec4f(weight{{ j }}), value{{ j }}, sum);
+  {% endfor %}
+  {% for h in heads_here %}
+    {% set next = "" if loop.last else h + 1 %}
+      peak{{ h }} = peak{{ next }}; total{{ h }} = total{{ next }}; sum{{ h }} = sum{{ next }};
+  {% endfor %}
+    }
   }
 {% endif %}
 

@@ -1,7 +1,7 @@
 {# Many rows of x, as `quantized_rows.wgsl` leaves them, times quantized weights [rows, K].
    A workgroup takes BM rows of x and BN of the weights, KB blocks of K at a time, and a thread
    TM by 8 of those. With `coarse`, both are int8, and a block is 8 packed dot products. #}
-{% from "quantized_parts.wgsl" import levels, gate_function %}
+{% from "quantized_parts.wgsl" import levels, gate_function with context %}
 {% set TX, TY, W = BN // 8, BM // TM, bits // 4 %}
 {% set threads, V, T = TX * TY, 2 if coarse else 8, "vec4u" if coarse else "vec4f" %}
 {% set a_count, b_count, scale_count = KB * V * BM, KB * BN, KB * BM if coarse else 0 %}
@@ -79,7 +79,7 @@ fn body(group: u32, thread: u32) {
       b_scales[item % {{ KB }}u * {{ BN }}u + item / {{ KB }}u] = scale;
   {% else %}
     {% for j in range(8) %}
-      b_tile[at + {{ j * BN }}u] = {{ levels("next_b%d_" % i, j, bits, high_first) }} * scale;
+      b_tile[at + {{ j * BN }}u] = {{ levels("next_b%d_" % i, j) }} * scale;
     {% endfor %}
   {% endif %}
 {% endcall %}
@@ -87,28 +87,27 @@ fn body(group: u32, thread: u32) {
     first += {{ KB }}u;
 {{ fetch() }}
 {% if coarse %}
-    for (var block = 0u; block < {{ KB }}u; block++) {
-  {% for r in range(TM) %}
-      let low{{ r }} = a_tile[block * {{ 2 * BM }}u + {{ r * TY }}u + ty];
-      let high{{ r }} = a_tile[block * {{ 2 * BM }}u + {{ BM + r * TY }}u + ty];
-      let scale{{ r }} = a_scales[block * {{ BM }}u + {{ r * TY }}u + ty];
-  {% endfor %}
-  {% for c in range(8) %}
-      {
-        let low = b_tile[block * {{ 2 * BN }}u + {{ c * TX }}u + tx];
-        let high = b_tile[block * {{ 2 * BN }}u + {{ BN + c * TX }}u + tx];
-        let scale = b_scales[block * {{ BN }}u + {{ c * TX }}u + tx];
+  {% for block in range(KB) %}
+    {
     {% for r in range(TM) %}
-      {% set dots %}{% for half in ("low", "high") %}{% for e in range(4) %} + dot4I8Packed({{ half }}{{ r }}[{{ e }}], {{ half }}[{{ e }}]){% endfor %}{% endfor %}{% endset %}
-      {% if magic %}
-        sum{{ r }}_{{ c }} = fma(fma(bitcast<f32>(0x4b400000{{ dots }}), scale, scale * -12582912.0), scale{{ r }}, sum{{ r }}_{{ c }});
-      {% else %}
-        sum{{ r }}_{{ c }} = fma(f32(0{{ dots }}) * scale, scale{{ r }}, sum{{ r }}_{{ c }});
-      {% endif %}
+      let low{{ r }} = a_tile[{{ 2 * block * BM + r * TY }}u + ty];
+      let high{{ r }} = a_tile[{{ (2 * block + 1) * BM + r * TY }}u + ty];
+      let scale{{ r }} = a_scales[{{ block * BM + r * TY }}u + ty];
     {% endfor %}
+    {% for c in range(8) %}
+      {
+        let low = b_tile[{{ 2 * block * BN + c * TX }}u + tx];
+        let high = b_tile[{{ (2 * block + 1) * BN + c * TX }}u + tx];
+        let scale = b_scales[{{ block * BN + c * TX }}u + tx];
+      {% for r in range(TM) %}
+        {# Added to the bits of 1.5 * 2^23, the sum is a float with no conversion. #}
+        let dots{{ r }} = 0x4b400000{% for half in ("low", "high") %}{% for e in range(4) %} + dot4I8Packed({{ half }}{{ r }}[{{ e }}], {{ half }}[{{ e }}]){% endfor %}{% endfor %};
+        sum{{ r }}_{{ c }} = fma(fma(bitcast<f32>(dots{{ r }}), scale, scale * -12582912.0), scale{{ r }}, sum{{ r }}_{{ c }});
+      {% endfor %}
       }
-  {% endfor %}
+    {% endfor %}
     }
+  {% endfor %}
 {% else %}
     for (var j = 0u; j < 8u; j += 2u) {
   {% for u in range(2) %}

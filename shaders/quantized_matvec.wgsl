@@ -1,10 +1,11 @@
 {# One row of x times quantized weights [rows, K], bound by reading those. A thread takes four rows
-   of weights, and TX threads share K. They ask for `steps` blocks of each row at once, and stage
-   that much of x while they wait. #}
-{% from "quantized_parts.wgsl" import levels, gate_function %}
-{% set TY, span, W = threads // TX, TX * steps, bits // 4 %}
-{% set firsts = [TX, 8] | min %}
-var<workgroup> staged: array<vec4f, {{ 8 * (span + 1) }}>;
+   of weights, and TX threads share K, a block each at a time; that much of x is staged.
+   The code is kept short: a token runs each layer's kernels once, and when together they outgrow
+   the instruction cache, each takes twice as long. #}
+{% from "quantized_parts.wgsl" import levels, gate_function with context %}
+{% set TY, W = threads // TX, bits // 4 %}
+{% set firsts, x_loads = [TX, 8] | min, range(0, 8 * TX, threads) %}
+var<workgroup> staged: array<vec4f, {{ 8 * (TX + 1) }}>;
 var<workgroup> shares: array<vec4f, {{ threads }}>;
 {% if norm %}
 var<workgroup> squares: array<f32, {{ threads }}>;
@@ -14,6 +15,22 @@ fn total(slot: u32) -> vec4f {
   return {% for i in range(firsts) %}{{ " + " if i }}shares[slot * {{ TX }}u + {{ i }}u]{% endfor %};
 }
 
+{# Blocks past the end repeat the last one, and meet zeros. #}
+{% macro fetch(first) %}
+    let block = min({{ first }} + tx, {{ blocks }} - 1u);
+  {% for r in range(4) %}
+    {% for w in range(W) %}
+    next{{ r }}_{{ w }} = bitcast<vec4u>(load_codes(min(row + {{ r }}u, last), block * {{ 4 * W }}u + {{ 4 * w }}u));
+    {% endfor %}
+  {% endfor %}
+    next_scales = fetch_scales(block / {{ group_blocks }}, row);
+  {% for i in x_loads %}
+    let k{{ i }} = 4u * min(8u * {{ first }} + thread + {{ i }}u, 8u * {{ blocks }} - 1u);
+    next_x{{ i }} = fetch_x(m, k{{ i }});
+    {{ "next_gain%d = fetch_gain(k%d);" % (i, i) if norm }}
+  {% endfor %}
+{% endmacro %}
+
 fn body(group: u32, thread: u32) {
   let m = group % {{ M }};
   let top = group / {{ M }} * {{ 4 * TY }}u;
@@ -22,46 +39,37 @@ fn body(group: u32, thread: u32) {
   let row = min(top + thread / {{ TX }}u * 4u, last / 4u * 4u);
   var sum = vec4f();
   var square = 0.0;
-  for (var first = 0u; first < {{ blocks }}; first += {{ span }}u) {
-{% for u in range(steps) %}
-    let block{{ u }} = min(first + {{ u * TX }}u + tx, {{ blocks }} - 1u);
-  {% for r in range(4) %}
-    {% for w in range(W) %}
-    let words{{ u }}_{{ r }}_{{ w }} = bitcast<vec4u>(load_codes(min(row + {{ r }}u, last), block{{ u }} * {{ 4 * W }}u + {{ 4 * w }}u));
-    {% endfor %}
-  {% endfor %}
-    let scale{{ u }} = load_scales(block{{ u }} / {{ group_blocks }}, row);
-{% endfor %}
-{% for i in range(0, 8 * span, threads) %}
-    let k{{ i }} = 32u * first + 4u * (thread + {{ i }}u);
-    let x{{ i }} = load_x(m, min(k{{ i }}, 32u * {{ blocks }} - 4u));
-  {% if norm %}
-    let gain{{ i }} = load_gain(min(k{{ i }}, 32u * {{ blocks }} - 4u));
-  {% endif %}
-{% endfor %}
-{% for i in range(0, 8 * span, threads) %}
-    {{ "if (thread < %du)" % (8 * span - i) if i + threads > 8 * span }} {
-      let inside = k{{ i }} < 32u * {{ blocks }};
-  {% if norm %}
-      square += select(0.0, dot(x{{ i }}, x{{ i }}), inside);
-  {% endif %}
-      staged[thread % 8u * {{ span + 1 }}u + (thread + {{ i }}u) / 8u] = select(vec4f(), x{{ i }}{{ " * gain%d" % i if norm }}, inside);
+  {% for r in range(4) %}{% for w in range(W) %}var next{{ r }}_{{ w }} = vec4u(); {% endfor %}{% endfor +%}
+  {% for i in x_loads %}var next_x{{ i }} = Held_x(); {{ "var next_gain%d = Held_gain(); " % i if norm }}{% endfor +%}
+  var next_scales = Held_scales();
+  {
+{{ fetch("0u") }}
+  }
+  for (var first = 0u; first < {{ blocks }}; first += {{ TX }}u) {
+{% for i in x_loads %}
+    {{ "if (thread < %du)" % (8 * TX - i) if i + threads > 8 * TX }} {
+      let x = select(vec4f(), finish_x(next_x{{ i }}), 8u * first + thread + {{ i }}u < 8u * {{ blocks }});
+      {{ "square += dot(x, x);" if norm }}
+      staged[thread % 8u * {{ TX + 1 }}u + (thread + {{ i }}u) / 8u] = x{{ " * finish_gain(next_gain%d)" % i if norm }};
     }
 {% endfor %}
+    {% for r in range(4) %}{% for w in range(W) %}let words{{ r }}_{{ w }} = next{{ r }}_{{ w }}; {% endfor %}{% endfor +%}
+    let scales = next_scales;
     workgroupBarrier();
-{% for u in range(steps) %}
-    {
-      {% for r in range(4) %}var part{{ r }} = vec4f(); {% endfor +%}
-  {% for j in range(8) %}
-      let four{{ j }} = staged[{{ j * (span + 1) + u * TX }}u + tx];
-    {% for r in range(4) %}
-      part{{ r }} = fma({{ levels("words%d_%d_" % (u, r), j, bits, high_first) }}, four{{ j }}, part{{ r }});
-    {% endfor %}
-  {% endfor %}
-      let parts = transpose(mat4x4f(part0, part1, part2, part3));
-      sum = fma((parts[0] + parts[1]) + (parts[2] + parts[3]), scale{{ u }}, sum);
+{% if repeats %}
+    if (first + {{ TX }}u < {{ blocks }}) {
+{{ fetch("(first + %du)" % TX) }}
     }
+{% endif %}
+    {% for r in range(4) %}var part{{ r }} = vec2f(); {% endfor +%}
+{% for j in range(8) %}
+    let four{{ j }} = staged[{{ j * (TX + 1) }}u + tx];
+  {% for r in range(4) %}
+    let levels{{ j }}_{{ r }} = {{ levels("words%d_" % r, j) }};
+    part{{ r }} = fma(levels{{ j }}_{{ r }}.zw, four{{ j }}.zw, fma(levels{{ j }}_{{ r }}.xy, four{{ j }}.xy, part{{ r }}));
+  {% endfor %}
 {% endfor %}
+    sum = fma(vec4f({% for r in range(4) %}part{{ r }}.x + part{{ r }}.y, {% endfor %}), finish_scales(scales), sum);
     {{ "workgroupBarrier();" if repeats }}
   }
 

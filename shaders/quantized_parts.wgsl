@@ -2,8 +2,8 @@
    `bits / 4` vectors of words, which are named `words` and a number. #}
 
 {# Weights 4j to 4j + 3 of a block, before their scale. #}
-{% macro levels(words, j, bits, high_first) -%}
-  {% if bits == 8 %}byte_levels({{ words }}{{ j // 4 }}[{{ j % 4 }}]){% else %}nibble_levels({{ words }}0[{{ j // 2 }}]{{ " >> 16u" if j % 2 }}){{ ".yxwz" if high_first }}{% endif %}
+{% macro levels(words, j) -%}
+  {% if bits == 8 %}byte_levels({{ words }}{{ j // 4 }}[{{ j % 4 }}], {{ zero }}){% else %}nibble_levels({{ words }}0[{{ j // 2 }}]{{ " >> 16u" if j % 2 }}, {{ zero }}){{ ".yxwz" if high_first }}{% endif %}
 {%- endmacro %}
 
 {# `steps` are WGSL expressions, each with the positions of its arguments; 0 is the gate itself. #}

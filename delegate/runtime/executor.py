@@ -115,6 +115,7 @@ class Executor:
             self._parts[storage] = len(shared.residents[storage].buffers)
         self._linker = Linker(shared.device, self._block, lambda s: self._parts.get(s, 1), True)
         self._stages = self._make_stages(used)
+        self._reads_back = any(stage.transfer for stage in self._stages[:-1])
         self._advice = "; the state may have changed, so call reset()" if trace.states else ""
 
     def run(
@@ -124,7 +125,7 @@ class Executor:
         if on_gpu is not False or GpuTensor in map(type, inputs):
             handover = Handover(self._shared.device, self.plan.trace, inputs, on_gpu)
         if backlog.unchecked:
-            backlog.report(wait=handover is None or handover.waits or len(self._stages) > 1)
+            backlog.report(wait=handover is None or handover.waits or self._reads_back)
         tracing = self.plan.trace.tracing
         symbols = list(tracing.planning_values)
         if tracing.random_ops:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -19,6 +20,7 @@ class Stored(Primitive):
     name: str
     identity: object  # what makes two of them the same memory
     data: memoryview | None = field(default=None, compare=False)
+    serial: int = field(default_factory=itertools.count().__next__, compare=False, repr=False)
 
     def is_fixed(self) -> bool:
         return self.role == "weight"

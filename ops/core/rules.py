@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from delegate.ops.core.primitives import Pointwise
+from delegate.ops.core.primitives import Pointwise, Stored
 from delegate.ops.core.tensor import Primitive, Tensor
 
 Rule: TypeAlias = "Callable[[Tensor, Graph], Tensor | None]"
@@ -51,6 +51,13 @@ class Graph:
             return None
 
         return apply
+
+
+def weight_serial(x: Tensor) -> int:
+    """Orders layers that are joined, so that every plan of a program shares the joined weights."""
+    while x.args:
+        x = x.args[0]
+    return x.primitive.serial if isinstance(x.primitive, Stored) else -1
 
 
 def operands_of(x: Tensor, name: str) -> tuple[Tensor, ...]:

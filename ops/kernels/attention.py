@@ -101,7 +101,7 @@ class Attention(Kernel):
                 groups=batch * heads * count,
                 threads=block.TX * block.TY,
                 options={**whole.options, **asdict(block)},
-                sizes={**whole.sizes, "blocks": count},
+                sizes={**whole.sizes, "blocks": count, "layers": batch * heads},
                 when=when,
                 loops=ceil_div(keys, 4 * block.TX) * (depth // math.gcd(depth, 4) + block.TX + 3),
             )

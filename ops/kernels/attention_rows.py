@@ -19,7 +19,7 @@ from delegate.schema.dtypes import DType
 
 WIDEST_ROW = 256
 ROUTE = "attention/decode"
-_MOST_WAVES = 2  # the keys are split until there are this many workgroups for each core
+_MOST_WAVES = 3  # the keys are split until there are this many workgroups for each core
 _UNSPLIT_STEPS = 3  # merging the splits takes as long as these
 
 
@@ -46,12 +46,14 @@ def by_rows(caps: Caps, whole: Launch, shared_heads: int) -> Iterator[Launch]:
     assert isinstance(depth, int) and isinstance(value_depth, int)
     lanes = max(8, 1 << (value_depth - 1).bit_length())
     alone = _Team(1, depth, value_depth, lanes, 128 if max(depth, lanes) <= 16 else 64)
-    teams = (replace(alone, G=count) for count in (4, 3, 2, 1) if shared_heads % count == 0)
+    teams = (
+        replace(alone, G=count, keys=64) for count in (4, 3, 2, 1) if shared_heads % count == 0
+    )
     team = next(team for team in teams if team.workgroup_bytes <= caps.workgroup_bytes)
 
     rows = batch * heads * queries
     steps, most = ceil_div(length, team.keys), _MOST_WAVES * caps.cores
-    short = all_of(steps <= _UNSPLIT_STEPS, rows <= most)
+    short = all_of(length <= _UNSPLIT_STEPS * alone.keys, rows <= most)
     wanted = select(short, 1, clamp(most // maximum(rows // team.G, 1), 1, maximum(steps, 1)))
     if f"{ROUTE}-split" in caps.forced_routes:
         short, wanted = False, 3
@@ -66,6 +68,7 @@ def by_rows(caps: Caps, whole: Launch, shared_heads: int) -> Iterator[Launch]:
 
     def launch(team: _Team, when: Condition, layers: Size, **changes: object) -> Launch:
         options = {**whole.options, **asdict(team), "partial": False, "merging": False, **changes}
+        # A size of 0 is passed at run time, so a loop that starts there is not unrolled.
         return replace(
             whole,
             template="attention_rows",
@@ -73,7 +76,7 @@ def by_rows(caps: Caps, whole: Launch, shared_heads: int) -> Iterator[Launch]:
             reads=reads,
             groups=layers * (rows // team.G),
             options=options,
-            sizes={**whole.sizes, "batches": batch, "chunk": chunk},
+            sizes={**whole.sizes, "batches": batch, "chunk": chunk, "zero": 0},
             when=all_of(whole.when, when),
             loops=2 * chunk // team.keys + 2,
         )

@@ -2,7 +2,7 @@
 4-bit or 8-bit codes, with a scale for every few blocks of 32."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import ClassVar, TypeAlias
 
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch, first_of
@@ -24,7 +24,6 @@ class Strip:
 
     threads: int
     TX: int
-    steps: int
 
     @property
     def rows(self) -> int:
@@ -40,7 +39,6 @@ class Tile:
     TM: int
     KB: int
     coarse: bool
-    magic: bool = False
 
     @property
     def name(self) -> str:
@@ -53,24 +51,22 @@ class Tile:
 
 # Largest first. Each is taken if it makes enough workgroups to fill the cores.
 TILES = [
-    Tile(128, 64, 8, 2, coarse=True),
     Tile(64, 64, 4, 2, coarse=True),
-    Tile(32, 32, 2, 4, coarse=True),
+    Tile(64, 32, 2, 4, coarse=True),
+    Tile(32, 16, 1, 8, coarse=True),
     Tile(128, 64, 8, 1, coarse=False),
     Tile(64, 64, 4, 1, coarse=False),
     Tile(32, 32, 2, 1, coarse=False),
 ]
 
 
-def strip_for(caps: Caps, rows: int, blocks: int, bits: int) -> Strip:
+def strip_for(caps: Caps, rows: int, blocks: int) -> Strip:
     """As many rows for a workgroup as leave none of the cores idle, since each stages all of x."""
-    threads = 256
-    lanes = next((n for n in (16, 32) if rows * n >= 4 * threads * caps.cores * 1.8), 64)
+    threads = 128
+    lanes = next((n for n in (8, 16, 32) if rows * n >= 7 * threads * caps.cores), 64)
     while lanes > 4 and lanes // 2 >= blocks:
         lanes //= 2
-    fitting = (caps.workgroup_bytes - 20 * threads - 128) // (128 * lanes)
-    passes = -(-blocks // (lanes * min(16 // bits, fitting)))
-    return Strip(threads, lanes, -(-blocks // (lanes * passes)))
+    return Strip(threads, lanes)
 
 
 @dataclass(frozen=True)
@@ -104,19 +100,22 @@ class QuantizedMatmul(Kernel):
             routes[name] = name == list(tiles)[-1] or fills
         chosen = first_of(caps, routes)
 
-        inputs = {"x": Access(x, 1)} | {"gain": Access(tensor, 0) for tensor in gain}
+        inputs = {"x": Access(x, 1)} | ({"gain": Access(gain[0], 0)} if gain else {})
         options = {"bits": self.bits, "high_first": self.high_first, "gate": self.gate}
         options["norm"] = bool(gain)
         sizes = {"M": m, "rows": rows, "blocks": blocks, "group_blocks": self.group_blocks}
+        sizes["zero"] = 0  # a size of 0 is passed at run time
         floats = {} if self.epsilon is None else {"epsilon": self.epsilon}
         result, flops = {"y": Access(out, 1)}, 2 * m * rows * k
         if _VECTOR in chosen:
-            strip = strip_for(caps, rows, blocks, self.bits)
-            passes = -(-blocks // (strip.TX * strip.steps))
+            strip = strip_for(caps, rows, blocks)
+            passes = -(-blocks // strip.TX)
+            staged = {**inputs, "scales": Access(scales, 1)}
+            staged = {name: replace(access, staged=True) for name, access in staged.items()}
             yield Launch(
                 "quantized_matvec",
                 _VECTOR,
-                {**inputs, "codes": Access(codes, 1), "scales": Access(scales, 1)},
+                {**staged, "codes": Access(codes, 1)},
                 result,
                 groups=m * -(-rows // strip.rows),
                 threads=strip.threads,

@@ -1,14 +1,17 @@
 // Quantized weights as floats. Bits set into the mantissa of a power of two give that power plus
 // their value, exactly, and GPUs do this several times faster than they convert integers.
+// `zero` is 0, but not to the compiler, which then masks and sets the bits in one instruction.
 
 // The four nibbles of the low half of `word`, each less 8.
-fn nibble_levels(word: u32) -> vec4f {
-  let bits = (vec4u(word) & vec4u(0xfu, 0xf0u, 0xf00u, 0xf000u)) | vec4u(0x4b000000u, 0x49000000u, 0x47000000u, 0x45000000u);
+fn nibble_levels(word: u32, zero: u32) -> vec4f {
+  let powers = zero + vec4u(0x4b000000u, 0x49000000u, 0x47000000u, 0x45000000u);
+  let bits = (vec4u(word) & vec4u(0xfu, 0xf0u, 0xf00u, 0xf000u)) | powers;
   return bitcast<vec4f>(bits) - vec4f(8388616.0, 524296.0, 32776.0, 2056.0);
 }
 
 // The four signed bytes of `word`.
-fn byte_levels(word: u32) -> vec4f {
-  let bits = (vec2u(word, word >> 16u).xxyy & vec4u(0xffu, 0xff00u, 0xffu, 0xff00u)) ^ vec4u(0x4b000080u, 0x47008000u, 0x4b000080u, 0x47008000u);
-  return bitcast<vec4f>(bits) - vec4f(8388736.0, 32896.0, 8388736.0, 32896.0);
+fn byte_levels(word: u32, zero: u32) -> vec4f {
+  let powers = zero + vec2u(0x4b000080u, 0x47008000u).xyxy;
+  let bits = (vec2u(word, word >> 16u).xxyy & vec2u(0xffu, 0xff00u).xyxy) ^ powers;
+  return bitcast<vec4f>(bits) - vec2f(8388736.0, 32896.0).xyxy;
 }

@@ -16,6 +16,7 @@ from delegate import InputError, UnsupportedError
 from delegate.cli import main
 from delegate.export import export, export_llm
 from delegate.llm.signature import Signature
+from delegate.runtime.gpu import Gpu, Staging
 
 PROMPT = [1, 15, 7, 200, 31]
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -95,6 +96,16 @@ def test_others_may_use_the_program_between_tokens(model, llm):
     found.append(next(first))
     assert found.pop(1) == greedy(model, [1, 15, 99], 1)[0]
     assert found == greedy(model, PROMPT, 4)
+
+
+def test_the_next_call_is_queued_before_a_token_is_read(llm, monkeypatch):
+    events, submit, read = [], Gpu.submit, Staging.read
+    tokens = llm.generate(PROMPT, 4, stop_ids=())
+    next(tokens)
+    monkeypatch.setattr(Gpu, "submit", lambda *args: events.append("submit") or submit(*args))
+    monkeypatch.setattr(Staging, "read", lambda *args: events.append("read") or read(*args))
+    assert len(list(tokens)) == 3
+    assert events == ["submit", "read", "submit", "read", "read"]
 
 
 def test_a_seed_repeats_the_draws(llm):

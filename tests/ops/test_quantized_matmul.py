@@ -79,6 +79,15 @@ def test_a_fused_block_on_every_route(device, bits):
     check(block, rand(1, ROWS, 96), weights=f"int{bits}", routes=forced)
 
 
+def test_plans_that_reach_joined_layers_in_another_order_share_them():
+    with load(exported(Block(nn.SiLU()).eval(), rand(1, 96), weights="int4")) as program:
+        inputs = [np.ones((1, 96), np.float32)]
+        q, k = delegate.run(program, inputs, outputs=[1, 2])
+        held = program._open().residents.nbytes
+        np.testing.assert_equal(delegate.run(program, inputs, outputs=[2, 1]), [k, q])
+        assert program._open().residents.nbytes == held
+
+
 def test_what_is_read_twice_is_not_fused_away():
     class Shared(Block):
         def forward(self, x):

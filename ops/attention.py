@@ -32,11 +32,12 @@ def attend(
     scale: float | None = None,
     causal_offset: Size | None = None,
     safe: bool = True,
+    fills: bool = False,
 ) -> Tensor:
     """Attention in float32 over q[..., S, D], k[..., L, D] and v[..., L, DV], which broadcast.
 
     A bool mask keeps the keys where it is true, and any other is added to the scores. With a
-    `causal_offset` of at least 0, query i sees the keys up to i + that.
+    `causal_offset` of at least 0, query i sees the keys up to i + that. See `Attention` for the rest.
     """
     need(min(q.rank, k.rank, v.rank) >= 2, "queries, keys and values need 2 dims or more")
     floats = all(x.dtype.is_float and x.dtype.bits <= 32 for x in (q, k, v))
@@ -60,7 +61,9 @@ def attend(
     args = tuple(_with_heads(x, batch) for x in (q, k, v, mask) if x is not None)
     shape = (*args[0].shape[:3], v.shape[-1])
     shared_heads = math.gcd(*map(_repeats_of_a_head, args[1:3]))
-    y = Tensor(Attention(scale, causal_offset, safe, shared_heads), args, shape, DType.FLOAT32)
+    y = Tensor(
+        Attention(scale, causal_offset, safe, shared_heads, fills), args, shape, DType.FLOAT32
+    )
     return view.reshape(y, (*batch, *shape[2:]))
 
 

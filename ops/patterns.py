@@ -1,7 +1,7 @@
 """Recognises norms and attention that a model or an exporter has written out op by op."""
 
-import functools
 import math
+from typing import NamedTuple
 
 from delegate.ops import binary
 from delegate.ops.attention import attend, fits_kernel
@@ -11,14 +11,12 @@ from delegate.ops.core.primitives import Expand, Pointwise, Reshape, View
 from delegate.ops.core.rules import Graph, operands_of, rule
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import current
+from delegate.ops.kernels.attention import ABSORBS_SCORES
 from delegate.ops.logical import where
 from delegate.ops.matmul import Product
 from delegate.ops.norms import Normalized, normalize
 from delegate.ops.reductions import Any, Mean
 from delegate.schema.dtypes import DType
-
-# Adding a mask below this to any sane score gives the mask, just as filling with it does.
-_ABSORBS_SCORES = -1e30
 
 
 def _only(x: Tensor, name: str) -> Tensor | None:
@@ -100,31 +98,40 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
     return scaled if scaled and is_sane else (x, 1.0)
 
 
-def _scores(x: Tensor, graph: Graph, depth: int = 0) -> tuple[Tensor, float, list[Tensor]] | None:
-    """(product, c, masks) such that `x` is product * c + the masks, and nothing else reads it."""
+class _Scores(NamedTuple):
+    """product * scale + mask."""
+
+    product: Tensor
+    scale: float = 1.0
+    mask: Tensor | None = None
+    fills: bool = False  # whether the mask's absorbing values replace the scores, even NaN
+
+
+def _scores(x: Tensor, graph: Graph, depth: int = 0) -> _Scores | None:
+    """`x` in that form, if nothing else reads it."""
     if depth > 8 or not graph.is_private(x) or x.dtype is not DType.FLOAT32:
         return None
     if isinstance(x.primitive, Product):
-        return (x, 1.0, []) if len(x.args) == 2 else None
+        return _Scores(x) if len(x.args) == 2 else None
     if isinstance(x.primitive, Reshape):
         found = _scores(x.args[0], graph, depth + 1)
-        return found and (found[0], found[1], [view.reshape(mask, x.shape) for mask in found[2]])
+        return found and found._replace(mask=found.mask and view.reshape(found.mask, x.shape))
     inner, factor = _unscaled(x)
     if factor != 1 and isinstance(x.primitive, Pointwise):
         found = _scores(inner, graph, depth + 1)
-        return found and (found[0], found[1] * factor, [binary.mul(m, factor) for m in found[2]])
-    options: list[tuple[Tensor, Tensor]] = []
+        mask = found and found.mask and binary.mul(found.mask, factor)
+        return found and found._replace(scale=found.scale * factor, mask=mask)
     if len(addends := operands_of(x, "add")) == 2:
-        options = [(addends[0], addends[1]), (addends[1], addends[0])]
+        for rest, mask in (addends, addends[::-1]):
+            if found := _scores(rest, graph, depth + 1):
+                return found._replace(mask=binary.add(found.mask, mask) if found.mask else mask)
     elif choice := operands_of(x, "where"):
-        zero = fill(0.0, DType.FLOAT32)
-        if (_number(choice[1]) or 0) < _ABSORBS_SCORES:
-            options = [(choice[2], where(choice[0], choice[1], zero))]
-        elif (_number(choice[2]) or 0) < _ABSORBS_SCORES:
-            options = [(choice[1], where(choice[0], zero, choice[2]))]
-    for rest, mask in options:
-        if found := _scores(rest, graph, depth + 1):
-            return found[0], found[1], [*found[2], mask]
+        for filled, kept in ((1, 2), (2, 1)):
+            absorbs = (_number(choice[filled]) or 0) < ABSORBS_SCORES
+            if absorbs and (found := _scores(choice[kept], graph, depth + 1)):
+                # Filling replaces the earlier masks too; added to them, it would overflow.
+                branches = {filled: choice[filled], kept: found.mask or fill(0.0, DType.FLOAT32)}
+                return found._replace(mask=where(choice[0], branches[1], branches[2]), fills=True)
     return None
 
 
@@ -139,15 +146,15 @@ def _attention(y: Tensor, graph: Graph) -> Tensor | None:
         return None
     private = graph.is_private(weights) and graph.is_private(y.args[0])
     found = _scores(weights.args[0], graph) if private else None
-    if found is None or found[0].shape != y.args[0].shape or y.is_constant:
+    if found is None or found.product.shape != y.args[0].shape or y.is_constant:
         return None
-    product, scale, masks = found
+    product, scale, mask, fills = found
     if weights.shape[-2:] != product.shape[1:] or not fits_kernel(product.args[0], y.args[1]):
         return None
     current().source = f"{product.source}+{weights.source}+{y.source}"
     (q, q_scale), (k, k_scale) = map(_unscaled, product.args)
     q, k, v = (view.reshape(x, (*weights.shape[:-2], *x.shape[1:])) for x in (q, k, y.args[1]))
-    mask = functools.reduce(binary.add, masks) if masks else None
     safe = softmax.kind == "safe_softmax"
-    result = attend(q, view.move(k, -1, -2), v, mask, scale * q_scale * k_scale, safe=safe)
+    scale *= q_scale * k_scale
+    result = attend(q, view.move(k, -1, -2), v, mask, scale, safe=safe, fills=fills)
     return view.reshape(result, y.shape)

@@ -84,6 +84,9 @@ fn body(group: u32, thread: u32) {
     var mine = peak;
 {% for r in rows %}
     let limit{{ r }} = {{ "min(end, top + ty + %du + %s)" % (r * TY + 1, offset) if causal else "end" }};
+  {% if fills_below %}
+    score{{ r }} = select(score{{ r }}, vec4f(), bias{{ r }} < vec4f({{ fills_below }}));
+  {% endif %}
     score{{ r }} = select(vec4f({{ lowest }}), score{{ r }}{{ " + bias%d" % r if masked }}, key + vec4u(0u, 1u, 2u, 3u) < vec4u(limit{{ r }}));
     mine[{{ r }}] = max(max(mine[{{ r }}], max(score{{ r }}.x, score{{ r }}.y)), max(score{{ r }}.z, score{{ r }}.w));
 {% endfor %}

@@ -78,7 +78,10 @@ fn body(group: u32, thread: u32) {
       let i = thread + {{ first_score }}u;
       let key = first + i % {{ keys }}u;
       var score = (quarters[4u * i] + quarters[4u * i + 1u]) + (quarters[4u * i + 2u] + quarters[4u * i + 3u]);
-      {{ "score += load_mask(batch, first_head + i / %du, query, min(key, end - 1u));" % keys if masked }}
+    {% if masked %}
+      let bias = load_mask(batch, first_head + i / {{ keys }}u, query, min(key, end - 1u));
+      score = {{ "select(score, 0.0, bias < %s)" % fills_below if fills_below else "score" }} + bias;
+    {% endif %}
       scores[i] = select({{ lowest }}, score, key < end);
     }
   {% endfor %}

@@ -12,6 +12,7 @@ from delegate.ops.core.tensor import Tensor
 from delegate.ops.kernels import attention_rows
 
 WIDEST_HEAD = 128  # for blocks of queries; wider ones would not fit a thread's registers
+ABSORBS_SCORES = -1e30  # adding a mask below this to any sane score gives the mask
 _FEW_QUERIES = 8
 
 
@@ -47,6 +48,7 @@ class Attention(Kernel):
     causal_offset: Size | None = None  # query i sees the keys up to i + this
     safe: bool = True  # a query with every key masked gives zeros, not NaN
     shared_heads: int = 1  # how many neighbouring heads have the same keys and values
+    fills: bool = False  # a mask below `ABSORBS_SCORES` replaces the score, even a NaN
     streams: ClassVar[bool] = False
     narrow: ClassVar[bool] = True
 
@@ -73,6 +75,7 @@ class Attention(Kernel):
                 "DV": value_depth,
                 "causal": bool(causal),
                 "masked": len(args) > 3,
+                "fills_below": self.fills and ABSORBS_SCORES,
             },
             sizes={"heads": heads, "S": queries, "L": keys, **causal},
             floats={

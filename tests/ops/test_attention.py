@@ -62,3 +62,23 @@ def test_large_scores_and_nan():
     q[0, 0, 1, 3] = math.nan
     forced = [BLOCKS[-1].name, DECODE_SPLIT]
     check(lambda q, kv: sdpa(q, kv, kv), q, rand(1, 1, 270, 8), routes=forced, unfused=False)
+
+
+def test_a_second_fill_replaces_the_first():
+    """With left padding a row has every key filled, some twice, and attends to them evenly."""
+    lowest, future = torch.finfo(torch.float32).min, torch.ones(5, 5, dtype=torch.bool).triu(1)
+
+    def attention(q, k, v, padding):
+        return (q @ k.mT).masked_fill(future, lowest).masked_fill(padding, lowest).softmax(-1) @ v
+
+    check(attention, *[rand(2, 5, 8)] * 3, torch.arange(5) > -1)
+
+
+def test_a_fill_hides_keys_that_are_not_finite():
+    keys, padding = torch.randn(2, 6, 8), torch.arange(6) > 3
+    keys[:, 4], keys[:, 5] = math.nan, math.inf
+
+    def attention(q, k, v, padding):
+        return (q @ k.mT).masked_fill(padding, -math.inf).softmax(-1) @ v
+
+    check(attention, rand(2, 5, 8), keys, rand(2, 6, 8), padding, routes=["attention/decode"])

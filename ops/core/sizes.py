@@ -11,12 +11,18 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+from delegate.schema.errors import FormatError
+
 LARGEST_SIZE = 2**31 - 1
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+# A few calls that square a number would otherwise ask for any amount of work.
+_MOST_TERMS, _HIGHEST_DEGREE, _MOST_BITS, _MOST_FLOAT_STEPS = 1000, 64, 8192, 256
+_DESCRIBED_DEPTH = 4
 
 remembered = lru_cache(maxsize=4096)  # a model's layers repeat the same few sizes and views
 
@@ -81,15 +87,26 @@ class Expr:
         raise TypeError(f"{self} is known only at run time")
 
     def __repr__(self) -> str:
-        if self.op == "symbol":
-            return f"s{self.last_symbol}"
-        if self.op != "sum":
-            return f"{self.op}({', '.join(map(repr, self.operands))})"
-        terms = (
-            "*".join(map(repr, factors if scale == 1 and factors else (scale, *factors)))
-            for factors, scale in self.operands
-        )
-        return f"({' + '.join(terms)})"
+        return _described(self, _DESCRIBED_DEPTH)[:400]
+
+
+def _described(number: Any, depth: int) -> str:
+    if not isinstance(number, Expr):
+        return repr(number)
+    if number.op == "symbol":
+        return f"s{number.last_symbol}"
+    if not depth:
+        return "..."
+    if number.op != "sum":
+        return f"{number.op}({', '.join(_described(x, depth - 1) for x in number.operands)})"
+    terms = (factors if n == 1 and factors else (n, *factors) for factors, n in number.operands[:8])
+    texts = ["*".join(_described(x, depth - 1) for x in term[:6]) for term in terms]
+    return f"({' + '.join(texts + ['...'] * (len(number.operands) > 8))})"
+
+
+def _limit(amount: int, most: int, what: str) -> None:
+    if amount > most:
+        raise FormatError(f"arithmetic on sizes is past the limit of {most} {what}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +115,12 @@ class Real:
 
     op: str
     operands: tuple[Any, ...]
+    steps: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        steps = 1 + sum(x.steps for x in self.operands if isinstance(x, Real))
+        _limit(steps, _MOST_FLOAT_STEPS, "steps for one float")
+        object.__setattr__(self, "steps", steps)
 
     @property
     def last_symbol(self) -> int:
@@ -118,6 +141,7 @@ def _intern(op: str, operands: tuple[Any, ...], low: int, high: int, last: int) 
     key = (op, operands, low, high)
     found = _interned.get(key)
     if found is None:
+        _limit(max(-low, high).bit_length(), _MOST_BITS, "bits")
         found = _interned[key] = Expr()
         found.op, found.operands, found.low, found.high = key
         found.last_symbol, found.serial = last, next(_serials)
@@ -282,6 +306,7 @@ def _add(a: Polynomial, b: Polynomial, sign: int) -> Polynomial:
 
 
 def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
+    _limit(len(a) * len(b), 4 * _MOST_TERMS, "terms")
     total: Polynomial = {}
     for (left, x), (right, y) in itertools.product(a.items(), b.items()):
         factors = tuple(sorted(left + right, key=lambda factor: factor.serial))
@@ -304,8 +329,10 @@ def _from_polynomial(terms: Polynomial) -> Size:
         ((factors, scale),) = terms.items()
         if scale == 1 and len(factors) == 1:
             return factors[0]
+    _limit(len(terms), _MOST_TERMS, "terms")
     low = high = 0
     for factors, scale in terms.items():
+        _limit(len(factors), _HIGHEST_DEGREE, "factors")
         ends = [scale]
         for factor in factors:
             ends = [end * bound for end in ends for bound in (factor.low, factor.high)]

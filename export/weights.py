@@ -32,7 +32,8 @@ def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
 
 def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tied weights."""
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
+    lazy_signs = tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), lazy_signs
 
 
 def constant(tensor: torch.Tensor) -> TensorInfo:

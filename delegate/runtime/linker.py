@@ -32,6 +32,7 @@ class _ParameterBlock:
     def __init__(self, parameters: tuple[Parameter, ...], offset: int) -> None:
         self.offset = offset
         self.nbytes = -(-4 * len(parameters) // 16) * 16
+        self.varies = not all(isinstance(parameter.number, int) for parameter in parameters)
         self._evaluate = evaluator([parameter.number for parameter in parameters])
         self._converted = [(i, p) for i, p in enumerate(parameters) if not p.is_plain]
         self._pack = struct.Struct(f"<{len(parameters)}I").pack_into
@@ -111,11 +112,14 @@ class Linker:
     def parameter_image(self, dispatches: Sequence[Dispatch]) -> ParameterImage:
         """Makes the bytes of the parameter buffer, for any values of the symbols."""
         blocks = [*filter(None, {self._linked[dispatch].parameters for dispatch in dispatches})]
-        nbytes = self._used_bytes
+        varying, fixed = [block for block in blocks if block.varies], bytearray(self._used_bytes)
+        for block in blocks:
+            if not block.varies:
+                block.write(fixed, ())
 
         def image(symbols: Sequence[Any]) -> np.ndarray[Any, Any]:
-            content = bytearray(nbytes)
-            for block in blocks:
+            content = fixed.copy()
+            for block in varying:
                 block.write(content, symbols)
             return np.frombuffer(content, np.uint8)
 
@@ -171,6 +175,4 @@ class Linker:
 
 
 def source_of(shader: Shader) -> Source:
-    kinds = ["storage" if writable else "read-only-storage" for _, _, writable in shader.buffers]
-    kinds += ["uniform"] * bool(shader.parameters) + ["storage"] * shader.can_fail
-    return Source(shader.code, tuple(kinds))
+    return Source(shader.code, shader.bindings)

@@ -32,6 +32,12 @@ class Shader:
     parameters: tuple[Parameter, ...]
     can_fail: bool
 
+    @property
+    def bindings(self) -> tuple[str, ...]:
+        """The type of each binding, as WebGPU names it."""
+        kinds = ["storage" if writable else "read-only-storage" for _, _, writable in self.buffers]
+        return (*kinds, *["uniform"] * bool(self.parameters), *["storage"] * self.can_fail)
+
 
 def write_shader(
     dispatch: Dispatch,

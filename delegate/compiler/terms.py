@@ -32,6 +32,11 @@ class Storage:
     def nbytes(self) -> Size:
         return ceil_div(self.count * self.dtype.bits, 8)
 
+    @property
+    def key(self) -> object:
+        """Equal for the weights, constants and states of several plans that are the same memory."""
+        return self.identity, self.dtype
+
 
 def check_count(storage: Storage, count: int) -> None:
     """Kernels index with 32 bits."""

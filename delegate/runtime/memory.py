@@ -68,10 +68,6 @@ class Block:
             buffer.destroy()
 
 
-def _key(storage: Storage) -> object:
-    return storage.identity, storage.dtype
-
-
 class Residents:
     """Weights, constants and states. A program's methods share them."""
 
@@ -81,7 +77,7 @@ class Residents:
         self._states: list[Storage] = []
 
     def __contains__(self, storage: object) -> bool:
-        return isinstance(storage, Storage) and _key(storage) in self._blocks
+        return isinstance(storage, Storage) and storage.key in self._blocks
 
     def __getitem__(self, storage: Storage) -> Block:
         """Allocates, and fills from the file, on first use."""
@@ -92,8 +88,8 @@ class Residents:
                 block.write(storage.data.cast("B")[: storage.nbytes])
             if storage.role == "state":
                 self._states.append(storage)
-            self._blocks[_key(storage)] = block
-        return self._blocks[_key(storage)]
+            self._blocks[storage.key] = block
+        return self._blocks[storage.key]
 
     @property
     def nbytes(self) -> int:
@@ -101,7 +97,7 @@ class Residents:
 
     def drop(self, storage: Storage) -> None:
         if storage in self:
-            self._blocks.pop(_key(storage)).destroy()
+            self._blocks.pop(storage.key).destroy()
 
     def reset_states(self) -> None:
         for state in self._states:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from itertools import combinations
+from dataclasses import replace
 from pathlib import Path
 
 from delegate.compiler.trace import Trace
@@ -21,7 +21,6 @@ _MODULES = ("errors", "dtypes", "numbers", "inputs", "files", "gpu", "routine", 
 _HEADER = "// Runs a folder that `delegate web` wrote. Its types are in delegate.d.ts.\n"
 # Imports, exports between the modules, and JSDoc, whose types stay behind.
 _INTERNAL = re.compile(r"^import [^;]+;\n+|^export (?!\{)|/\*\*.*?\*/\s*", re.MULTILINE | re.DOTALL)
-_CAPS_BY_FEATURE = {"shader-f16": "f16"}
 
 
 def site_files(
@@ -33,7 +32,7 @@ def site_files(
     for tier in _tiers(traces, caps or Caps(), weights):
         content = _json(tier.data)
         plan = _entry("plan-{}.json", content)
-        manifest["tiers"].append({"features": sorted(tier.features), "plan": plan})
+        manifest["tiers"].append({"features": tier.features, "plan": plan})
         yield plan["file"], content
     for content in weights.chunks():
         chunk = _entry("weights-{}.bin", content)
@@ -71,18 +70,11 @@ def files_as_written(folder: Path) -> set[str]:
 
 
 def _tiers(traces: Mapping[str, Trace], caps: Caps, weights: Weights) -> Iterator[Tier]:
-    """Richest first: one for each set of the features that the program can use."""
-
-    def planned(features: tuple[str, ...]) -> Tier:
-        flags = dict.fromkeys(map(_CAPS_BY_FEATURE.__getitem__, features), True)
-        return Tier(traces, Caps(**vars(caps) | flags), weights)
-
-    richest = planned(tuple(_CAPS_BY_FEATURE))
-    usable = sorted(richest.features)
-    if usable:
-        yield richest
-    for count in reversed(range(max(1, len(usable)))):
-        yield from map(planned, combinations(usable, count))
+    """The standard tier, after one with f16 if the program has a use for that."""
+    richer = Tier(traces, replace(caps, f16=True), weights)
+    if richer.features:
+        yield richer
+    yield Tier(traces, caps, weights)
 
 
 def _entry(pattern: str, content: bytes) -> Data:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -12,20 +11,6 @@ from delegate.compiler.terms import Storage
 from delegate.ops.core.evaluation import evaluator
 from delegate.ops.core.kernel import Caps
 from delegate.ops.core.sizes import Condition, all_of, highest, lowest
-
-_USES = {
-    "shader-f16": re.compile(r"\benable f16\b"),
-    "subgroups": re.compile(r"\bsubgroup[A-Z]\w*\(|@builtin\((num_)?subgroup"),
-}
-
-
-def features_of(code: str) -> set[str]:
-    return {feature for feature, use in _USES.items() if use.search(code)}
-
-
-def standard_wgsl(code: str) -> str:
-    """Browsers demand this directive, and wgpu refuses it."""
-    return f"enable subgroups;\n{code}" if "subgroups" in features_of(code) else code
 
 
 def shaders_by_size(

@@ -11,18 +11,17 @@ from typing import Any, TypeAlias
 from delegate.compiler.liveness import constants_to_make, planned_slots
 from delegate.compiler.plan import Dispatch, Plan, make_plan
 from delegate.compiler.rewrite import Canonical
+from delegate.compiler.shader import Shader
 from delegate.compiler.terms import Load, Storage
 from delegate.compiler.trace import Trace
 from delegate.ops.core.kernel import Caps
 from delegate.ops.core.sizes import Condition, Expr, Real, all_of, any_of, highest, negate, select
 from delegate.ops.core.tensor import Tensor
-from delegate.runtime.linker import source_of
-from delegate.runtime.memory import _key
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 from delegate.web.inputs import Demand, bind_inputs, obstacles
 from delegate.web.numbers import Numbers, spelled
-from delegate.web.shaders import features_of, shaders_by_size, standard_wgsl
+from delegate.web.shaders import shaders_by_size
 from delegate.web.weights import Weights
 
 Data: TypeAlias = dict[str, Any]
@@ -49,26 +48,27 @@ class Tier:
         self._methods = [self._method(name, plan) for name, plan in plans.items()]
 
     @property
-    def features(self) -> set[str]:
-        return {feature for code, _ in self._shaders for feature in features_of(code)}
+    def features(self) -> list[str]:
+        """The optional features that the shaders need."""
+        return ["shader-f16"] * any("enable f16;" in code for code, _ in self._shaders)
 
     @property
     def data(self) -> Data:
         return {
             "partBytes": self.caps.binding_bytes,
-            "shaders": [{"code": standard_wgsl(c), "bindings": b} for c, b in self._shaders],
+            "shaders": [{"code": c, "bindings": b} for c, b in self._shaders],
             "failures": self.failures,
             "blocks": self._blocks,
             "setup": self._setup,
             "methods": self._methods,
         }
 
-    def shader(self, code: str, bindings: tuple[str, ...]) -> int:
-        return self._shaders.setdefault((code, bindings), len(self._shaders))
+    def shader(self, shader: Shader) -> int:
+        return self._shaders.setdefault((shader.code, shader.bindings), len(self._shaders))
 
     def block(self, storage: Storage) -> int:
         """Calls take turns, so the methods share their slots as they do their weights."""
-        key = self._slots.get(storage, _key(storage))
+        key = self._slots.get(storage, storage.key)
         if key not in self._block_numbers:
             self._block_numbers[key] = len(self._blocks)
             is_slot = storage in self._slots
@@ -83,7 +83,7 @@ class Tier:
 
     def __contains__(self, storage: object) -> bool:
         """Whether a weight or a constant has its block already."""
-        return isinstance(storage, Storage) and _key(storage) in self._block_numbers
+        return isinstance(storage, Storage) and storage.key in self._block_numbers
 
     def _setup_routines(self, plans: Sequence[Plan]) -> list[Data]:
         """Makes the constants in batches, after each of which what is done with is freed."""
@@ -150,7 +150,7 @@ class _Routine:
             words = tuple(map(numbers.word, shader.parameters))
             self._dispatches.append(
                 {
-                    "shader": tier.shader(*source_of(shader)),
+                    "shader": tier.shader(shader),
                     "groups": numbers.row(select(when, dispatch.launch.groups, 0)),
                     "buffers": [(tier.block(s), part) for s, part, _ in shader.buffers],
                     "parameters": self._parameters.setdefault(words, len(self._parameters)),

@@ -1,6 +1,16 @@
 export type DType =
-  | "bool" | "uint8" | "int8" | "int16" | "int32" | "int64"
-  | "float16" | "bfloat16" | "float32" | "float64" | "complex64" | "complex128";
+  | "bool"
+  | "uint8"
+  | "int8"
+  | "int16"
+  | "int32"
+  | "int64"
+  | "float16"
+  | "bfloat16"
+  | "float32"
+  | "float64"
+  | "complex64"
+  | "complex128";
 
 /** A row-major tensor. Its elements are converted, unless that would change their meaning. */
 export interface TensorInput {
@@ -16,8 +26,7 @@ export type Input = TensorInput | number | bigint | boolean | string | null;
  */
 export interface Tensor {
   data:
-    | Float32Array | Float64Array | BigInt64Array
-    | Int32Array | Int16Array | Int8Array | Uint8Array;
+    Float32Array | Float64Array | BigInt64Array | Int32Array | Int16Array | Int8Array | Uint8Array;
   shape: number[];
   dtype: DType;
 }

@@ -80,9 +80,7 @@ interface DispatchData {
 
 /** A plain number has no rank. An input has no block unless the GPU reads it. */
 type InputData = { name: string; block: number | null } & (
-  | { dtype: DType; rank: number | null }
-  | { fixed: string | null }
-  | { fixedNumber: string }
+  { dtype: DType; rank: number | null } | { fixed: string | null } | { fixedNumber: string }
 );
 
 type TensorData = { dtype: DType; shape: Row[]; block: number };

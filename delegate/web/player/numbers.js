@@ -20,7 +20,11 @@ export const OPERATORS = {
     return Math.round((a - (a % b)) / b) - Number(floorsLower(a, b));
   }),
   mod: arithmetic((a, b) => (b == 0 ? 0n : floorsLower(a, b) ? (a % b) + b : a % b)),
-  truediv: (a, b) => (b == 0 ? 0 : Number(a) / Number(b)),
+  truediv: arithmetic((a, b) => {
+    if (b == 0) return 0;
+    if (typeof a === "number" || a == 0) return Number(a) / Number(b);
+    return Number((a << 192n) / b) / 2 ** 192; // rounds once, even past 53 bits
+  }),
   pow(a, b) {
     const [x, y] = [Number(a), Number(b)];
     const power = x === 1 || (x === -1 && Math.abs(y) === Infinity) ? 1 : x ** y;

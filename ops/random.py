@@ -8,7 +8,7 @@ from delegate.ops.casts import cast
 from delegate.ops.comparisons import ge, le, lt
 from delegate.ops.core import view
 from delegate.ops.core.arguments import Ignored, ResultDType
-from delegate.ops.core.build import compute, fill, iota, require
+from delegate.ops.core.build import buffered, compute, fill, iota, require
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Real, Size, product
 from delegate.ops.core.tensor import Operand, Tensor
@@ -21,7 +21,11 @@ from delegate.schema.dtypes import DType
 def random_bits(shape: Sequence[Size]) -> Tensor:
     """Uniform over all of int64."""
     index = view.reshape(iota([product(checked_shape(shape))]), shape)
-    return compute("random_bits(a, b, c)", index, *random_stream(), dtype=DType.INT64)
+    seed, stream = random_stream()
+    # Mesa follows every path from a branch back to the parameters, unless it meets memory first.
+    # For a single draw, whose index is fixed, the paths through the generator would take hours.
+    key = buffered(fill(seed, DType.INT32))
+    return compute("random_bits(a, b, c)", index, key, stream, dtype=DType.INT64)
 
 
 def _sample(code: str, shape: Sequence[Size], dtype: DType) -> Tensor:

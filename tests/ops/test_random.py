@@ -77,3 +77,12 @@ def test_a_seed_repeats_the_calls(program):
 def test_a_probability_out_of_range_is_an_input_error(program):
     with pytest.raises(delegate.InputError, match="probability"):
         program(to_numpy(CHANCES + 0.5))
+
+
+def test_single_draws_may_feed_branches():
+    singles = {"die": lambda p: torch.randint(6, ()), "sine": lambda p: torch.randn(5)[2].sin()}
+    with exported(singles, CHANCES) as program:
+        program.seed(0)
+        draws = [program(to_numpy(CHANCES)) for _ in range(100)]
+    assert {int(draw["die"]) for draw in draws} == set(range(6))
+    assert len({float(draw["sine"]) for draw in draws}) > 90

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from delegate.ops import numbers
+from delegate.ops.activations import leaky_relu
 from delegate.ops.binary import add, div, mul
 from delegate.ops.casts import cast
 from delegate.ops.comparisons import ge, le, lt
@@ -14,7 +15,7 @@ from delegate.ops.core.sizes import Real, Size, product
 from delegate.ops.core.tensor import Operand, Tensor
 from delegate.ops.core.tracing import need, random_stream, supported
 from delegate.ops.creation import checked_shape
-from delegate.ops.logical import logical_and
+from delegate.ops.logical import logical_and, where
 from delegate.schema.dtypes import DType
 
 
@@ -144,3 +145,13 @@ def dropout(x: Tensor, p: float, train: bool | None = None) -> tuple[Tensor, Ten
         return x, fill(True, DType.BOOL, x.shape)
     kept = _chance(x.shape, 1 - p)
     return mul(mul(x, kept), 1 / (1 - p) if p < 1 else 0.0), kept
+
+
+@op("aten.rrelu_with_noise_functional.default")
+def rrelu(
+    x: Tensor, noise: Tensor, low: float, high: float, training: bool, *ignored: Ignored
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        return leaky_relu(x, (low + high) / 2), noise
+    slopes = where(le(x, 0), uniform(x, low, high), 1)
+    return mul(x, slopes), slopes

@@ -121,12 +121,14 @@ def _host_ops(program, counts):
         refs = [x for x in pytree.tree_leaves(values) if isinstance(x, Ref)]
         return frozenset().union(*(upstream[ref] for ref in refs))
 
+    first = set(program.fallback_ops)  # those that follow no other, as a check of its result does
     for node in method.nodes:
-        ops = behind(node.args) | ({node.name} if node in on_host else set())
-        upstream.update(dict.fromkeys(node.outputs, ops))
+        ops = behind(node.args)
+        first -= {node.name} if ops else set()
+        upstream.update(dict.fromkeys(node.outputs, ops | {node.name} if node in on_host else ops))
     outputs = iter(method.outputs[method.mutated_inputs :])
     found = [behind(list(itertools.islice(outputs, count))) for count in counts]
-    unclaimed = set(program.fallback_ops).difference(*found)
+    unclaimed = first.difference(*found)
     return [", ".join(sorted(ops | unclaimed)) for ops in found]
 
 

@@ -27,6 +27,8 @@ SAMPLERS = {
     "fixed bernoulli": lambda p: torch.empty_like(p).bernoulli_(0.2),
     "multinomial": lambda p: p.multinomial(COUNT, replacement=True),
     "second of two": lambda p: (p[:5] * COUNT).expand(COUNT, 5).multinomial(2)[:, 1],
+    "rrelu": lambda p: torch.rrelu(p - 0.8, training=True),
+    "idle rrelu": lambda p: torch.rrelu(p - 0.8),
     "dropout": lambda p: torch.nn.functional.dropout(p, 0.3, training=True),
 }
 CHANCES = torch.linspace(0, 1, COUNT)

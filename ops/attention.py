@@ -37,7 +37,8 @@ def attend(
     """Attention in float32 over q[..., S, D], k[..., L, D] and v[..., L, DV], which broadcast.
 
     A bool mask keeps the keys where it is true, and any other is added to the scores. With a
-    `causal_offset` of at least 0, query i sees the keys up to i + that. See `Attention` for the rest.
+    `causal_offset` of at least 0, query i sees the keys up to i + that.
+    `Attention` explains `safe` and `fills`.
     """
     need(min(q.rank, k.rank, v.rank) >= 2, "queries, keys and values need 2 dims or more")
     floats = all(x.dtype.is_float and x.dtype.bits <= 32 for x in (q, k, v))

@@ -15,7 +15,7 @@ BLOCK = 32
 Gate: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 
 _VECTOR = "quantized/vector"
-_MOST_VECTOR_ROWS = 8  # each further row decodes the weights again
+_MOST_VECTOR_ROWS = 12  # each further row decodes the weights again
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ TILES = [
 def strip_for(caps: Caps, rows: int, blocks: int) -> Strip:
     """As many rows for a workgroup as leave none of the cores idle, since each stages all of x."""
     threads = 128
-    lanes = next((n for n in (8, 16, 32) if rows * n >= 7 * threads * caps.cores), 64)
+    waves = {8: 3.5, 16: 1.8, 32: 1.4}  # the fewest workgroups for each core, by the lanes of a row
+    lanes = next((n for n in waves if rows * n >= 4 * threads * caps.cores * waves[n]), 64)
     while lanes > 4 and lanes // 2 >= blocks:
         lanes //= 2
     return Strip(threads, lanes)

@@ -9,6 +9,7 @@ on a look into a mapping of a lost device. So these are ruled out before each su
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import os
 import threading
@@ -18,6 +19,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -54,16 +56,40 @@ class ShaderError(DeviceError):
     source: Source
 
 
+class Handle(NamedTuple):
+    """One of wgpu's objects, with its address for the C API."""
+
+    owner: Any
+    address: ctypes.c_void_p
+
+
 class Pipeline(NamedTuple):
-    handle: Any
+    handle: Handle
     layout: Any
 
 
 class Command(NamedTuple):
-    pipeline: Any
-    group: Any
+    pipeline: Handle
+    group: Handle
     x: int
     y: int
+
+
+def _address(pointer: Any) -> int:
+    return int(_ffi.cast("uintptr_t", pointer))
+
+
+def _handle(owner: Any) -> Handle:
+    return Handle(owner, ctypes.c_void_p(_address(owner._internal)))
+
+
+@cache
+def _pass_functions() -> list[Any]:
+    """These only note their arguments. Called with the interpreter's lock kept, which cffi always
+    gives up, a dispatch takes a third less."""
+    names = ("SetPipeline", "SetBindGroup", "DispatchWorkgroups")
+    functions = (getattr(_lib, f"wgpuComputePassEncoder{name}") for name in names)
+    return [ctypes.PYFUNCTYPE(None)(_address(function)) for function in functions]
 
 
 def adapters() -> list[Adapter]:
@@ -265,16 +291,16 @@ class Gpu:
             failure = ShaderError(self._failure("compile a shader", error))
             failure.source = source
             raise failure from None
-        return Pipeline(handle, group)
+        return Pipeline(_handle(handle), group)
 
-    def bind(self, pipeline: Pipeline, ranges: Sequence[tuple[Buffer, int, int]]) -> Any:
+    def bind(self, pipeline: Pipeline, ranges: Sequence[tuple[Buffer, int, int]]) -> Handle:
         self.objects_created += 1
         entries = [
             {"binding": number, "resource": {"buffer": buffer, "offset": offset, "size": size}}
             for number, (buffer, offset, size) in enumerate(ranges)
         ]
         with self._reported("bind buffers"):
-            return self._device.create_bind_group(layout=pipeline.layout, entries=entries)
+            return _handle(self._device.create_bind_group(layout=pipeline.layout, entries=entries))
 
     def record(
         self, before: Sequence[Copy], commands: Sequence[Command], after: Sequence[Copy]
@@ -289,15 +315,11 @@ class Gpu:
             for source, start, target, offset, size in before:
                 copy(encoder, source._internal, start, target._internal, offset, size)
             compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
-            use, bind = (
-                lib.wgpuComputePassEncoderSetPipeline,
-                lib.wgpuComputePassEncoderSetBindGroup,
-            )
-            dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
-            for pipeline, group, x, y in commands:
-                use(compute, pipeline._internal)
-                bind(compute, 0, group._internal, 0, null)
-                dispatch(compute, x, y, 1)
+            (use, bind, dispatch), into = _pass_functions(), ctypes.c_void_p(_address(compute))
+            for (_, pipeline), (_, group), x, y in commands:
+                use(into, pipeline)
+                bind(into, 0, group, None, None)  # no dynamic offsets
+                dispatch(into, x, y, 1)
             lib.wgpuComputePassEncoderEnd(compute)
             lib.wgpuComputePassEncoderRelease(compute)
             for source, start, target, offset, size in after:
@@ -368,8 +390,8 @@ def can_start_threads() -> bool:
 def _encode_pass(encoder: Any, commands: Sequence[Command], timestamps: Any) -> None:
     compute = encoder.begin_compute_pass(timestamp_writes=timestamps)
     for pipeline, group, x, y in commands:
-        compute.set_pipeline(pipeline)
-        compute.set_bind_group(0, group)
+        compute.set_pipeline(pipeline.owner)
+        compute.set_bind_group(0, group.owner)
         compute.dispatch_workgroups(x, y)
     compute.end()
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,25 +23,41 @@ from delegate.schema.errors import DeviceError, UnsupportedError
 ParameterImage: TypeAlias = Callable[[Sequence[Any]], np.ndarray[Any, Any]]
 
 FAILURE_BYTES = 16
+_KEPT_IMAGES = 256
 _ALIGNMENT = 256  # of uniform bindings; no device asks for more
 
 
-class _ParameterBlock:
+class _ParameterBlock(NamedTuple):
     """A range of the parameter buffer. Dispatches with equal parameters share one."""
 
-    def __init__(self, parameters: tuple[Parameter, ...], offset: int) -> None:
-        self.offset = offset
-        self.nbytes = -(-4 * len(parameters) // 16) * 16
-        self.varies = not all(isinstance(parameter.number, int) for parameter in parameters)
-        self._evaluate = evaluator([parameter.number for parameter in parameters])
-        self._converted = [(i, p) for i, p in enumerate(parameters) if not p.is_plain]
-        self._pack = struct.Struct(f"<{len(parameters)}I").pack_into
+    offset: int
+    nbytes: int
 
-    def write(self, image: bytearray, symbols: Sequence[Any]) -> None:
-        values = list(self._evaluate(symbols))
-        for position, parameter in self._converted:
+
+def _image_of(blocks: Mapping[_ParameterBlock, Sequence[Parameter]], nbytes: int) -> ParameterImage:
+    """Only the distinct parameters that vary are worked out on each call."""
+    fixed = np.zeros(nbytes // 4, "<u4")
+    distinct: dict[Parameter, int] = {}
+    places, sources = [], []
+    for block, parameters in blocks.items():
+        for place, parameter in enumerate(parameters, block.offset // 4):
+            if isinstance(parameter.number, int):
+                fixed[place] = parameter.number & 0xFFFFFFFF
+            else:
+                places.append(place)
+                sources.append(distinct.setdefault(parameter, len(distinct)))
+    evaluate = evaluator([parameter.number for parameter in distinct])
+    converted = [(i, parameter) for parameter, i in distinct.items() if not parameter.is_plain]
+    into, of = np.array(places, np.intp), np.array(sources, np.intp)
+
+    def image(symbols: Sequence[Any]) -> np.ndarray[Any, Any]:
+        values, words = evaluate(symbols), fixed.copy()
+        for position, parameter in converted:
             values[position] = words_of(values[position], parameter.dtype)[parameter.word]
-        self._pack(image, self.offset, *[value & 0xFFFFFFFF for value in values])
+        words[into] = np.array([value & 0xFFFFFFFF for value in values], "<u4")[of]
+        return words.view(np.uint8)
+
+    return image
 
 
 @dataclass(slots=True)
@@ -69,6 +85,7 @@ class Linker:
         self._linked: dict[Dispatch, _Linked] = {}
         self._blocks: dict[tuple[Parameter, ...], _ParameterBlock] = {}
         self._used_bytes = 0
+        self._images: dict[tuple[frozenset[_ParameterBlock | None], int], ParameterImage] = {}
         self._messages: list[str] = []
         self.generation = 0  # commands made in an earlier one are void
         self.parameters = device.gpu.buffer(16 * _ALIGNMENT, "UNIFORM|COPY_DST")
@@ -111,19 +128,13 @@ class Linker:
 
     def parameter_image(self, dispatches: Sequence[Dispatch]) -> ParameterImage:
         """Makes the bytes of the parameter buffer, for any values of the symbols."""
-        blocks = [*filter(None, {self._linked[dispatch].parameters for dispatch in dispatches})]
-        varying, fixed = [block for block in blocks if block.varies], bytearray(self._used_bytes)
-        for block in blocks:
-            if not block.varies:
-                block.write(fixed, ())
-
-        def image(symbols: Sequence[Any]) -> np.ndarray[Any, Any]:
-            content = fixed.copy()
-            for block in varying:
-                block.write(content, symbols)
-            return np.frombuffer(content, np.uint8)
-
-        return image
+        used = frozenset([self._linked[dispatch].parameters for dispatch in dispatches])
+        if (used, self._used_bytes) not in self._images:
+            if len(self._images) >= _KEPT_IMAGES:
+                self._images.clear()
+            blocks = {block: words for words, block in self._blocks.items() if block in used}
+            self._images[used, self._used_bytes] = _image_of(blocks, self._used_bytes)
+        return self._images[used, self._used_bytes]
 
     def can_fail(self, dispatches: Sequence[Dispatch]) -> bool:
         return any(self._linked[dispatch].shader.can_fail for dispatch in dispatches)
@@ -160,7 +171,8 @@ class Linker:
 
     def _parameter_block(self, parameters: tuple[Parameter, ...]) -> _ParameterBlock | None:
         if parameters and parameters not in self._blocks:
-            block = self._blocks[parameters] = _ParameterBlock(parameters, self._used_bytes)
+            nbytes = -(-4 * len(parameters) // 16) * 16
+            block = self._blocks[parameters] = _ParameterBlock(self._used_bytes, nbytes)
             self._used_bytes += -(-block.nbytes // _ALIGNMENT) * _ALIGNMENT
         return self._blocks.get(parameters)
 

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from delegate.export.names import dtype_of
-from delegate.export.quantize import GROUP, quantize
+from delegate.export.quantize import GROUP, Quantized, quantize
 from delegate.schema.errors import InputError, UnsupportedError
 from delegate.schema.graph import TensorInfo
 
@@ -46,9 +46,9 @@ def constant(tensor: torch.Tensor) -> TensorInfo:
 class Packed:
     """A quantized matrix [outputs, inputs] in the layouts that the ops take."""
 
-    def __init__(self, weight: torch.Tensor, bits: int, importance: torch.Tensor | None) -> None:
-        quantized = quantize(weight, bits, importance)
+    def __init__(self, quantized: Quantized, bits: int) -> None:
         self.bits, self.scales = bits, quantized.scales
+        self.group_size = quantized.levels.shape[1] // self.scales.shape[1]
         self.levels = quantized.nibbles() if bits == 4 else quantized.levels
 
     @functools.cached_property
@@ -101,8 +101,18 @@ class Weights:
         if key not in self._packed:
             bits = 4 if self._quantization == "int4" and weight.shape[1] % GROUP == 0 else 8
             fits = weight.dtype in _QUANTIZABLE and bool(weight.isfinite().all())
-            self._packed[key] = Packed(weight, bits, importance) if fits else None
+            self._packed[key] = Packed(quantize(weight, bits, importance), bits) if fits else None
         return self._packed[key]
+
+    def adopted(self, levels: torch.Tensor, scales: torch.Tensor | None, bits: int) -> Packed:
+        """A weight that is quantized already, as it is. Without scales, they are all 1."""
+        key = identity(levels), None if scales is None else identity(scales)
+        scales = torch.ones(len(levels), 1) if scales is None else scales.detach().cpu()
+        if bits == 8 or scales.dtype != torch.half:
+            scales = scales.float()
+        quantized = Quantized(levels.detach().cpu(), scales.reshape(len(levels), -1))
+        packed = self._packed[key] = self._packed.get(key) or Packed(quantized, bits)
+        return packed
 
     def _add_state(self, name: str, tensor: torch.Tensor) -> None:
         if name in self._state_names.values():  # another module's buffer of the same name

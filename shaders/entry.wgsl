@@ -6,6 +6,9 @@ struct Parameters { {% for i in range(parameters) %}v{{ i }}: u32, {% endfor %}}
 {% if can_fail %}
 @group(0) @binding({{ first + (1 if parameters else 0) }}) var<storage, read_write> failure: vec4u;
 {% endif %}
+{% if hides %}
+var<private> hidden_zero: u32;
+{% endif %}
 
 @compute @workgroup_size({{ threads }})
 fn main(
@@ -13,6 +16,9 @@ fn main(
   @builtin(num_workgroups) grid: vec3u,
   @builtin(local_invocation_index) index: u32,
 ) {
+{% if hides %}
+  hidden_zero = id.z;
+{% endif %}
   // With a range to go by, the driver drops the bounds checks on workgroup memory.
   let thread = index % {{ threads }}u;
 {% if groups %}

@@ -134,7 +134,11 @@ class _Function:
         return self.values[id(term)]
 
     def _apply(self, term: Apply) -> list[str]:
-        args = [self._value(child) for child in term.children]
+        numbers = [child for child in term.children if isinstance(child, Uniform)]
+        if len(numbers) == len(term.children):
+            args = [[self.writer.literal(x.value, x.dtype, hidden=True)] for x in numbers]
+        else:
+            args = [self._value(child) for child in term.children]
         lanes = list(zip(*map(_spread, args)))[: max(map(len, args))]
         if isinstance(term.primitive, Require):
             code = self.writer.failure_code(term)

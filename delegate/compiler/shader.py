@@ -70,6 +70,7 @@ def write_shader(
         first=len(buffers),
         parameters=len(writer.parameters),
         can_fail=writer.can_fail,
+        hides=writer.hides,
     )
     code = _completed("\n".join([*pieces, entry]))
     return Shader(code, tuple(buffers), tuple(writer.parameters), writer.can_fail)
@@ -88,6 +89,7 @@ class ShaderWriter:
         self.bindings: dict[tuple[Storage | None, DType, bool], Binding] = {}
         self.functions: dict[str, str] = {}
         self.can_fail = False
+        self.hides = False
 
     def size(self, size: Size) -> str:
         # A literal 0 could make a constant expression that does not compile, such as n / 0u.
@@ -95,8 +97,12 @@ class ShaderWriter:
             return f"{size & 0xFFFFFFFF}u"
         return self._parameter(Parameter(size))
 
-    def literal(self, value: Scalar, dtype: DType) -> str:
-        """Floats are always parameters: compilers fold x * 0.0 and the like, NaN or not."""
+    def literal(self, value: Scalar, dtype: DType, hidden: bool = False) -> str:
+        """Floats are always parameters: compilers fold x * 0.0 and the like, NaN or not.
+
+        Mesa follows every path of a formula made of parameters alone, which can take hours,
+        unless they are `hidden`.
+        """
         kind = wgsl_type(dtype)
         if isinstance(value, Expr | Real):
             count = max(1, dtype.bits // 32)
@@ -107,6 +113,8 @@ class ShaderWriter:
             return f"i32({(words_of(value, dtype)[0] ^ 2**31) - 2**31})"
         else:
             words = [f"{word}u" for word in words_of(value, dtype)]
+        if hidden and words[0].startswith("parameters"):
+            self.hides, words = True, [f"({word} | hidden_zero)" for word in words]
         bits = words[0] if len(words) == 1 else f"vec{len(words)}u({', '.join(words)})"
         if kind == "bool":
             return f"({bits} != 0u)"

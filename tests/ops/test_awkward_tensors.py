@@ -97,3 +97,10 @@ def test_repeated_calls_give_the_same_bits():
             poison(program)
             for found, wanted in zip(delegate.run(program, inputs), first, strict=True):
                 np.testing.assert_array_equal(found, wanted)
+
+
+def test_a_long_formula_of_sizes_alone_compiles():
+    def scaled(x):
+        return torch.full((), x.shape[0]).log().sqrt().erf().tanh().pow(1.7).sin() + x
+
+    check(scaled, rand(Dyn(1, 9)), unfused=False)

@@ -21,7 +21,10 @@ class Program {
   /** @type {Promise<unknown>} */
   #turn = Promise.resolve();
 
-  /** @param {Gpu} gpu @param {Map<number, Uint8Array>} initial @param {GPUAdapter} adapter @param {string[]} features */
+  /**
+   * @param {Gpu} gpu @param {Map<number, Uint8Array>} initial
+   * @param {GPUAdapter} adapter @param {string[]} features
+   */
   constructor(gpu, initial, { info }, features) {
     this.#gpu = gpu;
     this.#initial = initial;
@@ -78,7 +81,8 @@ class Program {
 
 /**
  * Writes each chunk into its blocks as it arrives, and returns the states' initial bytes.
- * @param {Gpu} gpu @param {FileEntry[]} chunks @param {(chunk: FileEntry) => Promise<Uint8Array>} download
+ * @param {Gpu} gpu @param {FileEntry[]} chunks
+ * @param {(chunk: FileEntry) => Promise<Uint8Array>} download
  */
 async function uploadWeights(gpu, chunks, download) {
   /** @type {Map<number, Uint8Array>} */
@@ -118,9 +122,10 @@ async function load(address, { onProgress, portable } = {}) {
   const has = (/** @type {string} */ feature) => !portable && adapter.features.has(feature);
   const [{ features, plan: planFile }] = tiers.filter((tier) => tier.features.every(has));
   const total = weights.reduce((sum, { bytes }) => sum + bytes, planFile.bytes);
+  const downloads = new AbortController();
   let loaded = 0;
   const download = (/** @type {FileEntry} */ entry) =>
-    fetchFile(folder, entry, (bytes) => onProgress?.((loaded += bytes), total));
+    fetchFile(folder, entry, downloads.signal, (bytes) => onProgress?.((loaded += bytes), total));
   const plan = JSON.parse(new TextDecoder().decode(await download(planFile)));
   const device = await adapter.requestDevice({ requiredFeatures: features }).catch((error) => {
     throw new DeviceError(`could not open the device: ${reasonOf(error)}`);
@@ -135,6 +140,7 @@ async function load(address, { onProgress, portable } = {}) {
     await gpu.guarded("allocate memory", () => gpu.blocks.map((block) => block.pieces()));
     return new Program(gpu, initial, adapter, features);
   } catch (error) {
+    downloads.abort();
     device.destroy();
     throw error;
   }

@@ -2,10 +2,13 @@ import { FormatError, reasonOf } from "./errors.js";
 
 const VERSION = 1;
 
-/** @type {<T>(url: URL, cache: RequestCache, read: (response: Response) => Promise<T>) => Promise<T>} */
-async function fetched(url, cache, read) {
+/**
+ * @template T
+ * @param {URL} url @param {RequestInit} options @param {(response: Response) => Promise<T>} read
+ */
+async function fetched(url, options, read) {
   try {
-    const response = await fetch(url, { cache });
+    const response = await fetch(url, options);
     if (!response.ok) throw new Error(`the server answered ${response.status}`);
     return await read(response);
   } catch (error) {
@@ -15,7 +18,7 @@ async function fetched(url, cache, read) {
 
 /** @type {(folder: URL) => Promise<Manifest>} */
 export function fetchManifest(folder) {
-  return fetched(new URL("delegate.json", folder), "no-cache", async (response) => {
+  return fetched(new URL("delegate.json", folder), { cache: "no-cache" }, async (response) => {
     const manifest = await response.json();
     if (manifest?.format !== "delegate-web") throw new Error("`delegate web` did not write it");
     if (manifest.version === VERSION) return manifest;
@@ -23,9 +26,12 @@ export function fetchManifest(folder) {
   });
 }
 
-/** @type {(folder: URL, entry: FileEntry, advance: (bytes: number) => void) => Promise<Uint8Array>} */
-export function fetchFile(folder, entry, advance) {
-  return fetched(new URL(entry.file, folder), "default", async (response) => {
+/**
+ * @param {URL} folder @param {FileEntry} entry @param {AbortSignal} signal
+ * @param {(bytes: number) => void} advance
+ */
+export function fetchFile(folder, entry, signal, advance) {
+  return fetched(new URL(entry.file, folder), { signal }, async (response) => {
     const content = new Uint8Array(entry.bytes);
     const reader = response.body?.getReader();
     let length = 0;

@@ -41,7 +41,7 @@ export class Block {
     }));
   }
 
-  /** Each buffer that a range touches, with the piece's start there, its start in the range and its size. */
+  /** A range's piece in each buffer. It lies at `offset` there, and at `done` in the range. */
   pieces(start = 0, bytes = this.bytes) {
     const { partBytes } = this.gpu;
     const pieces = [];
@@ -80,9 +80,9 @@ export class Block {
   }
 
   free() {
+    if (this.#buffers.length) this.gpu.generation++;
     this.#buffers.splice(0).forEach((buffer) => buffer.destroy());
     this.bytes = 0;
-    this.gpu.generation++;
   }
 }
 
@@ -107,7 +107,10 @@ export class Gpu {
     this.failure = new Block(this, STORAGE | COPY_SRC | COPY_DST, FAILURE_BYTES);
   }
 
-  /** Runs `work`, and throws if WebGPU objects. @type {<T>(action: string, work: () => T) => Promise<Awaited<T>>} */
+  /**
+   * Runs `work`, and throws if WebGPU objects.
+   * @type {<T>(action: string, work: () => T) => Promise<Awaited<T>>}
+   */
   async guarded(action, work) {
     const { device } = this;
     device.pushErrorScope("validation");
@@ -143,7 +146,10 @@ export class Gpu {
       await this.guarded("compile a shader", () => Promise.all(missing.map(compiled)));
   }
 
-  /** Submits, and reads back the start of some blocks. @param {GPUCommandEncoder} encoder @param {[Block, number][]} wanted */
+  /**
+   * Submits, and reads back the start of some blocks.
+   * @param {GPUCommandEncoder} encoder @param {[Block, number][]} wanted
+   */
   submit(encoder, wanted) {
     const staged = wanted.map(([block, bytes], at) => {
       const usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;

@@ -49,7 +49,10 @@ export const OPERATORS = {
 /** @type {(text: string) => Value} */
 export const parseNumber = (text) => (/^-?\d+$/.test(text) ? BigInt(text) : Number(text));
 
-/** A function from a call's inputs to the value of each row. @param {RoutineData["numbers"]} rows */
+/**
+ * A function from a call's inputs to the value of each row.
+ * @param {RoutineData["numbers"]} rows
+ */
 export function evaluator(rows) {
   const constants = rows.map((row) => (typeof row === "string" ? parseNumber(row) : 0n));
   const steps = rows.flatMap((row, at) =>

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,8 @@ from delegate.program import Program
 from delegate.runtime.devices import Choice
 from delegate.runtime.tensors import GpuTensor
 from delegate.schema.errors import FormatError, MissingData
-from delegate.schema.reader import is_data_file
+from delegate.schema.mapping import read_file
+from delegate.schema.reader import is_data_file, read_methods
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
 
@@ -23,16 +23,21 @@ def load(
     device: Choice = None,
     *,
     custom_ops: Collection[str] = (),
+    verify_weights: bool = False,
 ) -> Program:
     """Reads and checks a .pte file, ours or ExecuTorch's, and opens the device.
 
     `data` are its .ptd files; by default they are looked for beside it. `device` is an adapter's
     index or part of its name, or a wgpu device. `custom_ops` names the custom torch ops that the
-    file may call. A `Program` is returned as it is, unless it is on another device or a lost one.
+    file may call. `verify_weights` reads all weights to check their checksums, if the file has any.
+    A `Program` is returned as it is, unless it is on another device or a lost one.
     """
     if isinstance(source, Program):
+        if verify_weights:
+            source._check_files()
+            read_methods(source._content, source._data, verify_weights=True)
         return source._on(device)
-    program = read_program(source, data, device, custom_ops)
+    program = read_program(source, data, device, custom_ops, verify_weights)
     program._open()
     return program
 
@@ -42,20 +47,22 @@ def read_program(
     data: Sequence[Source] | Source | None = None,
     device: Choice = None,
     custom_ops: Collection[str] = (),
+    verify_weights: bool = False,
 ) -> Program:
     """As `load`, but the device is opened only when the program first runs."""
-    custom_ops = (custom_ops,) if isinstance(custom_ops, str) else tuple(custom_ops)
+    custom_ops = (custom_ops,) if isinstance(custom_ops, str) else tuple(custom_ops or ())
+    options = device, custom_ops, verify_weights
     content = _content(source)
     given = () if data is None else data if isinstance(data, list | tuple) else [data]
     try:
-        program = Program(content, [_content(item) for item in given], device, custom_ops)
+        program = Program(content, [_content(item) for item in given], *options)
     except MissingData as error:
         if data is not None or not isinstance(source, str | os.PathLike):
             raise
         folder = Path(source).parent
         beside = [path for path in sorted(folder.glob("*.ptd")) if _is_data(path)]
         try:
-            program = Program(content, [_content(path) for path in beside], device, custom_ops)
+            program = Program(content, [_content(path) for path in beside], *options)
         except MissingData:
             tried = ", ".join(path.name for path in beside) or "no .ptd file"
             raise MissingData(f"{error}; found {tried} in {folder}") from None
@@ -95,11 +102,7 @@ def _content(source: Any) -> memoryview:
     if isinstance(source, str | os.PathLike):
         if os.path.isdir(source):
             raise FormatError(f"{os.fspath(source)} is a folder; pass the .pte file itself")
-        with open(source, "rb") as file:
-            try:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            except (ValueError, OSError):  # an empty file, or a pipe
-                return memoryview(file.read())
+        return read_file(source)
     if not hasattr(source, "read"):
         kind = type(source).__name__
         raise FormatError(f"expected a path, bytes or a file object, not {kind}")

@@ -19,6 +19,7 @@ from delegate.runtime.tensors import GpuTensor, dtype_of
 from delegate.schema.atomic import write_atomically
 from delegate.schema.errors import DelegateError, DeviceError, InputError
 from delegate.schema.graph import Method
+from delegate.schema.mapping import check_unchanged
 from delegate.schema.reader import read_methods
 
 if TYPE_CHECKING:
@@ -38,10 +39,11 @@ class Program:
         data: Sequence[memoryview] = (),
         device: devices.Choice = None,
         custom_ops: Collection[str] = (),
+        verify_weights: bool = False,
     ) -> None:
         self._content, self._data = content, data
         self._device_choice, self._custom_ops = device, custom_ops
-        self._methods = read_methods(content, data)
+        self._methods = read_methods(content, data, verify_weights=verify_weights)
         self._traces: dict[str, Trace] = {name: trace(m) for name, m in self._methods.items()}
         self._executors: dict[tuple[str, tuple[int, ...] | None], Executor] = {}
         self._shared: Shared | None = None
@@ -59,7 +61,7 @@ class Program:
         found = (item.node.name for each in self._traces.values() for item in each.fallbacks)
         return list(dict.fromkeys(found))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs `forward` with the module's own arguments, and nests the results as it does."""
         method = self._method("forward")
         outputs = self._run(trees.flatten_call(method, args, kwargs), "forward")
@@ -103,13 +105,13 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file. If that fails, whatever was at `path` is left whole."""
-        self._check_open()
+        self._check_files()
         write_atomically(path, [self._content])
 
     def reset(self) -> None:
         """Sets every mutable buffer back to its initial value."""
         with self._turn():
-            self._check_open()
+            self._check_files()
             if self._shared is not None:
                 self._changes += 1
                 self._shared.backlog.forget_state()
@@ -145,7 +147,7 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as the file does: mutable buffers start again from their initial values."""
-        self._check_open()
+        self._check_files()
         data = [bytes(content) for content in self._data]
         device = self._device_choice if isinstance(self._device_choice, str | Integral) else None
         return _unpickled, (bytes(self._content), data, device, self._custom_ops)
@@ -162,6 +164,7 @@ class Program:
             not current.gpu.is_lost()
         ):
             return self
+        self._check_files()
         choice = self._device_choice if choice is None else choice
         fresh = Program(self._content, self._data, choice, self._custom_ops)
         fresh._open()
@@ -176,8 +179,14 @@ class Program:
         if self._closed:
             raise DelegateError("the program is closed")
 
+    def _check_files(self) -> None:
+        """Call this before reading weights."""
+        self._check_open()
+        for content in (self._content, *self._data):
+            check_unchanged(content)
+
     def _method(self, name: str) -> Method:
-        if name not in self._methods:
+        if not isinstance(name, str) or name not in self._methods:
             raise InputError(f"there is no method {name!r}; there are {self.methods}")
         return self._methods[name]
 
@@ -193,6 +202,7 @@ class Program:
 
     def _executor(self, method: str, outputs: tuple[int, ...] | None = None) -> Executor:
         if (method, outputs) not in self._executors:
+            self._check_files()
             traced = self._traces[method]
             if outputs is not None:
                 traced = replace(traced, outputs=[traced.outputs[index] for index in outputs])

@@ -10,6 +10,7 @@ from typing import Any
 
 from delegate.schema.errors import InputError
 from delegate.schema.graph import Method, Tree
+from delegate.schema.trees import count_leaves
 
 
 class Record(dict[str, Any]):
@@ -58,7 +59,7 @@ def flatten_call(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any])
         for position, child in enumerate(positional.children):
             is_plain = child.kind == "leaf" and first < len(method.inputs)
             names.append(method.inputs[first].name if is_plain else f"argument {position}")
-            first += _leaf_count(child)
+            first += count_leaves(child)
         names += map(str, named.keys)
     given = {**dict(zip(names, args)), **kwargs}
     if len(given) != len(args) + len(kwargs) or set(given) != set(names):
@@ -71,7 +72,7 @@ def flatten_call(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any])
 
 def nest_results(method: Method, outputs: list[Any]) -> Any:
     outputs = outputs[method.mutated_inputs :]
-    if method.output_tree is None or _leaf_count(method.output_tree) != len(outputs):
+    if method.output_tree is None or count_leaves(method.output_tree) != len(outputs):
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
     return _nest(method.output_tree, iter(outputs))
 
@@ -79,10 +80,6 @@ def nest_results(method: Method, outputs: list[Any]) -> Any:
 @lru_cache(maxsize=256)
 def _named_tuple(fields: tuple[str, ...]) -> Any:
     return namedtuple("Result", fields, rename=True)
-
-
-def _leaf_count(tree: Tree) -> int:
-    return 1 if tree.kind == "leaf" else sum(map(_leaf_count, tree.children))
 
 
 def _flatten(tree: Tree, value: Any, path: str) -> Iterator[Any]:

@@ -10,6 +10,10 @@ from pathlib import Path
 
 def write_atomically(path: str | os.PathLike[str], pieces: Iterable[bytes | memoryview]) -> None:
     """Replaces `path` in one step. A program that has the old file mapped keeps its bytes."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device; a folder raises
+        with open(path, "wb") as stream:
+            stream.writelines(pieces)
+        return
     target = Path(os.path.realpath(path))  # a symbolic link stays one
     temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(6)}.tmp")
     try:

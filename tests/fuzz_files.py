@@ -2,6 +2,7 @@
 
     python tests/fuzz_files.py TARGET [--seconds N]     coverage-guided; needs `pip install atheris`
     python tests/fuzz_files.py run [--count N]          random damage, through load and run
+    python tests/fuzz_files.py calls [--count N]        random arguments for every op, to shaders
 
 The targets are `ours` (our .pte, with its checksum repaired), `executorch`, `graph` (VK00), `data`
 (.ptd) and `validation` (any program, and then its ops). Findings are saved in --findings, with each
@@ -19,6 +20,7 @@ import sys
 import time
 import traceback
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 TARGETS = ("ours", "executorch", "graph", "data", "validation")
 HANG_SECONDS = 20  # of CPU, so that a busy machine makes no findings
+
+
+@contextlib.contextmanager
+def refusals_ignored():
+    """Lets through what is not ours, even where the tracer has made it ours."""
+    from delegate.compiler.trace import UNFORESEEN
+    from delegate.schema.errors import DelegateError
+
+    try:
+        yield
+    except DelegateError as error:
+        if UNFORESEEN in str(error):
+            raise (error.__cause__ or error) from None
 
 
 def seeds(target):
@@ -81,14 +96,13 @@ def guided(target, seconds, findings):
 
     with atheris.instrument_imports(include=["delegate"]):
         from delegate.compiler.trace import trace
-        from delegate.schema.errors import DelegateError
         from delegate.schema.reader import read_methods
     from formats.damage import executorch_file, mutated, resealed
 
     needs_data = memoryview(executorch_file("weights_in_a_data_file"))
 
     def load(content):
-        with contextlib.suppress(DelegateError):
+        with refusals_ignored():
             if target == "data":
                 read_methods(needs_data, [memoryview(content)])
                 return
@@ -130,39 +144,57 @@ def guided(target, seconds, findings):
     atheris.Fuzz()
 
 
-def load_and_run(count, seed, findings):
+def damaged_file(number, findings):
+    """Half are ExecuTorch's files, and half the same programs in our format."""
     from formats.damage import EXECUTORCH_FILES, executorch_file, mutated
+    from formats.sample_methods import from_bytes, to_bytes
     from run_corpus import numbered, read_cases
 
     import delegate
 
-    cases = [case for case in read_cases(EXECUTORCH_FILES) if "data_file" not in case]
-    ran = failed = 0
-    for number in range(seed, seed + count):
-        generator = random.Random(number)
-        name = generator.choice(cases)["name"]
-        content = mutated(executorch_file(name), generator)
-        inputs = numbered(dict(np.load(EXECUTORCH_FILES / f"{name}.npz")), "in0_")
-        (findings / "last.pte").write_bytes(content)  # in case the process does not survive it
-        faulthandler.dump_traceback_later(120, exit=True)
+    generator = random.Random(number)
+    name = generator.choice([c for c in read_cases(EXECUTORCH_FILES) if "data_file" not in c])[
+        "name"
+    ]
+    content = executorch_file(name)
+    if number % 2:
+        content = to_bytes(*from_bytes(content).values())
+    content = mutated(content, generator)
+    (findings / "last.pte").write_bytes(content)  # in case the process does not survive it
+    inputs = numbered(dict(np.load(EXECUTORCH_FILES / f"{name}.npz")), "in0_")
+    with delegate.load(content) as program:
+        delegate.run(program, inputs, program.methods[0])
+
+
+def random_call(number, findings):
+    from formats.random_calls import Call
+
+    Call(random.Random(number)).compile()
+
+
+def try_each(attempt, numbers, findings):
+    """How many passed, were refused, and are findings. A hang ends the process."""
+    outcomes = Counter(passed=0, refused=0, findings=0)
+    for number in numbers:
+        faulthandler.dump_traceback_later(600, exit=True, file=sys.__stderr__)
+        outcome = "refused"
         try:
-            with contextlib.suppress(delegate.DelegateError), delegate.load(content) as program:
-                delegate.run(program, inputs)
-                ran += 1
+            with refusals_ignored():
+                attempt(number, findings)
+                outcome = "passed"
         except Exception:
-            failed += 1
-            (findings / f"{number}_{name}.pte").write_bytes(content)
-            print(number, name, traceback.format_exc(-2), flush=True)
+            outcome = "findings"
+            print(f"--seed {number}:", traceback.format_exc(-2), flush=True)
+        outcomes[outcome] += 1
     faulthandler.cancel_dump_traceback_later()
-    print(f"{count} files: {ran} ran, {count - ran - failed} were refused, {failed} are findings")
-    sys.exit(bool(failed))
+    return outcomes
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("target", choices=(*TARGETS, "run"))
+    parser.add_argument("target", choices=(*TARGETS, "run", "calls"))
     parser.add_argument("--seconds", type=int, default=1800)
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=0)
@@ -170,10 +202,16 @@ def main():
     options = parser.parse_args()
     options.findings.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
-    if options.target == "run":
-        load_and_run(options.count, options.seed, options.findings)
-    else:
+    if options.target in TARGETS:
         guided(options.target, options.seconds, options.findings)
+        return
+    attempt = damaged_file if options.target == "run" else random_call
+    outcomes = try_each(
+        attempt, range(options.seed, options.seed + options.count), options.findings
+    )
+    print(*(f"{count} {outcome}," for outcome, count in outcomes.items()), end=" ")
+    print(f"in {time.process_time():.0f} s of CPU")
+    sys.exit(bool(outcomes["findings"]))
 
 
 if __name__ == "__main__":

@@ -39,6 +39,12 @@ _OPERATORS: dict[Any, tuple[str, Callable[[Any, Any], Size]]] = {
 }
 
 
+def _bounded(size: Size) -> Size:
+    if isinstance(size, int) and not sizes.INT64_MIN <= size <= sizes.INT64_MAX:
+        raise FormatError("a size formula's value is past the limit of 64 bits")
+    return size
+
+
 def symbols_in(formula: Formula) -> set[str]:
     if isinstance(formula, tuple):
         return set().union(*map(symbols_in, formula[1:]))
@@ -63,7 +69,8 @@ def to_size(formula: Formula, symbols: Mapping[str, Size]) -> Size:
         return sizes.negate(truth(operands[0]))
     if not operands or formula[0] not in _OPERATORS:
         raise FormatError(f"the size formula {formula!r:.80} is malformed")
-    return functools.reduce(_OPERATORS[formula[0]][1], operands)
+    apply = _OPERATORS[formula[0]][1]
+    return functools.reduce(lambda a, b: _bounded(apply(a, b)), operands)
 
 
 def to_condition(formula: Formula, symbols: Mapping[str, Size]) -> Condition:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -17,7 +19,9 @@ if TYPE_CHECKING:
 
 Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
-MOST_LOOP_ITERATIONS = 1_000_000
+MOST_LOOP_ITERATIONS = 1_000_000  # of a loop and all those inside it
+_STANDSTILL_CHECK = 64
+_iterations: ContextVar[Iterator[int] | None] = ContextVar("iterations", default=None)
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,27 @@ class Loop:
 
     def run(self, runners: Sequence[Runner], *values: Any) -> list[Any]:
         operands = list(self.call.arguments(values))
-        for _ in range(MOST_LOOP_ITERATIONS):
-            if not np.all(runners[0](operands)[0]):
-                return operands[: self.carried]
-            operands[: self.carried] = runners[1](operands)
-        raise InputError(f"while_loop did not end within {MOST_LOOP_ITERATIONS:,} iterations")
+        iterations = _iterations.get() or itertools.count(1)
+        outer = _iterations.set(iterations)
+        try:
+            while np.all(runners[0](operands)[0]):
+                count = next(iterations)
+                if count > MOST_LOOP_ITERATIONS:
+                    raise InputError(
+                        f"while_loop did not end within {MOST_LOOP_ITERATIONS:,} iterations"
+                    )
+                carried = runners[1](operands)
+                if count % _STANDSTILL_CHECK == 0 and self._stands_still(operands, carried):
+                    raise InputError("while_loop would never end: its body changes nothing")
+                operands[: self.carried] = carried
+        finally:
+            _iterations.reset(outer)
+        return operands[: self.carried]
+
+    def _stands_still(self, before: Sequence[Any], after: Sequence[Any]) -> bool:
+        may_vary = any(b.tracing.random_ops or b.tracing.host_calls for b in self.blocks)
+        pairs = zip(map(np.asarray, before), map(np.asarray, after))
+        return not may_vary and all(a.tobytes() == b.tobytes() for a, b in pairs)
 
 
 def _leaves(arg: Any) -> list[Any]:

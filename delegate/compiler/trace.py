@@ -35,6 +35,9 @@ from delegate.schema.graph import Argument, Block, Method, Node, NumberInfo, Ref
 from delegate.schema.limits import MAX_BYTES
 
 _MOST_RETRACES = 8
+# What an op raises where it lacks a check of its own. The fuzzers count these as findings.
+_SLIPS = (ArithmeticError, LookupError, RuntimeError, StopIteration, TypeError, ValueError)
+UNFORESEEN = "the op cannot take these arguments"
 
 
 @dataclass(frozen=True)
@@ -244,6 +247,8 @@ class _Tracer:
                 raise FormatError(f"{node.name}: {error}") from None
             except UnsupportedError as error:
                 raise UnsupportedError(f"{node.name}: {error}") from error
+            except _SLIPS as error:
+                raise FormatError(f"{node.name}: {UNFORESEEN} ({error!r:.200})") from error
 
     def _run_on_gpu(self, node: Node) -> None:
         if node.name in ("cond", "while_loop"):

@@ -54,6 +54,7 @@ _CORES_BY_NAME = {"H100": 132, "H200": 132, "A100": 108, "B200": 148, "4090": 12
 _LLVMPIPE_LOOP_BUDGET = 65535
 
 _lock = threading.Lock()
+_forked = threading.Event()  # set in a child of a process that had used a GPU
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def open_device(choice: Choice = None) -> Device:
 
 
 def check_process() -> None:
-    if os.getpid() != _owner():
+    if _forked.is_set():
         raise DeviceError(
             "the GPU was opened before this process was forked, and using it here would hang; "
             "start processes with the 'spawn' method"
@@ -99,14 +100,18 @@ def check_process() -> None:
 @atexit.register
 def _drain() -> None:
     """A mapping that is still pending would call back into an interpreter that is gone."""
-    for device in list(_in_use.values()):
-        if os.getpid() == _owner():
+    if not _forked.is_set():
+        for device in list(_in_use.values()):
             device.gpu.poll(wait=True)
 
 
-@cache
-def _owner() -> int:
-    return os.getpid()
+def _after_fork() -> None:
+    if _in_use or _adapters.cache_info().currsize or _lock.locked():
+        _forked.set()
+
+
+if hasattr(os, "register_at_fork"):  # cheaper than asking for the process's id on every call
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @cache

@@ -98,10 +98,10 @@ def _as_tensor(value: Any, dtype: DType, label: str) -> np.ndarray[Any, Any] | G
 def as_array(value: Any, dtype: DType | None, label: str) -> np.ndarray[Any, Any]:
     """`value` as an array of `dtype`, unless that would change its meaning; by default, its own."""
     try:
-        array = np.asarray(_from_torch(value) if hasattr(value, "detach") else value)
+        array = _unconverted(value)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise InputError(f"{label} must be an array of {dtype or 'numbers'}: {error}") from None
-    dtype = dtype or dtype_of(value.dtype if hasattr(value, "detach") else array.dtype.name)
+    dtype = dtype or dtype_of(value.dtype if _is_torch(value) else array.dtype.name)
     kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     if kind not in ("biufc" if dtype.is_complex else "biuf"):
         found = "None" if value is None else f"{type(value).__name__} of {array.dtype}"
@@ -112,9 +112,29 @@ def as_array(value: Any, dtype: DType | None, label: str) -> np.ndarray[Any, Any
             changed = np.isinf(result) & np.isfinite(array)
         else:
             changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+            if (
+                kind == "f" and not _is_torch(value) and (abs(array) >= 2**53).any()
+            ):  # numpy rounds integers among floats
+                changed |= np.asarray(value, object) != result.astype(object)
     if changed.any():
         raise InputError(f"{label} holds {array[changed].flat[0]}, which is no {dtype}")
     return result
+
+
+def _unconverted(value: Any) -> np.ndarray[Any, Any]:
+    if _is_torch(value):
+        value = _from_torch(value)
+    elif isinstance(value, list | tuple) and value and _is_torch(value[0]):
+        value = [_unconverted(item) for item in value]
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        value = value.tolist()
+    elif isinstance(value, np.ndarray) and np.any(getattr(value, "mask", False)):
+        raise ValueError("it has masked elements; fill them first")
+    return np.asarray(value)
+
+
+def _is_torch(value: Any) -> bool:
+    return hasattr(value, "resolve_conj")
 
 
 def _from_torch(tensor: Any) -> Any:
@@ -123,6 +143,8 @@ def _from_torch(tensor: Any) -> Any:
 
 
 def _as_number(value: Any, dtype: DType, label: str) -> int | float:
+    if type(value) is (int if dtype is DType.INT64 else float) and -(2**63) <= value < 2**63:
+        return value
     array = as_array(value, dtype, label)
     if array.size != 1:
         raise InputError(f"{label} must be one number, but its shape is {array.shape}")

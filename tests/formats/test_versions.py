@@ -29,3 +29,13 @@ def test_a_program_with_state_and_a_branch_still_runs(version):
             np.testing.assert_equal(program(x, mode="fast"), {"total": chosen, "rest": rest})
         with pytest.raises(delegate.InputError):
             program(np.zeros((7, 3), np.float32), mode="fast")
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", ["fp32", "int8", "int4_fp16", "llama"])
+def test_an_exported_model_still_gives_what_its_release_gave(version, name):
+    saved = np.load(FOLDER / f"{version}_results.npz")
+    inputs = [saved[f"{name}_input{position}"] for position in range(2)]
+    (result,) = delegate.run(FOLDER / f"{version}_{name}.pte", inputs)
+    allowed = (1e-3 if name in ("fp32", "int8") else 3e-2) * np.abs(saved[name]).max()
+    np.testing.assert_allclose(result, saved[name], rtol=0, atol=allowed, strict=True)

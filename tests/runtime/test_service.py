@@ -125,6 +125,16 @@ def test_saving_over_a_loaded_file_harms_neither(path, tmp_path):
     np.testing.assert_array_equal(delegate.load(target)(x), x * 2)
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_saving_to_a_pipe_writes_into_it(path, tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    with ThreadPoolExecutor(1) as pool:
+        saved = pool.submit(delegate.load(path).save, pipe)
+        assert delegate.load(pipe)([1.0]) == [2] and pipe.is_fifo()
+        saved.result()
+
+
 def test_running_out_of_memory_is_a_device_error(device):
     with pytest.raises(delegate.DeviceError, match="could not allocate"):
         device.gpu.buffer(1 << 50)
@@ -147,6 +157,7 @@ def test_a_lost_device_of_the_caller_is_a_device_error(path, device, on_gpu):
     ):
         with pytest.raises(delegate.DeviceError, match="lost"):
             use()
+    assert delegate.load(program, device=0)([1.0]) == [2]
     program.close()
     assert delegate.run(path, [[1.0]]) == [2]
 
@@ -175,6 +186,7 @@ if "llvmpipe" in small._open().device.name:  # its memory is the process's
     resource.setrlimit(resource.RLIMIT_AS, usual)
 small._open().device.gpu._device.destroy()
 assert "lost" in failure(lambda: small([1]))
+assert delegate.load(small)([2]) == 4
 small.close()
 assert delegate.load(sys.argv[1], device=0)([3]) == 6
 """

@@ -26,10 +26,10 @@ from delegate.export.names import (
     dtype_of,
     op_name,
 )
-from delegate.export.quantized_layers import as_layer, emit_layer
+from delegate.export.quantized_layers import already_packed, as_layer, emit_layer
 from delegate.export.symbols import Symbols
 from delegate.export.trees import input_names, tree_of
-from delegate.export.weights import Weights, constant, identity, stored_tensor
+from delegate.export.weights import Packed, Weights, constant, identity, stored_tensor
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 from delegate.schema.graph import (
@@ -223,12 +223,18 @@ class Converter:
             self.origins[scope.nodes[-1]] = (*scope.callers, node)
         return result
 
-    def _quantized(self, node: fx.Node, scope: _Scope) -> Ref | None:
+    def _quantized(self, node: fx.Node, scope: _Scope) -> Ref | Packed | None:
+        def value_of(source: Any) -> Any:
+            found = scope.values.get(source) if isinstance(source, fx.Node) else None
+            return found.tensor if isinstance(found, _Parameter) else found
+
         layer = as_layer(node)
-        weight = scope.values[layer.weight] if layer else None
-        if layer is None or not isinstance(weight, _Parameter):
-            return None
-        packed = self._weights.packed(weight.tensor.t() if layer.is_transposed else weight.tensor)
+        if layer is None:
+            return already_packed(node, value_of, self._weights)
+        weight = value_of(layer.weight)
+        packed = weight if isinstance(weight, Packed) else None
+        if isinstance(weight, torch.Tensor):
+            packed = self._weights.packed(weight.t() if layer.is_transposed else weight)
         if packed is None:
             return None
         operand, bias = self._argument((layer.operand, layer.bias), scope)

@@ -98,7 +98,10 @@ def power(a: Value, b: Value) -> Value:
 
 
 def _opaque_product(a: Size, b: Size) -> Size:
-    return sizes.opaque("mul", a, b) if isinstance(a, Expr) and isinstance(b, Expr) else a * b
+    if not (isinstance(a, Expr) and isinstance(b, Expr)):
+        return a * b
+    reach = max(-a.low, a.high) * max(-b.low, b.high)
+    return sizes.opaque("mul", a, b, low=-reach if min(a.low, b.low) < 0 else 0, high=reach)
 
 
 @op("sym_float")

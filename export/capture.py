@@ -44,6 +44,9 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str
     for program in programs.values():
         refuse_unmended(program)
         _restore_guards(program)
+        with quietly():
+            if NEVER_ONE not in program.graph_module.meta:
+                program.graph_module.meta[NEVER_ONE] = symbols_wrong_at_one(program)
     return dict(programs)
 
 
@@ -99,7 +102,7 @@ def _capture_module(
             raise UnsupportedError(
                 f"torch.export cannot capture {type(model).__name__}: {error}"
             ) from error
-        program.graph_module.meta[NEVER_ONE] = symbols_wrong_at_one(model, program, branches)
+        program.graph_module.meta[NEVER_ONE] = symbols_wrong_at_one(program, model, branches)
     return program
 
 

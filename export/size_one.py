@@ -1,20 +1,24 @@
 """Finds the dims for which a model does something else at size 1.
 
-Tracing takes every dynamic size to be 2 or more, and records nothing about `if n == 1`. Most such
-branches are shortcuts with the same result, so the graph is tried against the model to tell.
+Tracing takes every dynamic size to be 2 or more, and records nothing about `if n == 1`. Nor does it
+squeeze such a dim. Mostly the result is the same, so the graph is tried against the model to tell.
 """
 
 import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
+from torch import fx
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
+
+from delegate.export.names import aten
 
 NEVER_ONE = "delegate_never_one"  # where a graph module's `meta` holds what was found
 
@@ -43,19 +47,53 @@ def watch_branches() -> Iterator[list[torch.SymBool]]:
 
 
 def symbols_wrong_at_one(
-    model: torch.nn.Module, program: ExportedProgram, conditions: list[torch.SymBool]
+    program: ExportedProgram,
+    model: torch.nn.Module | None = None,
+    conditions: Sequence[torch.SymBool] = (),
 ) -> set[sympy.Symbol]:
-    suspects = {
+    branching = {
         symbol
         for condition in conditions
         for symbol in condition.node.expr.free_symbols
         if condition.node.hint is not None
         and condition.node.expr.subs(symbol, 1) != sympy.sympify(condition.node.hint)
     }
-    return {symbol for symbol in suspects if not _agrees_at_one(model, program, symbol)}
+    squeezed = {
+        symbol
+        for _, sizes in _squeezes(program.graph)
+        for size in sizes.values()
+        if isinstance(size, torch.SymInt) and size.node.hint is not None
+        for symbol in size.node.expr.free_symbols
+    }
+    return {
+        symbol
+        for symbol in branching | squeezed
+        if not _agrees_at_one(model, program, symbol, same_rank=symbol not in squeezed)
+    }
 
 
-def _agrees_at_one(model: torch.nn.Module, program: ExportedProgram, symbol: sympy.Symbol) -> bool:
+def _squeezes(graph: fx.Graph) -> Iterator[tuple[Any, dict[int, Any]]]:
+    """Each squeeze, with the sizes of the dims that it looks at."""
+    for node in graph.nodes:
+        if getattr(node.target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_):
+            shape = node.args[0].meta["val"].shape
+            dims = pytree.tree_leaves(node.args[1:]) if node.args[1:] else range(len(shape))
+            yield node, {dim: shape[dim] for dim in dims if shape}
+
+
+def _as_traced(program: ExportedProgram) -> torch.nn.Module:
+    """The graph as we run it: a squeeze leaves the dims that vary."""
+    module: Any = program.module(check_guards=False)
+    for node, sizes in _squeezes(module.graph):
+        ones = [dim for dim, size in sizes.items() if statically_known_true(size == 1)]
+        node.target, node.args = node.target.overloadpacket.dims, (node.args[0], ones)
+    module.recompile()
+    return module
+
+
+def _agrees_at_one(
+    model: torch.nn.Module | None, program: ExportedProgram, symbol: sympy.Symbol, same_rank: bool
+) -> bool:
     names = program.graph_signature.user_inputs
     traced = {
         node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
@@ -67,10 +105,12 @@ def _agrees_at_one(model: torch.nn.Module, program: ExportedProgram, symbol: sym
         args, kwargs = pytree.tree_unflatten(shrunk, spec)
         shared: dict[int, Any] = {id(weight): weight for weight in module.parameters()}
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return pytree.tree_leaves(copy.deepcopy(module, shared)(*args, **kwargs))
+            results = pytree.tree_leaves(copy.deepcopy(module, shared)(*args, **kwargs))
+        return results if same_rank else pytree.tree_map_only(torch.Tensor, torch.squeeze, results)
 
     try:
-        expected, found = run(model), run(program.module(check_guards=False))
+        expected = run(program.module(check_guards=False) if model is None else model)
+        found = run(_as_traced(program))
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4, equal_nan=True)
     except Exception:  # a model that raises at size 1 is right to have that size refused
         return False

@@ -76,6 +76,19 @@ def test_a_shortcut_for_size_one_does_not_exclude_it():
     check_rows(*export_rows(lambda x: x.mean(0) if x.shape[0] > 1 else x[0], AUTO), [1, 4])
 
 
+def test_size_one_is_refused_where_a_squeeze_would_change_the_values():
+    check_rows(*export_rows(lambda x: x.squeeze().sum(0), AUTO), [4, 2], [1])
+    check_rows(*export_rows(lambda x: x.squeeze().reshape(-1), AUTO), [4, 1])
+    model = module_of(lambda x: x.squeeze(0).softmax(0))
+    captured = torch.export.export(model, (torch.ones(6, 3),), dynamic_shapes=(({0: AUTO},),))
+    check_rows(export(captured), model, [2], [1])
+
+
+def test_a_result_keeps_a_squeezed_dim_that_varies():
+    program, _ = export_rows(lambda x: x.sum(1, keepdim=True).squeeze(), AUTO)
+    assert program(torch.ones(1, 3).numpy()).tolist() == [3]
+
+
 def test_guards_about_strides_exclude_nothing():
     model = module_of(lambda x: x[1:, 1:].t().contiguous().reshape(-1))
     program = export(model, (torch.ones(4, 5),), dynamic_shapes=(({0: AUTO, 1: AUTO},),))

@@ -39,9 +39,9 @@ def export(
         fallback: Whether an op that the GPU lacks may run in torch on the host, with a
             warning. If not, it is an `UnsupportedError`.
     """
-    _check_choice("precision", precision, ("fp32", "fp16"))
-    _check_choice("weights", weights, (None, "int8", "int4"))
-    _check_choice("fallback", fallback, (True, False))
+    check_choice("precision", precision, ("fp32", "fp16"))
+    check_choice("weights", weights, (None, "int8", "int4"))
+    check_choice("fallback", fallback, (True, False))
 
     with mended_inference():
         captured = capture(model, args, kwargs, dynamic_shapes)
@@ -74,7 +74,7 @@ def _dynamic_dims(program: ExportedProgram) -> Iterator[tuple[str, torch.SymInt]
                 yield f"dim {dim} of {node.name}", size
 
 
-def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         expected = " or ".join(map(repr, choices))
         raise InputError(f"{name}: expected {expected}, found {value!r}")

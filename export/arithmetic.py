@@ -9,22 +9,15 @@ from typing import Any, Literal
 import sympy
 import torch
 
+from delegate.export.symbols import OPERATORS
 from delegate.schema.errors import UnsupportedError
 from delegate.schema.graph import Argument
 
 Kind = Literal["int", "float", "bool"]
 
-_NUMBER_OPS = {
-    "Add": "add",
-    "Mul": "mul",
-    "FloorDiv": "floordiv",
-    "CleanDiv": "floordiv",
-    "Mod": "mod",
-    "PythonMod": "mod",
+_NUMBER_OPS = OPERATORS | {
     "Min": "sym_min",
     "Max": "sym_max",
-    "Pow": "pow",
-    "PowByNatural": "pow",
     "FloatPow": "pow",
     "IntTrueDiv": "truediv",
     "FloatTrueDiv": "truediv",
@@ -35,14 +28,8 @@ _NUMBER_OPS = {
     "CeilToInt": "ceil",
     "ceiling": "ceil",
     "RoundToInt": "round",
-    "Equality": "eq",
-    "Unequality": "ne",
-    "StrictLessThan": "lt",
-    "LessThan": "le",
     "StrictGreaterThan": "gt",
     "GreaterThan": "ge",
-    "And": "and",
-    "Or": "or",
     "Not": "sym_not",
 }
 

@@ -55,7 +55,9 @@ def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
             if program.graph_signature.input_tokens:  # they only keep checks in order
                 program = _remove_effect_tokens(program)
     except Exception as error:
-        raise UnsupportedError(f"torch cannot decompose the model: {error}") from error
+        is_shared = "expected compiled_fn to be GraphModule" in str(error)
+        cause = "it writes a buffer or input whose memory another shares" if is_shared else error
+        raise UnsupportedError(f"torch cannot decompose the model: {cause}") from error
     return program, _expand_to_core(program.graph) or {}
 
 

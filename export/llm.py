@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from delegate.export.api import _check_choice
+from delegate.export.api import check_choice
 from delegate.export.capture import capture
 from delegate.export.decompose import decompose
 from delegate.export.partition import partition
@@ -44,8 +44,8 @@ def export_llm(
             By default it is the one beside the model, if there is one.
         progress: Whether to show progress. By default it is shown on a terminal.
     """
-    _check_choice("precision", precision, ("fp32", "fp16"))
-    _check_choice("weights", weights, (None, "int8", "int4"))
+    check_choice("precision", precision, ("fp32", "fp16"))
+    check_choice("weights", weights, (None, "int8", "int4"))
     if type(max_context) is not int or max_context < 4:
         raise InputError(f"max_context: expected an integer of 4 or more, found {max_context!r}")
     if importlib.util.find_spec("transformers") is None:

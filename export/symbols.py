@@ -19,7 +19,7 @@ from delegate.schema.graph import Formula, Symbol
 from delegate.schema.limits import MAX_ELEMENTS
 
 # By class name, since torch's own functions move between modules from release to release.
-_OPERATORS = {
+OPERATORS = {
     "Add": "add",
     "Mul": "mul",
     "FloorDiv": "floordiv",
@@ -87,7 +87,7 @@ class Symbols:
             return self._names.get(expr)
         if isinstance(expr, sympy.GreaterThan | sympy.StrictGreaterThan):
             expr = expr.reversed
-        operator = _OPERATORS.get(type(expr).__name__)
+        operator = OPERATORS.get(type(expr).__name__)
         operands: list[Any] = [self.formula(operand) for operand in expr.args]
         if operator is None or None in operands or (expr.is_Pow and not expr.exp.is_positive):
             return None

@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.utils import _pytree as pytree
 
-from delegate.export.api import _check_choice
+from delegate.export.api import check_choice
 from delegate.export.capture import capture
 from delegate.export.convert import where
 from delegate.export.decompose import Expansions, decompose
@@ -95,8 +95,8 @@ def verify(
     are given, and otherwise on its example. `tolerance` is a share of each result's largest
     magnitude: by default 1e-3, or 3e-2 with 16-bit floats or quantized weights.
     """
-    _check_choice("precision", precision, ("fp32", "fp16"))
-    _check_choice("weights", weights, (None, "int8", "int4"))
+    check_choice("precision", precision, ("fp32", "fp16"))
+    check_choice("weights", weights, (None, "int8", "int4"))
     if isinstance(model, Mapping):
         raise InputError("model: verify takes one method at a time")
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):

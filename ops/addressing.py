@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from delegate.ops.core.build import compute, iota, require, take
-from delegate.ops.core.sizes import Size, any_of, equal
+from delegate.ops.core.sizes import Size, all_of, any_of, equal
 from delegate.ops.core.tensor import Operand, Tensor
 from delegate.ops.core.tracing import need
 from delegate.ops.core.view import permute, reshape
@@ -36,6 +36,11 @@ def flat(x: Tensor) -> Tensor:
 
 def at_least_1d(x: Tensor) -> Tensor:
     return x if x.rank else flat(x)
+
+
+def checked_shape(size: Sequence[Size]) -> tuple[Size, ...]:
+    need(all_of(*(n >= 0 for n in size)), "sizes must not be negative, but they are {}", size)
+    return tuple(size)
 
 
 def clamped(index: Tensor, size: Size) -> Tensor:

@@ -103,6 +103,7 @@ def _register(rank: int) -> None:
     @op(f"aten.adaptive_max_pool{rank}d_backward.default")
     def to_maxima(grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
         lead, area = x.rank - rank, product(spatial_sizes(x, rank))
+        need(indices.rank == x.rank, "the indices {} do not have the rank of {}", indices, x)
         grad = _shaped(grad, (*x.shape[:lead], *indices.shape[lead:]))
         zeros = fill(0, grad.dtype, (product(x.shape[:lead]), area))
         places, values = (merge(t, lead, rank) for t in (_shaped(indices, grad.shape), grad))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from delegate.ops import numbers
+from delegate.ops.addressing import checked_shape
 from delegate.ops.binary import add, mul
 from delegate.ops.casts import cast
 from delegate.ops.core import sizes, view
@@ -13,7 +14,7 @@ from delegate.ops.core.arguments import Ignored, ResultDType, UnusedIntegers
 from delegate.ops.core.build import compute, fill, iota
 from delegate.ops.core.primitives import Stored
 from delegate.ops.core.registry import op
-from delegate.ops.core.sizes import LARGEST_SIZE, Expr, Size, all_of, highest, lowest
+from delegate.ops.core.sizes import LARGEST_SIZE, Expr, Size, highest, lowest
 from delegate.ops.core.tensor import Operand, Scalar, Tensor
 from delegate.ops.core.tracing import fixed, need, supported
 from delegate.ops.numbers import Value
@@ -22,11 +23,6 @@ from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 
 _LONGEST_TABLE = 2**20
-
-
-def checked_shape(size: Sequence[Size]) -> tuple[Size, ...]:
-    need(all_of(*(n >= 0 for n in size)), "sizes must not be negative, but they are {}", size)
-    return tuple(size)
 
 
 @op("aten.full.default")

@@ -1,11 +1,21 @@
 """Ops that count the true elements of a mask. Where that count is a size, it is read back."""
 
-from delegate.ops.addressing import checked, clamped, count_up, flags, flat, integers, take_at
+from delegate.ops.addressing import (
+    checked,
+    checked_shape,
+    clamped,
+    count_up,
+    flags,
+    flat,
+    integers,
+    take_at,
+)
 from delegate.ops.casts import cast
 from delegate.ops.core import tracing
 from delegate.ops.core.arguments import ResultDType
 from delegate.ops.core.build import compute, fill, pad, read_integer, require
 from delegate.ops.core.evaluation import evaluator
+from delegate.ops.core.layout import Shape
 from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import LARGEST_SIZE, Size, highest, product
 from delegate.ops.core.tensor import Tensor
@@ -42,10 +52,13 @@ def positions_of(mask: Tensor) -> Tensor:
 
 def coordinates_of(mask: Tensor) -> list[Tensor]:
     """For each dim, the coordinates of the true elements."""
-    positions = positions_of(mask)
+    return _unravelled(positions_of(mask), mask.shape)
+
+
+def _unravelled(positions: Tensor, shape: Shape) -> list[Tensor]:
     return [
-        integers("a / max(b, 1) % max(c, 1)", positions, product(mask.shape[dim + 1 :]), size)
-        for dim, size in enumerate(mask.shape)
+        integers("a / max(b, 1) % max(c, 1)", positions, product(shape[dim + 1 :]), size)
+        for dim, size in enumerate(shape)
     ]
 
 
@@ -54,6 +67,16 @@ def nonzero(x: Tensor) -> Tensor:
     if x.rank == 0:
         return fill(0, DType.INT64, (positions_of(x).numel, 0))
     return concatenate([unsqueeze(cast(c, DType.INT64), 1) for c in coordinates_of(x)], 1)
+
+
+@op("aten.nonzero_static.default")
+def nonzero_static(x: Tensor, size: Size, fill_value: Size = -1) -> Tensor:
+    missing = fill(fill_value, DType.INT64, checked_shape([size, x.rank]))
+    if x.rank == 0 or x.numel == 0:
+        return missing
+    positions = unsqueeze(owners(running_count(x), count_up(size)), 1)
+    found = concatenate([cast(c, DType.INT64) for c in _unravelled(positions, x.shape)], 1)
+    return compute("select(a, b, d > c)", missing, found, positions, x.numel, cheap=True)
 
 
 def _with_mask(x: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from functools import wraps
 from typing import Any
 
-from delegate.ops.addressing import clamped, count_up, crossed, flags, integers, take_grid, trailed
+from delegate.ops.addressing import (
+    checked_shape,
+    clamped,
+    count_up,
+    crossed,
+    flags,
+    integers,
+    take_grid,
+    trailed,
+)
 from delegate.ops.casts import cast
 from delegate.ops.comparisons import eq, ne
 from delegate.ops.core.build import compute, fill
@@ -94,7 +103,7 @@ def _adaptive_bounds(size: Size, count: Size) -> tuple[Tensor, Tensor]:
 
 def adaptive_patches(x: Tensor, counts: Sequence[Size], outside: Scalar) -> Tensor:
     """[..., *sizes] as [..., *counts, *longest window lengths]."""
-    need(all_of(*(n >= 0 for n in counts)), "sizes must not be negative, but they are {}", counts)
+    checked_shape(counts)
     lead = x.rank - len(counts)
     pairs = list(zip(x.shape[lead:], counts))
     if 0 in counts:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from delegate.ops import numbers
 from delegate.ops.activations import leaky_relu
+from delegate.ops.addressing import checked_shape
 from delegate.ops.binary import add, div, mul
 from delegate.ops.casts import cast
 from delegate.ops.comparisons import ge, le, lt
@@ -14,7 +15,6 @@ from delegate.ops.core.registry import op
 from delegate.ops.core.sizes import Real, Size, product
 from delegate.ops.core.tensor import Operand, Tensor
 from delegate.ops.core.tracing import need, random_stream, supported
-from delegate.ops.creation import checked_shape
 from delegate.ops.logical import logical_and, where
 from delegate.schema.dtypes import DType
 

@@ -2,7 +2,16 @@
 
 from collections.abc import Sequence
 
-from delegate.ops.addressing import clamped, count_up, flags, flat, integers, take_at, take_grid
+from delegate.ops.addressing import (
+    checked_shape,
+    clamped,
+    count_up,
+    flags,
+    flat,
+    integers,
+    take_at,
+    take_grid,
+)
 from delegate.ops.casts import cast
 from delegate.ops.core.arguments import Ignored
 from delegate.ops.core.build import fill, pad
@@ -50,7 +59,7 @@ def as_strided_scatter(
 @op("aten.resize.default", "aten.resize_.default")
 def resize(x: Tensor, size: Sequence[Size], memory_format: Ignored = None) -> Tensor:
     """New elements, which PyTorch leaves undefined, are zeros."""
-    need(all_of(*(n >= 0 for n in size)), "sizes must not be negative, but they are {}", size)
+    checked_shape(size)
     if x.numel == 0:
         return fill(0, x.dtype, size)
     return reshape(pad(flat(x), [(0, product(size) - x.numel)]), size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from delegate.ops.addressing import checked_shape
 from delegate.ops.casts import cast
 from delegate.ops.core import sizes, view
 from delegate.ops.core.arguments import Ignored, ResultDType
@@ -33,7 +34,7 @@ def copy(target: Tensor, source: Tensor, *ignored: Ignored) -> Tensor:
 def reshape(x: Tensor, size: Sequence[Size]) -> Tensor:
     need(size.count(-1) <= 1, "only one size may be -1, but the sizes are {}", size)
     known = [n for n in size if n != -1]
-    need(all_of(*(n >= 0 for n in known)), "sizes must not be negative, but they are {}", size)
+    checked_shape(known)
     need(-1 not in size or product(known) != 0, "the -1 in {} could be anything", size)
     shape = [x.numel // product(known) if n == -1 else n for n in size]
     need(sizes.equal(product(shape), x.numel), "cannot view {} as {}", x.shape, size)
@@ -82,8 +83,7 @@ def expand(x: Tensor, size: Sequence[Size], implicit: Ignored = None) -> Tensor:
     added = len(size) - x.rank
     need(added >= 0 and -1 not in size[:added], "cannot expand {} to {}", x.shape, size)
     shape = [x.shape[dim - added] if n == -1 else n for dim, n in enumerate(size)]
-    need(all_of(*(n >= 0 for n in shape)), "sizes must not be negative, but they are {}", size)
-    return view.expand(x, shape)
+    return view.expand(x, checked_shape(shape))
 
 
 def from_front(index: Size, length: Size) -> Size:

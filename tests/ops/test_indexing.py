@@ -106,6 +106,7 @@ def test_masks_decide_sizes():
     def selects(x, mask):
         return (
             mask.nonzero(),
+            mask.nonzero_static(size=50, fill_value=-7),
             x.masked_select(mask),
             x[0, :3].masked_select(mask[:, :3]),
             x[mask],

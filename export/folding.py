@@ -22,7 +22,8 @@ def fold(
 ) -> dict[fx.Node, Any]:
     """The values of the constant calls among `on_host`, and of the casts that narrow them."""
     values = dict(_constants(program, weights))
-    constant, chosen = set(values), set()
+    constant = set(values)
+    chosen: set[fx.Node] = set()
     for node in program.graph.nodes:
         if _is_repeatable(node) and constant.issuperset(node.all_input_nodes):
             constant.add(node)

@@ -28,6 +28,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 TARGETS = ("ours", "executorch", "graph", "data", "validation")
+VERSIONS = Path(__file__).parent / "formats" / "versions"
 HANG_SECONDS = 20  # of CPU, so that a busy machine makes no findings
 
 
@@ -54,6 +55,7 @@ def seeds(target):
     if target == "graph":
         return [first_blob(c) for c in theirs if open_container(c).program.plans[0].delegates]
     ours = [to_bytes(step_method(), exotic_method()), to_bytes(step_method())]
+    ours += [path.read_bytes() for path in sorted(VERSIONS.glob("*.pte"))]
     ours += [to_bytes(*from_bytes(content).values()) for content in theirs[:8]]
     return {"ours": ours, "executorch": theirs}.get(target, ours + theirs)
 
@@ -145,7 +147,7 @@ def guided(target, seconds, findings):
 
 
 def damaged_file(number, findings):
-    """Half are ExecuTorch's files, and half the same programs in our format."""
+    """Half are ExecuTorch's files, and half are in our format."""
     from formats.damage import EXECUTORCH_FILES, executorch_file, mutated
     from formats.sample_methods import from_bytes, to_bytes
     from run_corpus import numbered, read_cases
@@ -157,13 +159,22 @@ def damaged_file(number, findings):
         "name"
     ]
     content = executorch_file(name)
-    if number % 2:
+    inputs = numbered(dict(np.load(EXECUTORCH_FILES / f"{name}.npz")), "in0_")
+    if number % 8 == 1:
+        name = generator.choice(["fp32", "int8", "int4_fp16", "llama", "step"])
+        content, saved = (
+            (VERSIONS / f"1_{name}.pte").read_bytes(),
+            np.load(VERSIONS / "1_results.npz"),
+        )
+        inputs = numbered(dict(saved), f"{name}_input") or [np.ones((4, 3)), "fast"]
+    elif number % 2:
         content = to_bytes(*from_bytes(content).values())
     content = mutated(content, generator)
     (findings / "last.pte").write_bytes(content)  # in case the process does not survive it
-    inputs = numbered(dict(np.load(EXECUTORCH_FILES / f"{name}.npz")), "in0_")
     with delegate.load(content) as program:
         delegate.run(program, inputs, program.methods[0])
+        if number % 8 == 1:
+            program(*inputs)
 
 
 def random_call(number, findings):

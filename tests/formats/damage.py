@@ -85,6 +85,22 @@ def _altered(item, random):
     return item._make(items) if hasattr(item, "kind") else tuple(items)
 
 
+def _places(holder):
+    for key in holder if isinstance(holder, dict) else range(len(holder)):
+        yield holder, key
+        if isinstance(holder[key], dict | list):
+            yield from _places(holder[key])
+
+
+def _alter_record(entries, random):
+    places = list(_places(entries["methods"]))
+    (holder, key), (other, other_key) = random.choice(places), random.choice(places)
+    copied = json.loads(json.dumps(other[other_key]))
+    operator = random.choice(["floordiv", "mod", "pow", "mul", "min", "lt"])
+    formula = [operator, holder[key], random.choice([-1, 0, 2, 2**62, copied])]
+    holder[key] = random.choice([_altered(holder[key], random)] * 3 + [copied, formula, None])
+
+
 def _rewired(content, random):
     """Still a sound flatbuffer, but with a value or a call changed."""
 
@@ -93,7 +109,10 @@ def _rewired(content, random):
         at = random.randrange(len(items))
         items[at] = random.choice(items) if random.random() < 0.25 else _altered(items[at], random)
 
-    if open_container(content).program.plans[0].delegates and random.random() < 0.6:
+    container = open_container(content)
+    if record.RECORD_KEY in container.named and random.random() < 0.3:
+        return edited(content, entries=lambda entries: _alter_record(entries, random))
+    if container.program.plans[0].delegates and random.random() < 0.6:
         return edited(content, graph=lambda graph: change(graph.values, graph.chain))
     return edited(content, plan=lambda plan: change(plan.values, plan.chains[0].instructions))
 

@@ -105,6 +105,7 @@ AMPLIFIERS = {
     "constants": (constants, [[1.0]], "past the limit"),
     "split": (pieces, [], "too many"),
     "squares": (lambda: numbers("int", lambda n: [("mul", n, n)], 60), [3], "limit"),
+    "powers": (lambda: numbers("int", lambda n: [("pow", n, 63)], 60), [3], "limit"),
     "floats": (lambda: numbers("float", lambda n: [("add", n, n)], 60), [1.0], "limit"),
     "deep floats": (lambda: numbers("float", lambda n: [("add", n, 1.0)], 3000), [1.0], "limit"),
     "formula": (lambda: guard(lambda f: ("pow", f, 8)), [], "limit"),

@@ -40,7 +40,9 @@ def _unique_consecutive(original: _Fake) -> _Fake:
     def infer(
         mode: Any, op: Any, x: Any, inverse: bool = False, counts: bool = False, dim: Any = None
     ) -> Any:
-        return _unique(original)(mode, op, x, inverse, counts, dim and dim % max(x.dim(), 1))
+        is_flat = dim is None or (dim, x.dim()) == (0, 1)  # then unasked results are empty
+        dim = None if is_flat else dim % max(x.dim(), 1)
+        return _unique(original)(mode, op, x, inverse, counts, dim)
 
     return infer
 

@@ -63,7 +63,7 @@ def _if(wanted: bool, result: Tensor) -> Tensor:
 def unique_consecutive(
     x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    supported(dim is None, "cannot compare whole slices")
+    supported(dim is None or (dim, x.rank) == (0, 1), "cannot compare whole slices")
     values, run, lengths = _runs(flat(x))
     return values, _if(return_inverse, reshape(run, x.shape)), _if(return_counts, lengths)
 

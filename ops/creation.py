@@ -7,7 +7,7 @@ import numpy as np
 
 from delegate.ops import numbers
 from delegate.ops.addressing import checked_shape
-from delegate.ops.binary import add, mul
+from delegate.ops.binary import add, div, mul, sub
 from delegate.ops.casts import cast
 from delegate.ops.core import sizes, view
 from delegate.ops.core.arguments import Ignored, ResultDType, UnusedIntegers
@@ -23,6 +23,7 @@ from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 
 _LONGEST_TABLE = 2**20
+_TENSOR_ENDS = ("Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 
 
 @op("aten.full.default")
@@ -136,17 +137,36 @@ def linspace(
     if not dtype.is_float or dtype is DType.FLOAT64:
         return _linspace_table(start, end, fixed(steps, f"the length of a {dtype} linspace"), dtype)
     step = numbers.truediv(numbers.sub(end, start), sizes.maximum(steps - 1, 1))
-    floats = map(numbers.to_float, (start, end, step))
+    return _line(steps, dtype, *map(numbers.to_float, (start, end, step)))
+
+
+@op(*(f"aten.linspace.{form}" for form in _TENSOR_ENDS))
+def linspace_between(
+    start: Operand, end: Operand, steps: Size, *ignored: Ignored, dtype: ResultDType
+) -> Tensor:
+    """Torch's own decomposition rounds integers otherwise than eager mode."""
+    supported(dtype.is_float and dtype.bits <= 32, f"a {dtype} linspace is computed in float64")
+    checked_shape([steps])
+    first, last = (view.expand(cast(x, DType.FLOAT32), ()) for x in (start, end))
+    return _line(steps, dtype, first, last, div(sub(last, first), sizes.maximum(steps - 1, 1)))
+
+
+def _line(steps: Size, dtype: DType, start: Operand, end: Operand, step: Operand) -> Tensor:
     code = "select(d - e * f32(b - 1 - a), c + e * f32(a), a < max(b / 2, 1))"
-    return cast(compute(code, iota([steps]), steps, *floats, dtype=DType.FLOAT32), dtype)
+    return cast(compute(code, iota([steps]), steps, start, end, step, dtype=DType.FLOAT32), dtype)
 
 
-@op("aten.logspace.default")
+@op(*(f"aten.logspace.{form}" for form in ("default", *_TENSOR_ENDS)))
 def logspace(
-    start: Value, end: Value, steps: Size, base: float = 10, *ignored: Ignored, dtype: ResultDType
+    start: Operand,
+    end: Operand,
+    steps: Size,
+    base: float = 10,
+    *ignored: Ignored,
+    dtype: ResultDType,
 ) -> Tensor:
     supported(dtype is DType.FLOAT32, f"PyTorch computes a {dtype} logspace in float64")
-    return power(base, linspace(start, end, steps, dtype=dtype))
+    return power(base, linspace_between(start, end, steps, dtype=dtype))
 
 
 def _linspace_table(start: Value, end: Value, steps: int, dtype: DType) -> Tensor:

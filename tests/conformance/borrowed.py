@@ -70,11 +70,17 @@ def _samples(op, dtype):
         tensors = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
         description = _describe((sample.input, *sample.args, sample.kwargs))
         has_values = "empty" not in op.name and not op.name.startswith("resize")
-        case = Case(Sample(op.op, leaves, spec), tensors, description, has_values)
-        if op.name in ("kthvalue", "topk"):  # PyTorch's documentation leaves their ties open
-            case.ties_along = sample.args[1] if len(sample.args) > 1 else -1
-        cases.append(case)
+        module = Sample(op.op, leaves, spec)
+        cases.append(Case(module, tensors, description, has_values, _open_ties(op.name, sample)))
     return cases
+
+
+def _open_ties(name, sample):
+    """The dim of an op for which PyTorch's documentation leaves the order of equal values open."""
+    position = {"kthvalue": 1, "topk": 1, "sort": 0, "argsort": 0}.get(name)
+    if position is None or sample.kwargs.get("stable"):
+        return None
+    return sample.args[position] if position < len(sample.args) else sample.kwargs.get("dim", -1)
 
 
 def executorch_groups():

@@ -170,17 +170,20 @@ def _matches_float64(trial, found):
 
 
 def _is_a_tie(trial, found):
-    """Whether the values match, and the indices point at distinct elements that hold them."""
+    """Whether the last result's indices are distinct, and point at the same values as eager's."""
     dim = trial.case.ties_along
     if dim is None or difference(found, trial.expected, has_values=False):
         return False
     source = _array(trial.case.inputs[0])
-    values, indices = (x if x.ndim == source.ndim else np.expand_dims(x, dim) for x in found)
+    indices, theirs = (
+        x if x.ndim == source.ndim else np.expand_dims(x, dim)
+        for x in (found[-1], _array(trial.expected[-1]))
+    )
     return (
-        not difference(found[:1], trial.expected[:1])
+        not difference(found[:-1], trial.expected[:-1])
         and ((indices >= 0) & (indices < source.shape[dim])).all()
         and np.diff(np.sort(indices, dim), axis=dim).all()
-        and np.array_equal(np.take_along_axis(source, indices, dim), values, equal_nan=True)
+        and np.array_equal(*(np.take_along_axis(source, x, dim) for x in (indices, theirs)), True)
     )
 
 

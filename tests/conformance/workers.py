@@ -41,7 +41,8 @@ class Worker:
             return self.pipe.recv()
         except (EOFError, OSError):
             self.process.join(10)
-            tail = " ".join(self.log.read()[-1500:].decode(errors="replace").split())
+            log = self.log.read().decode(errors="replace").partition("Extension modules:")[0]
+            tail = " ".join(log[-3000:].split())
             return Death(f"the process ended with code {self.process.exitcode}: {tail}")
 
     def stop(self):

@@ -22,7 +22,8 @@ def test_histograms():
 def test_unique():
     def distinct(x):
         both = {"return_inverse": True, "return_counts": True}
-        return x.unique(**both), (x > 0).unique_consecutive(**both), x.float().unique()
+        runs = (x > 0).unique_consecutive(**both), x[:, 0].unique_consecutive(dim=0)
+        return x.unique(**both), runs, x.float().unique()
 
     check(distinct, rand(Dyn(1, 30), 5, dtype=torch.int64), unfused=False)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from edges import Together, check_edges, exported
-from harness import to_numpy
+from harness import check, to_numpy
 
 import delegate
 
@@ -87,6 +87,17 @@ def test_arithmetic_on_sizes():
     functions["int64 operand"] = lambda x: x.long() + x.size(0) ** 7
     functions["float operand"] = lambda x: x * x.size(0) ** -0.5 + x.numel()
     check_lengths(functions)
+
+
+@pytest.mark.filterwarnings("ignore:these ops will run in torch")
+def test_ranges_between_tensors():
+    def lines(x):
+        return torch.linspace(x[0], x[1], 7), torch.logspace(0, x[1].long(), 5, base=2.0)
+
+    ends = torch.tensor([4.3, -3.0])
+    check(lines, ends, unfused=False, wide=False)
+    whole = lambda x: torch.linspace(x[0], x[1], 50, dtype=torch.int64)  # noqa: E731
+    check(whole, ends, unfused=False, fallback=True)
 
 
 def test_items():

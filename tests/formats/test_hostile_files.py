@@ -1,5 +1,7 @@
 """Files that are made to do harm, from loading to running."""
 
+import math
+
 import numpy as np
 import pytest
 from formats.amplifiers import AMPLIFIERS, amplifier
@@ -27,6 +29,14 @@ def test_a_small_file_that_asks_for_too_much_is_refused_before_any_allocation(na
     with pytest.raises(delegate.DelegateError, match=message):
         delegate.run(content, inputs)
     assert name == "endless loop" or device.gpu.objects_created == created
+
+
+@pytest.mark.parametrize("alpha", [math.nan, math.inf])
+def test_an_argument_that_python_cannot_convert_is_a_format_error(alpha):
+    method = chain(("aten.addmm.default", Ref(0), Ref(0), 1, alpha), dtype=DType.INT32)
+    method.values = [TensorInfo(DType.INT32, (2, 2))] * 2
+    with pytest.raises(delegate.FormatError, match=r"aten\.addmm"):
+        delegate.load(to_bytes(method))
 
 
 def test_nested_loops_share_the_limit_on_iterations(monkeypatch):

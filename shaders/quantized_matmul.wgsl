@@ -1,16 +1,15 @@
 {# Many rows of x, as `quantized_rows.wgsl` leaves them, times quantized weights [rows, K].
    A workgroup takes BM rows of x and BN of the weights, KB blocks of K at a time, and a thread
-   TM by 8 of those. With `coarse`, both are int8, and a block is 8 packed dot products. #}
+   TM by 8 of those. `slices` copies of the thread grid share each step, and are summed at the end.
+   A line of the tile holds one word for each row: a float, or with `coarse` four int8 values. #}
 {% from "quantized_parts.wgsl" import levels, gate_function with context %}
-{% set TX, TY, W = BN // 8, BM // TM, bits // 4 %}
-{% set threads, V, T = TX * TY, 2 if coarse else 8, "vec4u" if coarse else "vec4f" %}
-{% set a_count, b_count, scale_count = KB * V * BM, KB * BN, KB * BM if coarse else 0 %}
-var<workgroup> a_tile: array<{{ T }}, {{ a_count }}>;
-var<workgroup> b_tile: array<{{ T }}, {{ V * b_count }}>;
-{% if coarse %}
-var<workgroup> a_scales: array<f32, {{ scale_count }}>;
-var<workgroup> b_scales: array<f32, {{ b_count }}>;
-{% endif %}
+{% set TX, TY = BN // 8, BM // TM %}
+{% set plane, a_pitch, b_pitch = TX * TY, BM // 4, BN // 4 + 1 %}
+{% set threads = plane * slices %}
+{% set a_lines, b_lines = (10, 9) if coarse else (32, 32) %}
+{% set b_at, words = KB * a_lines * a_pitch, KB * bits %}
+{% set b_count = words * BN // 4 %}
+var<workgroup> tile: array<vec4u, {{ [b_at + KB * b_lines * b_pitch, 2 * threads] | max }}>;
 {{ gate_function(gate) if gate }}
 {# Runs `caller` on this thread's share of `count` items. #}
 {% macro each(count) %}
@@ -23,63 +22,69 @@ var<workgroup> b_scales: array<f32, {{ b_count }}>;
 {% endmacro %}
 {# Blocks and rows past the end repeat the last ones. #}
 {% macro fetch() %}
-  {% call(i) each(a_count) %}
-      next_a{{ i }} = bitcast<{{ T }}>(load_rows(min({{ V }}u * first + item / {{ BM }}u, {{ V }}u * {{ blocks }} - 1u), min(top + item % {{ BM }}u, {{ M }} - 1u), 0u));
-  {% endcall %}
-  {% call(i) each(scale_count) %}
-      next_a_scale{{ i }} = load_row_scales(min(first + item / {{ BM }}u, {{ blocks }} - 1u), min(top + item % {{ BM }}u, {{ M }} - 1u));
+  {% call(i) each(b_at) %}
+      next_a{{ i }} = bitcast<vec4u>(load_rows(min({{ a_lines }}u * first + item / {{ a_pitch }}u, {{ a_lines }}u * {{ blocks }} - 1u), min(top + item % {{ a_pitch }}u * 4u, ({{ M }} - 1u) / 4u * 4u)));
   {% endcall %}
   {% call(i) each(b_count) %}
-      // A thread's 8 columns lie TX apart in the tile, so that neighbours read different banks.
-      let place = item / {{ KB }}u;
-      let row = min(left + place % {{ TX }}u * 8u + place / {{ TX }}u, {{ rows }} - 1u);
-      let block = min(first + item % {{ KB }}u, {{ blocks }} - 1u);
-    {% for w in range(W) %}
-      next_b{{ i }}_{{ w }} = bitcast<vec4u>(load_codes(row, block * {{ 4 * W }}u + {{ 4 * w }}u));
-    {% endfor %}
-      next_b_scale{{ i }} = fetch_scales(block / {{ group_blocks }}, row);
+      // A thread's two vectors of columns lie TX apart, so that neighbours read different banks.
+      let place = item / {{ words }}u;
+      let row = min(left + place % {{ TX }}u * 8u + place / {{ TX }}u * 4u, last / 4u * 4u);
+      let word = min({{ bits }}u * first + item % {{ words }}u, {{ bits }}u * {{ blocks }} - 1u);
+      next_b{{ i }} = bitcast<vec4u>(vec4i({% for r in range(4) %}load_codes(min(row + {{ r }}u, last), word), {% endfor %}));
+      next_scales{{ i }} = fetch_scales(word / {{ bits }}u / {{ group_blocks }}, row);
   {% endcall %}
 {% endmacro %}
+{% macro a_line(line) %}array({% for g in range(TM // 4) %}tile[a + {{ line * a_pitch + g * TY }}u], {% endfor %}){% endmacro %}
+{% macro b_line(start) %}array(tile[{{ start }}], tile[{{ start }} + {{ TX }}u]){% endmacro %}
+{# Repeats `caller` for the thread's results, with the indices into a line of each operand. #}
+{% macro results() %}
+  {% for r in range(TM) %}
+      {% for c in range(8) %}{{ caller("%d_%d" % (r, c), "[%d][%d]" % (r // 4, r % 4), "[%d][%d]" % (c // 4, c % 4), r) }} {% endfor +%}
+  {% endfor %}
+{% endmacro %}
+
+fn finish(row: u32, column: u32, low: vec4f, high: vec4f) {
+  if (row < {{ M }} && column < {{ rows }}) {
+{% if gate %}
+    store_y(row, column / 2u, through_gate(low, high));
+{% else %}
+    store_y(row, column, low);
+    if (column + 4u < {{ rows }}) { store_y(row, column + 4u, high); }
+{% endif %}
+  }
+}
 
 fn body(group: u32, thread: u32) {
   let top = group % {{ tiles_m }} * {{ BM }}u;
   let left = group / {{ tiles_m }} * {{ BN }}u;
-{% if TX > 8 %}
-  // Each 32 threads form an 8 x 4 patch, which reads the fewest distinct words.
-  let tx = thread % 8u + thread / 32u % {{ TX // 8 }}u * 8u;
-  let ty = thread / 8u % 4u + thread / {{ 4 * TX }}u * 4u;
-{% else %}
+  let last = {{ rows }} - 1u;
   let tx = thread % {{ TX }}u;
-  let ty = thread / {{ TX }}u;
-{% endif %}
-{% for r in range(TM) %}
-  {% for c in range(8) %}var sum{{ r }}_{{ c }} = 0.0; {% endfor +%}
-{% endfor %}
-  {% for i in range(0, a_count, threads) %}var next_a{{ loop.index0 }} = {{ T }}(); {% endfor +%}
-  {% for i in range(0, scale_count, threads) %}var next_a_scale{{ loop.index0 }} = 0.0; {% endfor +%}
-{% for i in range(-(-b_count // threads)) %}
-  {% for w in range(W) %}var next_b{{ i }}_{{ w }} = vec4u(); {% endfor %}var next_b_scale{{ i }} = Held_scales();
-{% endfor %}
+  let ty = thread % {{ plane }}u / {{ TX }}u;
+  let slice = thread / {{ plane }}u;
+{% call(n, row, column, r) results() %}var sum{{ n }} = 0.0;{% endcall %}
+  {% for i in range(-(-b_at // threads)) %}var next_a{{ i }} = vec4u(); {% endfor +%}
+  {% for i in range(-(-b_count // threads)) %}var next_b{{ i }} = vec4u(); var next_scales{{ i }} = Held_scales(); {% endfor +%}
 
   var first = 0u;
 {{ fetch() }}
   while (first < {{ blocks }}) {
-{% call(i) each(a_count) %}
-      a_tile[item] = next_a{{ i }};
-{% endcall %}
-{% call(i) each(scale_count) %}
-      a_scales[item] = select(0.0, next_a_scale{{ i }}, first + item / {{ BM }}u < {{ blocks }});
+{% call(i) each(b_at) %}
+      tile[item] = {{ "select(vec4u(), next_a%d, first + item / %du < %s)" % (i, a_lines * a_pitch, blocks) if ragged else "next_a%d" % i }};
 {% endcall %}
 {% call(i) each(b_count) %}
-      let at = item % {{ KB }}u * {{ V * BN }}u + item / {{ KB }}u;
-      let scale = finish_scales(next_b_scale{{ i }});
+      let word = item % {{ words }}u;
+      let at = {{ b_at }}u + (word / {{ bits }}u * {{ b_lines }}u + word % {{ bits }}u) * {{ b_pitch }}u + item / {{ words }}u;
+      let scales = finish_scales(next_scales{{ i }});
   {% if coarse %}
-      b_tile[at] = ((next_b{{ i }}_0 << vec4u(4u)) & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
-      b_tile[at + {{ BN }}u] = (next_b{{ i }}_0 & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
-      b_scales[item % {{ KB }}u * {{ BN }}u + item / {{ KB }}u] = scale;
+      tile[at] = ((next_b{{ i }} << vec4u(4u)) & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
+      tile[at + {{ 4 * b_pitch }}u] = (next_b{{ i }} & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
+      if (word % 4u == 0u) { tile[at + {{ 8 * b_pitch }}u] = bitcast<vec4u>(scales); }
   {% else %}
-    {% for j in range(8) %}
-      b_tile[at + {{ j * BN }}u] = {{ levels("next_b%d_" % i, j) }} * scale;
+    {% for half in range(8 // bits) %}
+      let four{{ half }} = transpose(mat4x4f({% for r in range(4) %}{{ levels("next_b%d[%d]" % (i, r), half) }}, {% endfor %}));
+      {% for e in range(4) %}
+      tile[at + {{ (4 * half + e) * bits * b_pitch }}u] = bitcast<vec4u>(four{{ half }}[{{ e }}] * scales);
+      {% endfor %}
     {% endfor %}
   {% endif %}
 {% endcall %}
@@ -87,57 +92,55 @@ fn body(group: u32, thread: u32) {
     first += {{ KB }}u;
 {{ fetch() }}
 {% if coarse %}
-  {% for block in range(KB) %}
+  {% for block in range(0, KB, slices) %}
     {
+      let a = (slice + {{ block }}u) * {{ a_lines * a_pitch }}u + ty;
+      let b = {{ b_at }}u + (slice + {{ block }}u) * {{ b_lines * b_pitch }}u + tx;
+      let a_scales = {{ a_line(9) }};
+      let upper = {{ a_line(8) }};
     {% for r in range(TM) %}
-      let low{{ r }} = a_tile[{{ 2 * block * BM + r * TY }}u + ty];
-      let high{{ r }} = a_tile[{{ (2 * block + 1) * BM + r * TY }}u + ty];
-      let scale{{ r }} = a_scales[{{ block * BM + r * TY }}u + ty];
+      let met{{ r }} = {{ b_line("b + (a_scales[%d][%d] & 7u) * %du" % (r // 4, r % 4, b_pitch)) }};
     {% endfor %}
-    {% for c in range(8) %}
-      {
-        let low = b_tile[{{ 2 * block * BN + c * TX }}u + tx];
-        let high = b_tile[{{ (2 * block + 1) * BN + c * TX }}u + tx];
-        let scale = b_scales[{{ block * BN + c * TX }}u + tx];
-      {% for r in range(TM) %}
-        {# Added to the bits of 1.5 * 2^23, the sum is a float with no conversion. #}
-        let dots{{ r }} = 0x4b400000{% for half in ("low", "high") %}{% for e in range(4) %} + dot4I8Packed({{ half }}{{ r }}[{{ e }}], {{ half }}[{{ e }}]){% endfor %}{% endfor %};
-        sum{{ r }}_{{ c }} = fma(fma(bitcast<f32>(dots{{ r }}), scale, scale * -12582912.0), scale{{ r }}, sum{{ r }}_{{ c }});
-      {% endfor %}
-      }
+      // Added to the bits of 1.5 * 2^23, a sum is a float with no conversion.
+    {% call(n, row, column, r) results() %}var dots{{ n }} = (dot4I8Packed(upper{{ row }}, met{{ r }}{{ column }}) << 5u) + 0x4b400000;{% endcall %}
+    {% for line in range(8) %}
+      let a{{ line }} = {{ a_line(line) }};
+      let b{{ line }} = {{ b_line("b + %du" % (line * b_pitch)) }};
+      {% call(n, row, column, r) results() %}dots{{ n }} += dot4I8Packed(a{{ line }}{{ row }}, b{{ line }}{{ column }});{% endcall %}
     {% endfor %}
+      let b_scales = {{ b_line("b + %du" % (8 * b_pitch)) }};
+    {% call(n, row, column, r) results() %}{ let scale = bitcast<f32>(b_scales{{ column }}); sum{{ n }} = fma(fma(bitcast<f32>(dots{{ n }}), scale, scale * -12582912.0), bitcast<f32>(a_scales{{ row }}), sum{{ n }}); }{% endcall %}
     }
   {% endfor %}
 {% else %}
-    for (var j = 0u; j < 8u; j += 2u) {
-  {% for u in range(2) %}
-      {
-    {% for r in range(TM) %}
-        let a{{ r }} = a_tile[j * {{ BM }}u + {{ u * BM + r * TY }}u + ty];
-    {% endfor %}
-    {% for c in range(8) %}
-        let b{{ c }} = b_tile[j * {{ BN }}u + {{ u * BN + c * TX }}u + tx];
-      {% for e in range(4) %}
-        {% for r in range(TM) %}sum{{ r }}_{{ c }} = fma(a{{ r }}[{{ e }}], b{{ c }}[{{ e }}], sum{{ r }}_{{ c }}); {% endfor +%}
-      {% endfor %}
-    {% endfor %}
-      }
+    for (var line = 8u * slice; line < {{ 32 * KB }}u; line += {{ 8 * slices }}u) {
+      let a = line * {{ a_pitch }}u + ty;
+      let b = {{ b_at }}u + line * {{ b_pitch }}u + tx;
+  {% for line in range(8) %}
+      let a{{ line }} = {{ a_line(line) }};
+      let b{{ line }} = {{ b_line("b + %du" % (line * b_pitch)) }};
+    {% call(n, row, column, r) results() %}sum{{ n }} = fma(bitcast<f32>(a{{ line }}{{ row }}), bitcast<f32>(b{{ line }}{{ column }}), sum{{ n }});{% endcall %}
   {% endfor %}
     }
 {% endif %}
     workgroupBarrier();
   }
 
-  let column = left + 8u * tx;
 {% for r in range(TM) %}
-  if (top + ty + {{ r * TY }}u < {{ M }} && column < {{ rows }}) {
-    let low = vec4f(sum{{ r }}_0, sum{{ r }}_1, sum{{ r }}_2, sum{{ r }}_3);
-    let high = vec4f(sum{{ r }}_4, sum{{ r }}_5, sum{{ r }}_6, sum{{ r }}_7);
-  {% if gate %}
-    store_y(top + ty + {{ r * TY }}u, column / 2u, through_gate(low, high));
+  {
+    let row = top + 4u * (ty + {{ r // 4 * TY }}u) + {{ r % 4 }}u;
+    let low = vec4f({% for c in range(4) %}sum{{ r }}_{{ c }}, {% endfor %});
+    let high = vec4f({% for c in range(4, 8) %}sum{{ r }}_{{ c }}, {% endfor %});
+  {% if slices == 1 %}
+    finish(row, left + 8u * tx, low, high);
   {% else %}
-    store_y(top + ty + {{ r * TY }}u, column, low);
-    if (column + 4u < {{ rows }}) { store_y(top + ty + {{ r * TY }}u, column + 4u, high); }
+    tile[thread] = bitcast<vec4u>(low);
+    tile[thread + {{ threads }}u] = bitcast<vec4u>(high);
+    workgroupBarrier();
+    if (slice == 0u) {
+      finish(row, left + 8u * tx{% for start in (0, threads) %}, {% for z in range(slices) %}{{ " + " if z }}bitcast<vec4f>(tile[thread + {{ start + z * plane }}u]){% endfor %}{% endfor %});
+    }
+    workgroupBarrier();
   {% endif %}
   }
 {% endfor %}

@@ -65,7 +65,7 @@ fn body(group: u32, thread: u32) {
 {% for j in range(8) %}
     let four{{ j }} = staged[{{ j * (TX + 1) }}u + tx];
   {% for r in range(4) %}
-    let levels{{ j }}_{{ r }} = {{ levels("words%d_" % r, j) }};
+    let levels{{ j }}_{{ r }} = {{ levels("words%d_%d[%d]" % (r, j * W // 8, j * W // 2 % 4), j % (2 // W)) }};
     part{{ r }} = fma(levels{{ j }}_{{ r }}.zw, four{{ j }}.zw, fma(levels{{ j }}_{{ r }}.xy, four{{ j }}.xy, part{{ r }}));
   {% endfor %}
 {% endfor %}

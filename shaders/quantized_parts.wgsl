@@ -1,9 +1,8 @@
-{# What the templates for quantized weights share. A block is 32 weights of a row, held in
-   `bits / 4` vectors of words, which are named `words` and a number. #}
+{# What the templates for quantized weights share. A block is 32 weights of a row: `bits` words. #}
 
-{# Weights 4j to 4j + 3 of a block, before their scale. #}
-{% macro levels(words, j) -%}
-  {% if bits == 8 %}byte_levels({{ words }}{{ j // 4 }}[{{ j % 4 }}], {{ zero }}){% else %}nibble_levels({{ words }}0[{{ j // 2 }}]{{ " >> 16u" if j % 2 }}, {{ zero }}){{ ".yxwz" if high_first }}{% endif %}
+{# Four weights of a word, before their scale. A word of nibbles has two such halves. #}
+{% macro levels(word, half) -%}
+  {{ "byte" if bits == 8 else "nibble" }}_levels({{ word }}{{ " >> 16u" if half }}, {{ zero }}){{ ".yxwz" if high_first }}
 {%- endmacro %}
 
 {# `steps` are WGSL expressions, each with the positions of its arguments; 0 is the gate itself. #}

@@ -1,13 +1,20 @@
-{# Lays out one row of x for `quantized_matmul.wgsl`, after its RMS norm if there is one.
-   With `coarse`, each block of 32 is rounded to int8 with a scale of its own. #}
+{# Lays out four rows of x for `quantized_matmul.wgsl`, after their RMS norm if there is one.
+
+   With `coarse`, a block of 32 becomes 10 words: 8 of int8 values, then one for outliers, then the
+   scale. Language models have a few activations far larger than the rest, which would leave those
+   only a few levels. So the word with the largest value has a second digit, worth 32 of the
+   first, and the scale's lowest bits say which word that is. #}
+{% set lanes = threads // 4 %}
 {% if norm %}
 var<workgroup> squares: array<f32, {{ threads }}>;
 {% endif %}
 
-fn body(row: u32, thread: u32) {
+fn body(group: u32, thread: u32) {
+  let place = 4u * group + thread % 4u;
+  let row = min(place, {{ M }} - 1u);
 {% if norm %}
   var square = 0.0;
-  for (var block = thread; block < {{ blocks }}; block += {{ threads }}u) {
+  for (var block = thread / 4u; block < {{ blocks }}; block += {{ lanes }}u) {
   {% for j in range(8) %}
     let x{{ j }} = load_x(row, 4u * (block + {{ j }}u * {{ blocks }}));
   {% endfor %}
@@ -15,30 +22,45 @@ fn body(row: u32, thread: u32) {
   }
   squares[thread] = square;
   workgroupBarrier();
-  if (thread < 16u) { squares[thread] = square{% for i in range(16, threads, 16) %} + squares[thread + {{ i }}u]{% endfor %}; }
+  if (thread < 32u) { squares[thread] = square{% for i in range(32, threads, 32) %} + squares[thread + {{ i }}u]{% endfor %}; }
   workgroupBarrier();
-  let factor = inverseSqrt(({% for i in range(16) %}{{ " + " if i }}squares[{{ i }}]{% endfor %}) / f32(32u * {{ blocks }}) + {{ epsilon }});
+  square = {% for i in range(0, 32, 4) %}{{ " + " if i }}squares[thread % 4u + {{ i }}u]{% endfor %};
+  let factor = inverseSqrt(square / f32(32u * {{ blocks }}) + {{ epsilon }});
 {% endif %}
-  for (var block = thread; block < {{ blocks }}; block += {{ threads }}u) {
+  for (var block = thread / 4u; block < {{ blocks }}; block += {{ lanes }}u) {
 {% for j in range(8) %}
     let x{{ j }} = load_x(row, 32u * block + {{ 4 * j }}u){{ " * factor * load_gain(32u * block + %du)" % (4 * j) if norm }};
 {% endfor %}
 {% if coarse %}
     // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
-    var bits = vec4u();
+    var largest = 0u;
+    var second = 0u;
+    var which = 0u;
+    var outliers = vec4f();
   {% for j in range(8) %}
-    bits = max(bits, bitcast<vec4u>(x{{ j }}) & vec4u(0x7fffffffu));
+    {# The first four words meet the weights' low nibbles, and the others the high ones. #}
+    {% set pick = "yw" if (j >= 4) != high_first else "xz" %}
+    let word{{ j }} = vec4f(x{{ j % 4 * 2 }}.{{ pick }}, x{{ j % 4 * 2 + 1 }}.{{ pick }});
+    {
+      let bits = bitcast<vec4u>(word{{ j }}) & vec4u(0x7fffffffu);
+      let peak = max(max(bits.x, bits.y), max(bits.z, bits.w));
+      second = max(second, min(largest, peak));
+      if (peak > largest) { largest = peak; which = {{ j }}u; outliers = word{{ j }}; }
+    }
   {% endfor %}
-    let peak = bitcast<f32>(max(max(bits.x, bits.y), max(bits.z, bits.w)));
-    let inverse = 1.0 / max(peak, 1e-37);
-    // First the columns of the weights' low nibbles, then those of the high ones.
-  {% for lanes in (["yw", "xz"] if high_first else ["xz", "yw"]) %}
-    store_rows(2u * block + {{ loop.index0 }}u, row, 0u, bitcast<vec4i>(vec4u({% for j in range(0, 8, 2) %}pack4x8snorm(vec4f(x{{ j }}.{{ lanes }}, x{{ j + 1 }}.{{ lanes }}) * inverse), {% endfor %})));
+    let range = bitcast<f32>(max(second, bitcast<u32>(bitcast<f32>(largest) / 32.0)));
+    let inverse = 1.0 / max(range, 1e-37);
+    let upper = round(outliers * inverse * (127.0 / 32.0)) / 127.0;
+  {% for j in range(8) %}
+    store_rows(10u * block + {{ j }}u, place, bitcast<i32>(pack4x8snorm(word{{ j }} * inverse - select(vec4f(), 32.0 * upper, which == {{ j }}u))));
   {% endfor %}
-    store_row_scales(block, row, peak * {{ 1 / 127 / 16 }});  // the weights' bytes hold 16 times their level
+    store_rows(10u * block + 8u, place, bitcast<i32>(pack4x8snorm(upper)));
+    let scale = range * {{ 1 / 127 / 16 }};  // the weights' bytes hold 16 times their level
+    store_rows(10u * block + 9u, place, bitcast<i32>((bitcast<u32>(scale) & ~7u) | which));
 {% else %}
-  {% for j in range(8) %}
-    store_rows(8u * block + {{ j }}u, row, 0u, x{{ j }});
+    // First what meets the first weight of each word, then the second, and so on.
+  {% for k in range(32) %}
+    store_rows(32u * block + {{ k % (32 // bits) * bits + k // (32 // bits) }}u, place, bitcast<i32>(x{{ k // 4 }}[{{ k % 4 }}]));
   {% endfor %}
 {% endif %}
   }

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import ClassVar, TypeAlias
 
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch, first_of
-from delegate.ops.core.sizes import Condition, all_of, any_of, ceil_div
+from delegate.ops.core.sizes import Condition, all_of, any_of, ceil_div, round_up
 from delegate.ops.core.tensor import Tensor
 from delegate.schema.dtypes import DType
 
@@ -38,26 +38,34 @@ class Tile:
     BN: int
     TM: int
     KB: int
+    slices: int
     coarse: bool
 
     @property
     def name(self) -> str:
-        return f"quantized/{self.BM}x{self.BN}{'-int8' * self.coarse}"
+        return f"quantized/{self.BM}x{self.BN}-{self.threads}{'-int8' * self.coarse}"
+
+    @property
+    def threads(self) -> int:
+        return self.BM // self.TM * self.BN // 8 * self.slices
 
     @property
     def workgroup_bytes(self) -> int:
-        return self.KB * (self.BM + self.BN) * (36 if self.coarse else 128)
+        a_lines, b_lines = (10, 9) if self.coarse else (32, 32)
+        return max(4 * self.KB * (a_lines * self.BM + b_lines * (self.BN + 4)), 32 * self.threads)
 
 
-# Largest first. Each is taken if it makes enough workgroups to fill the cores.
-TILES = [
-    Tile(64, 64, 4, 2, coarse=True),
-    Tile(64, 32, 2, 4, coarse=True),
-    Tile(32, 16, 1, 8, coarse=True),
-    Tile(128, 64, 8, 1, coarse=False),
-    Tile(64, 64, 4, 1, coarse=False),
-    Tile(32, 32, 2, 1, coarse=False),
-]
+# The first is taken that makes so many workgroups for every ten cores.
+TILES = {
+    Tile(64, 64, 4, 2, 1, coarse=True): 40,
+    Tile(64, 64, 4, 2, 2, coarse=True): 15,
+    Tile(32, 32, 4, 4, 4, coarse=True): 18,
+    Tile(32, 16, 4, 8, 8, coarse=True): 0,
+    Tile(128, 128, 8, 1, 1, coarse=False): 25,
+    Tile(64, 64, 8, 1, 2, coarse=False): 15,
+    Tile(64, 32, 4, 1, 2, coarse=False): 15,
+    Tile(32, 32, 4, 1, 4, coarse=False): 0,
+}
 
 
 def strip_for(caps: Caps, rows: int, blocks: int) -> Strip:
@@ -97,8 +105,8 @@ class QuantizedMatmul(Kernel):
         counts = {name: ceil_div(m, t.BM) * -(-rows // t.BN) for name, t in tiles.items()}
         routes: dict[str, Condition] = {_VECTOR: m <= _MOST_VECTOR_ROWS}
         for name, tile in tiles.items():
-            fills = all_of(m > tile.BM // 2, 10 * counts[name] >= 9 * caps.cores)
-            routes[name] = name == list(tiles)[-1] or fills
+            fills = all_of(m > tile.BM // 2, 10 * counts[name] >= TILES[tile] * caps.cores)
+            routes[name] = not TILES[tile] or fills
         chosen = first_of(caps, routes)
 
         inputs = {"x": Access(x, 1)} | ({"gain": Access(gain[0], 0)} if gain else {})
@@ -130,34 +138,32 @@ class QuantizedMatmul(Kernel):
         if not chosen:
             return
 
-        vectors, dtype = (2, DType.INT32) if coarse else (8, DType.FLOAT32)
-        laid_out = {"rows": Access(Scratch((vectors * blocks, m, 4), dtype), 2)}
-        if coarse:
-            laid_out["row_scales"] = Access(Scratch((blocks, m), DType.FLOAT32))
-        threads = min(256, max(32, 1 << (blocks - 1).bit_length()))
+        rows_of_x = Scratch(((10 if coarse else 32) * blocks, round_up(m, 4)), DType.INT32)
+        threads = min(256, max(32, 4 << (blocks - 1).bit_length()))
         yield Launch(
             "quantized_rows",
             "quantized/rows",
             inputs,
-            laid_out,
-            groups=m,
+            {"rows": Access(rows_of_x)},
+            groups=ceil_div(m, 4),
             threads=threads,
             options={**options, "coarse": coarse, "threads": threads},
-            sizes={"blocks": blocks},
+            sizes={"M": m, "blocks": blocks},
             floats=floats,
             when=any_of(*chosen.values()),
-            loops=2 * blocks // threads + 2,
+            loops=8 * blocks // threads + 2,
         )
+        weights = {"codes": Access(codes), "scales": Access(scales, 1, staged=True)}
         for name, when in chosen.items():
             tile = tiles[name]
             yield Launch(
                 "quantized_matmul",
                 name,
-                {**laid_out, "codes": Access(codes, 1), "scales": Access(scales, staged=True)},
+                {"rows": Access(rows_of_x, 1), **weights},
                 result,
                 groups=counts[name],
-                threads=tile.BN // 8 * tile.BM // tile.TM,
-                options={**options, **asdict(tile)},
+                threads=tile.threads,
+                options={**options, **asdict(tile), "ragged": blocks % tile.KB > 0},
                 sizes={**sizes, "tiles_m": ceil_div(m, tile.BM)},
                 when=when,
                 loops=6 * blocks,

@@ -74,9 +74,9 @@ def test_norms_gates_and_residuals_fuse(activation):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_fused_block_on_every_route(device, bits):
-    block, forced = Block(nn.SiLU(), bits), routes(device, False)[::3]
-    check(block, rand(1, ROWS, 96), weights=f"int{bits}", routes=forced)
+def test_a_fused_block_matches(bits):
+    # Its sizes take the vector route and a tile.
+    check(Block(nn.SiLU(), bits), rand(1, ROWS, 96), weights=f"int{bits}", unfused=bits == 4)
 
 
 def test_plans_that_reach_joined_layers_in_another_order_share_them():
@@ -104,7 +104,12 @@ def test_what_is_read_twice_is_not_fused_away():
 
 
 def test_int8_activations_on_every_tile(device):
-    block, specs = Block(nn.SiLU()).eval(), [rand(ROWS, 96)]
+    class Gated(Block):
+        def forward(self, x):
+            normed = self.norms[0](x)
+            return self.activation(self.gate(normed)) * self.up(normed)
+
+    block, specs = Gated(nn.SiLU(), hidden=76).eval(), [rand(ROWS, 96)]
     content = exported(block, *specs, weights="int4", precision="fp16")
     (x,) = draw(specs)
     x[3] = 0
@@ -116,3 +121,13 @@ def test_int8_activations_on_every_tile(device):
             for got, want in zip(delegate.run(program, [x.numpy()]), wanted, strict=True):
                 np.testing.assert_allclose(got, want, atol=2e-2 * np.nanmax(np.abs(want)))
             assert route in {d.launch.route for d in dispatches(program, [x])}
+
+
+def test_an_outlier_does_not_coarsen_its_neighbours():
+    layer, x = linear(64, 40).eval(), torch.randn(20, 64)
+    layer.weight.data[:, 5::32] = 0
+    x[torch.arange(20), 5 + 32 * (torch.arange(20) % 2)] = 60
+    with load(exported(layer, x, weights="int4", precision="fp16"), int8_dots=True) as program:
+        (got,), (want,) = delegate.run(program, [x.numpy()]), reference(layer, [x])
+        assert dispatches(program, [x])[-1].launch.route.endswith("int8")
+    np.testing.assert_allclose(got, want, atol=1e-2 * want.abs().max().item())

@@ -37,7 +37,7 @@ Submission: TypeAlias = int | None  # None stands for all that was submitted
 Copy: TypeAlias = tuple[Buffer, int, Buffer, int, int]  # source, offset, target, offset, bytes
 
 _KEPT_PIPELINES = 4096
-_UPLOAD_CHUNK = 64 << 20
+_UPLOAD_CHUNK = 16 << 20  # more in flight makes the allocator take a second block for staging
 _QUERIES_PER_SET = 4096
 _HANDLE_BYTES = 17  # of a command buffer: a pointer, an id and a flag
 _SPIN_SECONDS = 0.005  # waking from a blocking wait would cost a short call a third more

@@ -1,5 +1,6 @@
 """Matrix products and linear layers."""
 
+import math
 from dataclasses import dataclass
 
 from delegate.ops import binary
@@ -150,6 +151,8 @@ def addmm(bias: Tensor | None, a: Tensor, b: Tensor, beta: Scalar = 1, alpha: Sc
         return cast(_matmul(a, b, bias), a.dtype)
     y = _matmul(a, b)
     if not y.dtype.is_float and not y.dtype.is_complex:
+        is_finite = all(math.isfinite(n) for n in (alpha, beta) if isinstance(n, float))
+        need(is_finite, "alpha and beta must be finite for integers")
         alpha, beta = (int(n) if isinstance(n, float) else n for n in (alpha, beta))
     y = y if alpha == 1 else binary.mul(y, alpha)
     if bias is not None:

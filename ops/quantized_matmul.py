@@ -140,8 +140,8 @@ def _share_launch(y: Tensor, graph: Graph) -> Tensor | None:
     biased = any(layer.args[3:] for layer in layers)
     biases = [(*layer.args[3:], fill(0.0, DType.FLOAT32, layer.shape[1:]))[0] for layer in layers]
     codes = concatenate([layer.args[1] for layer in layers], 0)
-    args = y.args[0], codes, concatenate(_joined_scales(layers), 1)
-    args += (concatenate(biases, 0),) * biased
+    bias = [concatenate(biases, 0)] if biased else []
+    args = y.args[0], codes, concatenate(_joined_scales(layers), 1), *bias
     joined = Tensor(QuantizedProduct(kernel, biased), args, (y.shape[0], codes.shape[0]), y.dtype)
     start = sum(layer.shape[1] for layer in layers[: mine.index(True)])
     return view.narrow(joined, 1, start, y.shape[1])

@@ -384,6 +384,7 @@ def _downloads(segment: Segment) -> list[Storage | None]:
 
 
 def _part_of(array: Any, load: Load, shape: tuple[int, ...], symbols: list[Any]) -> Any:
+    array = np.asarray(array)  # it may be on the GPU
     if array.size == math.prod(shape) == 1:  # a position, on every call
         return array.reshape(shape).copy()
     numbers = [load.layout.offset, *(runs[0][1] if runs else 0 for runs in load.layout.dims)]

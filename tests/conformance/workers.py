@@ -11,6 +11,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 
+_JOBS_PER_WORKER = 200  # by then Mesa's compiled shaders take gigabytes
+
 
 @dataclass
 class Death:
@@ -27,10 +29,11 @@ class Worker:
         self.process = multiprocessing.get_context("spawn").Process(target=_serve, args=arguments)
         self.process.start()
         other_end.close()
-        self.job, self.started = None, time.monotonic()
+        self.job, self.started, self.served = None, time.monotonic(), 0
 
     def begin(self, job):
         self.job, self.started = job, time.monotonic()
+        self.served += 1
         self.pipe.send(job)
 
     def answer(self):
@@ -75,7 +78,7 @@ def run_jobs(prepare, count, deadline, patience):
                     raise RuntimeError(f"a worker did not start: {answer.reason}")
                 elif pending is None:
                     pending, total = answer[::-1], len(answer)
-                if pending and not isinstance(answer, Death):
+                if pending and not isinstance(answer, Death) and worker.served < _JOBS_PER_WORKER:
                     worker.begin(pending.pop())
                 else:
                     worker.stop()

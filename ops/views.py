@@ -45,6 +45,7 @@ def reshape(x: Tensor, size: Sequence[Size]) -> Tensor:
 def view_as_dtype(x: Tensor, dtype: ResultDType) -> Tensor:
     if dtype is x.dtype:
         return x
+    need(min(dtype.bits, x.dtype.bits) >= 8, "cannot view {} as {}", x.dtype, dtype)
     if dtype.bits == x.dtype.bits:
         return reinterpret(x, dtype, x.shape)
     need(x.rank > 0, "cannot view a scalar {} as {}", x.dtype, dtype)

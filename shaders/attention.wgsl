@@ -14,14 +14,14 @@ var<workgroup> shares: array<vec4f, {{ threads }}>;
 {% macro fetch(name, first, end, count, width) %}
   {% for i in range(0, count * width, threads) %}
     {{ name }}{{ loop.index0 }} = vec4f();
-    if (thread + {{ i }}u < {{ count * width }}u && {{ first }} + (thread + {{ i }}u) / {{ width }}u < {{ end }}) {
+    if ({{ "thread + %du < %du && " % (i, count * width) if i + threads > count * width }}{{ first }} + (thread + {{ i }}u) / {{ width }}u < {{ end }}) {
       {{ name }}{{ loop.index0 }} = load_{{ name }}(batch, head, {{ first }} + (thread + {{ i }}u) / {{ width }}u, (thread + {{ i }}u) % {{ width }}u * 4u);
     }
   {% endfor %}
 {% endmacro %}
 {% macro stash(name, count, width) %}
   {% for i in range(0, count * width, threads) %}
-    if (thread + {{ i }}u < {{ count * width }}u) {
+    {{ "if (thread + %du < %du) " % (i, count * width) if i + threads > count * width }}{
       let row = (thread + {{ i }}u) / {{ width }}u;
       let column = (thread + {{ i }}u) % {{ width }}u;
       {{ caller(name ~ loop.index0) }}

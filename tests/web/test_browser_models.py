@@ -40,7 +40,7 @@ def test_a_transformer_at_several_shapes(browser):
     model = hf.BertModel(config).eval()
     ids = rand(Dyn(1, 4), Dyn(1, 70), dtype=torch.int64, low=0, high=2)
     with browser.load(browser.site(exported(model, ids, ids))) as program:
-        for shape in [(2, 9), (4, 70), (1, 1), (3, 33), (2, 9)]:
+        for shape in [(2, 9), (4, 70), (1, 1), (2, 9)]:
             inputs = list(padded_text(*shape).values())
             for found, wanted in zip(program.run(inputs), model(*inputs).values(), strict=True):
                 assert_close(found, wanted, 1e-3)

@@ -4,6 +4,7 @@
 limits, which takes the software adapter minutes.
 """
 
+import functools
 import json
 import sys
 import tempfile
@@ -23,14 +24,17 @@ PROBLEMS = """async ([shaders, makesPipelines]) => {
         const { messages } = await module.getCompilationInfo();
         problems.push(...messages.map((x) => `${name}, line ${x.lineNum}: ${x.message}`));
         if (!makesPipelines) continue;
-        await device
-            .createComputePipelineAsync({ layout: "auto", compute: { module } })
-            .catch((error) => problems.push(`${name}: ${error.message}`));
+        const made = device.createComputePipelineAsync({ layout: "auto", compute: { module } });
+        const ended = made.catch((error) => problems.push(`${name}: ${error.message}`));
+        // The software adapter can take for ever, and all the memory, over a long run of branches.
+        const late = new Promise((resolve) => setTimeout(resolve, 60_000, "late"));
+        if ((await Promise.race([ended, late])) === "late") return [...problems, `${name} hangs`];
     }
     return problems;
 }"""
 
 
+@functools.cache
 def standard_shaders():
     return [(f"{v.route} for {v.ops[:3]}", v.shader.code) for v in every_variant(Caps())]
 
@@ -43,6 +47,10 @@ def test_every_variant_of_the_standard_tier_compiles(browser):
     only_in_wgpu = ("control", "fn f() -> f32 { return bitcast<f32>(0xff800000u); }")
     found = problems(browser, [*standard_shaders(), only_in_wgpu])
     assert found and all(problem.startswith("control") for problem in found), found
+
+
+def test_the_longest_shaders_make_pipelines(browser):
+    assert not problems(browser, sorted(standard_shaders(), key=lambda x: len(x[1]))[-3:], True)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ CONTEXT = 48
 VOCABULARY = 300
 # Starts and lengths, up to the last position and back to the first.
 CALLS = [(0, 11), (11, 1), (12, 12), (24, 12), (36, 11), (47, 1), (4, 2), (0, 1)]
+LONG_CONTEXT = 420  # enough for the keys to be split
+LONG_CALLS = [(0, 140), (140, 1), (141, 270), (411, 1), (412, 3), (20, 13)]
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "vocab_size": VOCABULARY, "initializer_range": 0.2}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
@@ -71,6 +73,17 @@ def tiny(name, **changes):
     return model
 
 
+def on_the_grid(model):
+    """Gives the matrices values that int4 holds exactly, so the model is its own reference."""
+    for module in model.modules():
+        weight = getattr(module, "weight", None)
+        if weight is not None and weight.dim() == 2:
+            rows = weight.data.t() if isinstance(module, hf.Conv1D) else weight.data
+            rows.copy_(torch.randint_like(rows, -7, 8) / 32)
+            rows[:, ::32] = -8 / 32
+    return model
+
+
 def greedy(model, prompt, count):
     ids = torch.tensor([prompt])
     options = {"do_sample": False, "max_new_tokens": count, "pad_token_id": 0}
@@ -95,6 +108,9 @@ def check_family(name):
         check_logits(model, llm.program, 1e-3)
         prompt = [1, 15, 7, 200, 31]
         assert list(llm.generate(prompt, 12)) == greedy(model, prompt, 12)
+    if model.config.max_position_embeddings >= LONG_CONTEXT and "longrope" not in name:
+        with export_llm(on_the_grid(model), LONG_CONTEXT, "int4", "fp32") as program:
+            check_logits(model, program, 1e-3, LONG_CALLS)
 
 
 def check_pretrained(name, count=8):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from families import CONTEXT, check_logits, greedy, tiny
+from families import CONTEXT, LONG_CALLS, LONG_CONTEXT, check_logits, greedy, on_the_grid, tiny
+from harness import dispatches
 from test_text import byte_tokenizer
 
 import delegate.llm
@@ -170,16 +171,13 @@ def test_the_command_exports_once(file, folder, tmp_path, monkeypatch):
 
 
 def test_the_defaults_match_the_dequantized_model_and_leave_it_alone():
-    model = tiny("llama", tie_word_embeddings=True, num_hidden_layers=1).bfloat16().train()
-    for weight in model.parameters():
-        if weight.dim() == 2:  # values that int4 holds exactly
-            weight.data = torch.randint_like(weight, -7, 8) / 32
-            weight.data[:, ::32] = -8 / 32
+    model = tiny("llama", tie_word_embeddings=True, num_hidden_layers=1)
+    model = on_the_grid(model).bfloat16().train()
     before = repr(model), model.config.to_dict(), model.config._attn_implementation
     with delegate.llm.load(export_llm(model, CONTEXT)) as llm:
         assert (repr(model), model.config.to_dict(), model.config._attn_implementation) == before
         assert model.training and model.dtype == torch.bfloat16
-        check_logits(model.float().eval(), llm.program, 3e-2, calls=[(0, 1), (1, 1)])
+        check_logits(model.float().eval(), llm.program, 3e-2, calls=[(0, 14), (14, 1)])
         residents = llm.program._open().residents
         held = residents.nbytes
         assert list(llm.generate([7], 1)) == greedy(model, [7], 1)
@@ -190,6 +188,16 @@ def test_the_defaults_match_the_dequantized_model_and_leave_it_alone():
         assert {forward.values[s.value.id].dtype.value for s in forward.states} == {"float16"}
         with pytest.raises(InputError, match="no tokenizer"):
             llm.chat(HELLO)
+
+
+def test_a_layer_decodes_in_seven_dispatches_over_a_long_context():
+    model = on_the_grid(tiny("qwen2"))
+    with export_llm(model, LONG_CONTEXT, "int4", "fp32") as program:
+        check_logits(model, program, 1e-3, LONG_CALLS)
+        made = dispatches(program, [np.array([[1]]), np.array([400])])
+    product, attention = "quantized/vector", ["attention/decode split", "attention/merge"]
+    routes = [dispatch.launch.route for dispatch in made]
+    assert routes[-8:] == [product, "pointwise", *attention, *[product] * 4]
 
 
 class RunningSum(torch.nn.Module):

@@ -10,7 +10,7 @@ from delegate.ops.kernels.tiles import TILES
 from delegate.runtime.devices import open_device
 from delegate.runtime.linker import source_of
 
-FRAGMENTS = {"binding", "entry", "custom"}  # parts of every shader, and of a registered kernel
+FRAGMENTS = {"binding", "entry", "custom", "quantized_parts"}  # parts of other shaders
 WORDS = {"vec4f": 4, "vec4u": 4, "vec4i": 4, "vec2u": 2, "vec2f": 2}
 
 

@@ -113,7 +113,7 @@ def check_family(name):
             check_logits(model, program, 1e-3, LONG_CALLS)
 
 
-def check_pretrained(name, count=8):
+def check_pretrained(name, count=16):
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = hf.AutoTokenizer.from_pretrained(name)
     text = "What is the capital of France?"

@@ -31,6 +31,7 @@ def accessor(writer: ShaderWriter, name: str, port: Port) -> str:
     if not port.access.staged:
         return _text(f"load_{name}", coordinates, kind, [*function.lines, f"return {result};"])
     held = f"Held_{name}"
+    function.held = function.held or {"i0": "u32"}  # a fill holds nothing, and a struct must
     fields = ", ".join(f"{value}: {type_}" for value, type_ in function.held.items())
     fetch = [*function.lines, f"return {held}({', '.join(function.held)});"]
     finish = [f"let {value} = held.{value};" for value in function.held]

@@ -131,3 +131,16 @@ def test_an_outlier_does_not_coarsen_its_neighbours():
         (got,), (want,) = delegate.run(program, [x.numpy()]), reference(layer, [x])
         assert dispatches(program, [x])[-1].launch.route.endswith("int8")
     np.testing.assert_allclose(got, want, atol=1e-2 * want.abs().max().item())
+
+
+@pytest.mark.parametrize("weights", [None, "int4"])
+def test_rows_that_are_in_no_memory(weights):
+    class Filled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = linear(64, 36)
+
+        def forward(self, x):
+            return self.layer(x.new_full((x.shape[0], 64), 0.5))
+
+    check(Filled(), rand(Dyn(1, 14)), weights=weights, unfused=False)

@@ -211,3 +211,18 @@ ARCHITECTURES |= {
     "squeezebert": (hub("squeezebert", embedding_size=32), TEXT),
     "lfm2": (causal("lfm2", layer_types=["conv", "full_attention"]), TEXT),
 }
+ARCHITECTURES |= {
+    "megatron_bert": (hub("megatron-bert"), TEXT),
+    "rembert": (hub("rembert", input_embedding_size=16), TEXT),
+    "granite": (causal("granite", logits_scaling=2.0, residual_multiplier=0.5), TEXT),
+    "stablelm": (causal("stablelm"), TEXT),
+    "gpt_bigcode": (causal("gpt_bigcode"), TEXT),
+    "blenderbot_small": (seq2seq("blenderbot-small"), TRANSLATION),
+    "umt5": (seq2seq("umt5"), TRANSLATION),
+    "ijepa": (hub("ijepa"), SQUARE_IMAGE),
+    "focalnet": (
+        classifier("focalnet", depths=[1, 1, 1, 1], embed_dim=8, patch_size=2),
+        SQUARE_IMAGE,
+    ),
+    "unispeech_sat": (hub("unispeech-sat", **WAV2VEC), WAVE),
+}

@@ -67,6 +67,7 @@ def export_llm(
     with tqdm(desc="Tracing", total=1, disable=not shown, leave=False, bar_format=layout) as bar:
         traced, capacity, importance = _trace(loaded, max_context, precision, weights == "int4")
         program, expansions = decompose(traced)
+        _mend_position_checks(program.graph, capacity)  # decomposing may have made them anew
         store = Weights([program], precision, weights)
         matrices = _matrices(program) if weights else []
         bar.set_description_str("Quantizing")
@@ -115,7 +116,6 @@ def _trace(
     example = torch.zeros((1, 3), dtype=torch.long), torch.zeros(1, dtype=torch.long)
     program = capture(decoder, example, None, ({1: length}, None))["forward"]
     join_rotations(program.graph)
-    _mend_position_checks(program.graph, capacity)
     return program, capacity, decoder.importance
 
 

@@ -59,6 +59,7 @@ FAMILIES = {
     "gemma3": ("gemma3_text", GEMMA | MIXED),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt-neox": ("gpt_neox", {}),
+    "mixtral": ("mixtral", GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
 }
 
 

@@ -200,6 +200,12 @@ def test_a_layer_decodes_in_seven_dispatches_over_a_long_context():
     assert routes[-8:] == [product, "pointwise", *attention, *[product] * 4]
 
 
+def test_a_model_that_torch_decomposes_whole_reaches_the_last_position():
+    model = tiny("mixtral", num_hidden_layers=1)
+    with export_llm(model, 6, None, "fp32") as program:
+        check_logits(model, program, 1e-3, calls=[(0, 5), (5, 1)])
+
+
 class RunningSum(torch.nn.Module):
     """Returns logits for every token, and has a state that cannot be rewound."""
 

@@ -50,22 +50,22 @@ def read_program(
     verify_weights: bool = False,
 ) -> Program:
     """As `load`, but the device is opened only when the program first runs."""
-    custom_ops = (custom_ops,) if isinstance(custom_ops, str) else tuple(custom_ops or ())
+    custom_ops = (custom_ops,) if isinstance(custom_ops, str) else tuple(map(str, custom_ops or ()))
     options = device, custom_ops, verify_weights
     content = _content(source)
     given = () if data is None else data if isinstance(data, list | tuple) else [data]
     try:
         program = Program(content, [_content(item) for item in given], *options)
-    except MissingData as error:
+    except MissingData:
         if data is not None or not isinstance(source, str | os.PathLike):
             raise
         folder = Path(source).parent
         beside = [path for path in sorted(folder.glob("*.ptd")) if _is_data(path)]
         try:
             program = Program(content, [_content(path) for path in beside], *options)
-        except MissingData:
+        except FormatError as error:
             tried = ", ".join(path.name for path in beside) or "no .ptd file"
-            raise MissingData(f"{error}; found {tried} in {folder}") from None
+            raise type(error)(f"{error}; found {tried} in {folder}") from None
     return program
 
 
@@ -110,6 +110,10 @@ def _content(source: Any) -> memoryview:
         content = source.read()
     except UnicodeDecodeError:
         content = ""
+    except ValueError as error:  # it is closed, or open for writing
+        raise FormatError(f"the file object is not open for reading: {error}") from None
+    if content == b"":
+        raise FormatError("the file object is empty, or is at its end and needs seek(0)")
     if not isinstance(content, bytes):
         raise FormatError("the file was opened as text; open it with mode 'rb'")
     return memoryview(content)

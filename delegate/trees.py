@@ -49,7 +49,7 @@ def output_positions(method: Method, outputs: Any) -> tuple[int, ...]:
 
 
 def flatten_call(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """As in Python, a plain argument may be passed by position or by name."""
+    """As in Python, an argument may be passed by position or by name."""
     tree = method.input_tree
     if tree is None or len(tree.children) != 2:
         trees, names = [Tree("leaf")] * len(method.inputs), [item.name for item in method.inputs]
@@ -60,11 +60,12 @@ def flatten_call(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any])
             is_plain = child.kind == "leaf" and first < len(method.inputs)
             names.append(method.inputs[first].name if is_plain else f"argument {position}")
             first += count_leaves(child)
-        names += map(str, named.keys)
-    given = {**dict(zip(names, args)), **kwargs}
+        names = [*(method.arguments[: len(names)] or names), *map(str, named.keys)]
+    in_order = list(method.arguments) or names
+    given = {**dict(zip(in_order, args)), **kwargs}
     if len(given) != len(args) + len(kwargs) or set(given) != set(names):
         found = f"{len(args)} by position" + (f" and {list(kwargs)}" if kwargs else "")
-        raise InputError(f"expected the arguments {names}, got {found}")
+        raise InputError(f"expected the arguments {in_order}, got {found}")
     return [
         leaf for name, child in zip(names, trees) for leaf in _flatten(child, given[name], name)
     ]
@@ -79,7 +80,13 @@ def nest_results(method: Method, outputs: list[Any]) -> Any:
 
 @lru_cache(maxsize=256)
 def _named_tuple(fields: tuple[str, ...]) -> Any:
-    return namedtuple("Result", fields, rename=True)
+    kind: Any = namedtuple("Result", fields, rename=True)
+    kind.__reduce__ = lambda result: (_named_result, (fields, *result))  # no module has this class
+    return kind
+
+
+def _named_result(fields: tuple[str, ...], *items: Any) -> Any:
+    return _named_tuple(fields)(*items)
 
 
 def _flatten(tree: Tree, value: Any, path: str) -> Iterator[Any]:
@@ -107,7 +114,7 @@ def _nest(tree: Tree, leaves: Iterator[Any]) -> Any:
         return next(leaves) if tree.kind == "leaf" else None
     children = [_nest(child, leaves) for child in tree.children]
     if tree.kind == "tuple" and tree.keys:
-        return _named_tuple(tuple(map(str, tree.keys)))(*children)
+        return _named_result(tuple(map(str, tree.keys)), *children)
     if tree.kind in ("tuple", "list"):
         return tuple(children) if tree.kind == "tuple" else children
     if tree.kind == "dict":

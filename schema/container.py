@@ -49,7 +49,9 @@ class Weights:
     """Finds stored bytes. Equal ranges come back as one object, so they are uploaded once."""
 
     def __init__(self, data_files: Sequence[memoryview]) -> None:
-        self.named: dict[str, memoryview] = {}
+        self._named: dict[str, list[memoryview]] = {}  # a key's bytes in each file that has it
+        self._agreed: set[tuple[int, int]] = set()
+        self._comparable = sum(map(len, data_files))  # only segments that overlap come to more
         self._ranges: dict[tuple[int, int, int], tuple[memoryview, memoryview]] = {}
         for number, content in enumerate(data_files):
             try:
@@ -66,22 +68,37 @@ class Weights:
         if magic != b"FH01":
             raise FormatError(f"expected the header FH01 at byte 8, found {magic!r}")
         root = PTD.decode(cut(content, 0, offset + size, "the flatbuffer"))
-        self.add_named(root, read_segments(root, content, base))
+        for key, store in _by_key(root, read_segments(root, content, base)).items():
+            self._named.setdefault(key, []).append(store)
 
-    def add_named(self, root: Table, segments: list[memoryview]) -> None:
-        for entry in root.named_data:
-            self.named[entry.key] = pick(segments, entry.segment, "segment")
+    def add_own(self, program: Table, segments: list[memoryview]) -> None:
+        """What the .pte holds itself comes before any data file."""
+        self._named.update((key, [store]) for key, store in _by_key(program, segments).items())
 
     def by_key(self, key: str, size: int) -> memoryview:
-        if key not in self.named:
+        if key not in self._named:
             raise MissingData(f"the weights {key[:80]!r} are in a .ptd file that was not given")
-        return self.within(self.named[key], 0, size)
+        store, *others = self._named[key]
+        # Keys are often parameters' names, which every fine-tuning of a model shares.
+        for other in (other for other in others if (id(store), id(other)) not in self._agreed):
+            self._comparable -= len(other)
+            if self._comparable < 0 or store != other:
+                raise FormatError(
+                    f"two .ptd files have different weights for {key[:80]!r}: "
+                    "name only this program's own, as data=[...] or --data"
+                )
+            self._agreed.add((id(store), id(other)))
+        return self.within(store, 0, size)
 
     def within(self, store: memoryview, offset: int, size: int) -> memoryview:
         place = (id(store), offset, size)
         if place not in self._ranges:  # the store is kept, so that its id stays its own
             self._ranges[place] = store, cut(store, offset, size, "a constant")
         return self._ranges[place][1]
+
+
+def _by_key(root: Table, segments: list[memoryview]) -> dict[str, memoryview]:
+    return {entry.key: pick(segments, entry.segment, "segment") for entry in root.named_data}
 
 
 def read_segments(root: Table, content: memoryview, base: int) -> list[memoryview]:
@@ -146,7 +163,7 @@ class Container:
         self.program = PTE.decode(cut(content, 0, size, "the program"))
         self.segments = read_segments(self.program, content, self.segment_base)
         self.named: dict[str, int] = {e.key: e.segment for e in self.program.named_data}
-        weights.add_named(self.program, self.segments)
+        weights.add_own(self.program, self.segments)
         self._graphs: dict[Table, tuple[Table, memoryview]] = {}
 
     def graph(self, delegate: Table) -> tuple[Table, memoryview]:

@@ -117,3 +117,5 @@ class Method:
     input_tree: Tree | None = None  # a tuple of (args, kwargs)
     output_tree: Tree | None = None
     precision: Literal["fp32", "fp16"] = "fp32"  # fp16: float32 values may be stored as f16
+    # The names of `input_tree`'s args and kwargs, in the order of the module's signature, if known.
+    arguments: tuple[str, ...] = ()

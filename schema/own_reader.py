@@ -28,7 +28,7 @@ from delegate.schema.graph import (
 )
 from delegate.schema.limits import Budget, check_depth, check_shape, pick
 from delegate.schema.record import choice, entry, expect
-from delegate.schema.trees import count_leaves, is_call_tree
+from delegate.schema.trees import are_arguments_of, count_leaves, is_call_tree
 
 
 def is_ours(container: Container) -> bool:
@@ -186,6 +186,10 @@ class OwnMethodReader:
             tree = method.input_tree = record.load_tree(notes["input_tree"])
             if not is_call_tree(tree) or count_leaves(tree) != len(method.inputs):
                 raise FormatError("the record's nesting of the inputs does not fit them")
+            names = [expect(name, str, "argument") for name in entry(notes, "arguments", list, [])]
+            if names and not are_arguments_of(tree, names):
+                raise FormatError("the record's names of the arguments do not fit them")
+            method.arguments = tuple(names)
         if "output_tree" in notes:
             tree = method.output_tree = record.load_tree(notes["output_tree"])
             if count_leaves(tree) != len(method.outputs) - method.mutated_inputs:

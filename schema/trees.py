@@ -17,6 +17,13 @@ def is_call_tree(tree: Tree) -> bool:
     return tree.kind == "tuple" and kinds in (["tuple", "dict"], ["list", "dict"])
 
 
+def are_arguments_of(call: Tree, names: list[str]) -> bool:
+    """Whether these are a name for each of the call's args, then its keywords in any order."""
+    args, kwargs = call.children
+    is_whole = len(set(names)) == len(names) == len(args.children) + len(kwargs.children)
+    return is_whole and set(names[len(args.children) :]) == set(kwargs.keys)
+
+
 def input_names(tree: Tree | None, count: int) -> list[str]:
     """Keyword inputs have their names; ExecuTorch keeps none for the others."""
     names = [f"input_{index}" for index in range(count)]

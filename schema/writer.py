@@ -273,6 +273,7 @@ class _PlanWriter(_ValueWriter):
             "inputs": [item.name for item in method.inputs],
             "mutated_inputs": method.mutated_inputs,
             **{key: record.dump_tree(tree) for key, tree in trees.items() if tree is not None},
+            **({"arguments": method.arguments} if method.arguments else {}),
             "symbols": {name: record.dump_symbol(s) for name, s in method.symbols.items()},
             "guards": method.guards,
             "states": [

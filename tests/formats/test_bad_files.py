@@ -15,6 +15,7 @@ from formats.damage import (
 )
 from formats.sample_methods import F32, chain, exotic_method, from_bytes, step_method, to_bytes
 
+from delegate.loading import read_program
 from delegate.schema.container import pack_graph
 from delegate.schema.errors import DelegateError, FormatError, MissingData, UnsupportedError
 from delegate.schema.flat import PTE, VK
@@ -90,6 +91,8 @@ def test_a_newer_version_is_refused_but_new_keys_are_not():
         ({"mutated_inputs": 4}, "mutated inputs"),
         ({"output_tree": {"kind": "leaf"}}, "nesting of the outputs"),
         ({"output_tree": {"kind": "dict", "keys": ["a"]}}, "keys and children"),
+        ({"arguments": ["mode", "x"]}, "names of the arguments"),
+        ({"arguments": ["mode", "mode"]}, "names of the arguments"),
         ({"states": [{"name": "s", "value": 99, "update": 0}]}, "no value 99"),
         ({"values": {"0": {"sizes": ["rows"]}}}, "1 sizes for the shape"),
         ({"values": {"0": {"block": 0}}}, "used twice"),
@@ -99,6 +102,18 @@ def test_a_newer_version_is_refused_but_new_keys_are_not():
 def test_an_inconsistent_record_is_refused(change, message):
     with pytest.raises(FormatError, match=message):
         from_bytes(edited(OURS, entries=lambda record: record["methods"][0].update(change)))
+
+
+def test_data_files_that_disagree_are_refused(tmp_path):
+    own, path = (EXECUTORCH_FILES / "weights_in_a_data_file.ptd").read_bytes(), tmp_path / "a.pte"
+    path.write_bytes(executorch_file("weights_in_a_data_file"))
+    for name in ("a.ptd", "b.ptd"):
+        (tmp_path / name).write_bytes(own)
+    assert read_program(path).methods == ["forward"]
+    (tmp_path / "b.ptd").write_bytes(own[:-1] + bytes([own[-1] ^ 1]))
+    with pytest.raises(FormatError, match=r"different weights.*found a\.ptd, b\.ptd"):
+        read_program(path)
+    assert read_program(path, tmp_path / "a.ptd").methods == ["forward"]
 
 
 @pytest.mark.parametrize(

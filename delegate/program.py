@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
+from random import Random
 from typing import TYPE_CHECKING, Any
 
 from delegate import trees
@@ -47,8 +49,8 @@ class Program:
         self._traces: dict[str, Trace] = {name: trace(m) for name, m in self._methods.items()}
         self._executors: dict[tuple[str, tuple[int, ...] | None], Executor] = {}
         self._shared: Shared | None = None
-        self._lock = threading.Lock()
-        self._closed = False
+        self._lock: Any = threading.RLock()  # never taken twice, but this kind knows its owner
+        self._closed = self._seeded = False
         self._changes = 0  # counts the calls and resets, any of which may change state
 
     @property
@@ -58,7 +60,7 @@ class Program:
     @property
     def fallback_ops(self) -> list[str]:
         """The ops that run in torch, on the host."""
-        found = (item.node.name for each in self._traces.values() for item in each.fallbacks)
+        found = (item.node.name for name in self._methods for item in self._traces[name].fallbacks)
         return list(dict.fromkeys(found))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +93,7 @@ class Program:
                 return
             seeds = shared.seeds.getstate()
             try:
-                with shared.residents.states_restored():
+                with shared.residents.states_restored(), fallback.drawing_from(shared.seeds):
                     executor.run(flat)
             finally:
                 shared.seeds.setstate(seeds)
@@ -105,25 +107,31 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file. If that fails, whatever was at `path` is left whole."""
+        if not isinstance(path, str | os.PathLike):
+            raise InputError(f"save needs a path, not {type(path).__name__}")
         self._check_files()
         write_atomically(path, [self._content])
 
     def reset(self) -> None:
         """Sets every mutable buffer back to its initial value."""
         with self._turn():
-            self._check_files()
-            if self._shared is not None:
-                self._changes += 1
-                self._shared.backlog.forget_state()
-                self._shared.residents.reset_states()
+            self._reset_in_turn()
 
     def seed(self, seed: int) -> None:
         """Makes the random ops of the following calls repeatable."""
         with self._turn():
-            self._open().seeds.seed(int(seed) if isinstance(seed, Integral) else seed)
+            seeds = self._open().seeds
+            try:
+                seeds.seed(operator.index(seed) if hasattr(seed, "__index__") else seed)
+            except TypeError:
+                raise InputError(f"the seed must be an integer, but it is {seed!r:.80}") from None
+            self._seeded = True
 
     def close(self) -> None:
         """Frees the GPU memory. The program cannot be used afterwards, but its `GpuTensor`s can."""
+        if self._lock._is_owned():  # a signal handler, over a call that still needs the memory
+            self._closed = True
+            return
         with self._turn():
             self._closed = True
             shared = self._shared
@@ -157,8 +165,10 @@ class Program:
 
     def _on(self, choice: devices.Choice) -> Program:
         """This program, or a fresh one from its file if it cannot run on that device."""
-        if self._closed or (choice is None and self._shared is None):
+        self._check_open()
+        if choice is None and self._shared is None:
             return self
+        devices.check_process()
         current = self._shared.device if self._shared else devices.open_device(self._device_choice)
         if (choice is None or devices.open_device(choice).gpu is current.gpu) and (
             not current.gpu.is_lost()
@@ -170,9 +180,13 @@ class Program:
         fresh._open()
         return fresh
 
-    def _turn(self) -> threading.Lock:
+    def _turn(self) -> AbstractContextManager[object]:
         if self._shared is not None:  # before the lock, which a forked child may find held
             devices.check_process()
+        if self._lock._is_owned():
+            raise DelegateError(
+                "the program cannot be used in the middle of its own call, as by a signal handler"
+            )
         return self._lock
 
     def _check_open(self) -> None:
@@ -201,7 +215,7 @@ class Program:
         return self._shared
 
     def _executor(self, method: str, outputs: tuple[int, ...] | None = None) -> Executor:
-        if (method, outputs) not in self._executors:
+        if self._closed or (method, outputs) not in self._executors:
             self._check_files()
             traced = self._traces[method]
             if outputs is not None:
@@ -221,9 +235,10 @@ class Program:
         if not isinstance(inputs, list | tuple):
             inputs = trees.flat_inputs(found, inputs)
         chosen = None if outputs is None else trees.output_positions(found, outputs)
-        return self._run_traced(inputs, method, chosen, profile, on_gpu)
+        with self._turn():
+            return self._run_in_turn(inputs, method, chosen, profile, on_gpu)
 
-    def _run_traced(
+    def _run_in_turn(
         self,
         inputs: Sequence[Any],
         name: str,
@@ -231,12 +246,34 @@ class Program:
         profile: Profile | None = None,
         on_gpu: OnGpu = False,
     ) -> list[Any]:
-        with self._turn():
+        self._changes += 1
+        try:
+            executor = self._executor(name, outputs)
+            if not self._seeded:
+                return executor.run(inputs, profile, on_gpu)
+            with _repeatable(self._open().seeds):
+                return executor.run(inputs, profile, on_gpu)
+        except MemoryError as error:
+            raise DeviceError(f"the host is out of memory: {error}") from None
+
+    def _reset_in_turn(self) -> None:
+        self._check_files()
+        if self._shared is not None:
             self._changes += 1
-            try:
-                return self._executor(name, outputs).run(inputs, profile, on_gpu)
-            except MemoryError as error:
-                raise DeviceError(f"the host is out of memory: {error}") from None
+            self._shared.backlog.forget_state()
+            self._shared.residents.reset_states()
+
+
+@contextmanager
+def _repeatable(seeds: Random) -> Iterator[None]:
+    """Ops on the host follow the seed too, and a call that fails draws nothing."""
+    before = seeds.getstate()
+    try:
+        with fallback.drawing_from(seeds):
+            yield
+    except BaseException:
+        seeds.setstate(before)
+        raise
 
 
 def _unpickled(content: bytes, data: list[bytes], *options: Any) -> Program:

@@ -1,7 +1,6 @@
 """Feeds a program the tokens that its cache lacks, and gets the next one."""
 
 import math
-import threading
 from typing import Any, NamedTuple
 
 from delegate.llm.sampling import Sampler, with_choice
@@ -21,7 +20,6 @@ class _Choice(NamedTuple):
 class Decoder:
     def __init__(self, program: Program, signature: Signature) -> None:
         self._program, self._signature = program, signature
-        self._lock = threading.Lock()
         self._tokens: list[int] = []
         self._filled = 0  # how many of them are in the cache
         self._changes = -1  # the program's count after our last call; others may use it too
@@ -34,7 +32,7 @@ class Decoder:
         that the GPU never waits for the host.
         """
         program, signature = self._program, self._signature
-        with self._lock:
+        with program._turn():  # nobody else may write to the cache between these calls
             is_current = tokens is self._tokens and self._changes == program._changes
             choice, self._ahead = self._ahead if is_current else None, None
             start = self._reusable(tokens)
@@ -58,16 +56,19 @@ class Decoder:
         signature = self._signature
         while signature.position and len(tokens) - start > signature.tokens_per_call:
             end = start + signature.tokens_per_call
-            self._program._run(signature.inputs(tokens[start:end], start), "forward", ())
+            self._program._run_in_turn(signature.inputs(tokens[start:end], start), "forward", ())
             start = end
         return self._choose(signature.inputs(tokens[start:], start), sampler, len(tokens))
 
     def _choose(self, inputs: list[Any], sampler: Sampler, position: int) -> _Choice:
-        program, name = self._program, f"forward, then {sampler.form}"
+        program, signature = self._program, self._signature
+        # Each form has memory of its own, so all that rank the whole vocabulary are one.
+        form = sampler.form._replace(ranked=min(sampler.form.ranked, signature.logits.shape[-1]))
+        name = f"forward, then {form}"
         if name not in program._traces:
             forward = program._traces["forward"]
-            program._traces[name] = with_choice(forward, sampler.form, self._signature.tokens.dtype)
-        return _Choice(*program._run_traced(inputs + sampler.inputs(position), name, on_gpu=True))
+            program._traces[name] = with_choice(forward, form, signature.tokens.dtype)
+        return _Choice(*program._run_in_turn(inputs + sampler.inputs(position), name, on_gpu=True))
 
     def _reusable(self, tokens: list[int]) -> int:
         """How many of the tokens need not be fed again. The last is, for its logits."""
@@ -78,6 +79,6 @@ class Decoder:
                 pairs = zip(range(shared), tokens, self._tokens)
                 shared = next((index for index, new, old in pairs if new != old), shared)
         if not self._signature.rewinds and not 0 < shared == self._filled:
-            self._program.reset()
+            self._program._reset_in_turn()
             return 0
         return shared

@@ -102,7 +102,7 @@ class LanguageModel:
     def _tokens(
         self, tokens: list[int], count: int | None, sampler: Sampler, stops: set[int]
     ) -> Iterator[int]:
-        for number in itertools.count(1) if count is None else range(1, count + 1):
+        for number in itertools.count(1) if count is None else range(1, int(count) + 1):
             self._check_room(tokens)
             token = self._decoder.next_token(tokens, sampler, number == count)
             if token in stops:

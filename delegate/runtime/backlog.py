@@ -14,6 +14,7 @@ from delegate.runtime.receipts import Receipt
 from delegate.runtime.transfer import Trip, copies, fill
 
 _DEPTH = 4  # calls in flight; one more waits for the oldest
+_MOST_UNCLAIMED = 64  # failures kept for other threads, which may have ended
 _SMALLEST_STAGING = 1 << 12
 _EARLIER = "an earlier call, whose outputs stayed on the GPU, failed: "
 
@@ -24,6 +25,8 @@ class Backlog:
         self._flights: deque[tuple[Staging, Receipt]] = deque()
         # Calls that may have failed unseen, each with advice if the state depends on it.
         self.unchecked: dict[Receipt, str] = {}
+        # Those of them that fed the state from outside: their own errors do not ask for its reset.
+        self._feeders: set[Receipt] = set()
 
     def report(self, wait: bool, everyone: bool = False) -> None:
         """Raises a failure that no tensor has raised: in the thread that made the call, or in
@@ -33,10 +36,13 @@ class Backlog:
         for receipt, advice in list(self.unchecked.items()):
             if receipt.undecided and not wait:
                 continue
-            is_mine = everyone or advice or receipt.thread == threading.get_ident()
-            if is_mine and not receipt.reported:
+            is_mine = everyone or advice or receipt.thread is threading.current_thread()
+            is_news = not receipt.reported or (receipt in self._feeders and not everyone)
+            self._feeders.discard(receipt)
+            if is_mine and is_news:
                 receipt.check(_EARLIER, advice)
-            if receipt.reported or not (receipt.undecided or receipt.failure):
+            is_kept = receipt.failure and len(self.unchecked) <= _MOST_UNCLAIMED
+            if receipt.reported or not (receipt.undecided or is_kept):
                 del self.unchecked[receipt]
 
     def watch(self, receipt: Receipt, inputs: list[Receipt], advice: str) -> list[Receipt]:
@@ -44,12 +50,14 @@ class Backlog:
         its outputs: those behind the state, those behind its inputs, and itself."""
         own = [receipt] if receipt.undecided else []
         behind_state = [earlier for earlier, matters in self.unchecked.items() if matters]
+        self._feeders.update(feeder for feeder in inputs if advice and feeder not in behind_state)
         self.unchecked.update(dict.fromkeys(inputs + own if advice else own, advice))
         return list(dict.fromkeys(behind_state + inputs + own))
 
     def forget_state(self) -> None:
         """After a reset, only their tensors depend on the calls before it."""
         self.unchecked = {receipt: "" for receipt, advice in self.unchecked.items() if not advice}
+        self._feeders.clear()
 
     def submit(
         self,
@@ -73,7 +81,7 @@ class Backlog:
             down = Staging(gpu, self._capacity(trip.down.nbytes), upload=False)
         fill(up, trip.up, arrays, last_use)
         uploads, downloads = copies(trip, up, down)
-        submission = gpu.submit(gpu.record(before + uploads, trip.commands, downloads + after))
+        submission = trip.submit(gpu, before + uploads, downloads + after)
         receipt = Receipt(down, trip.down.nbytes, submission, explain)
         up.request()
         self._flights.append((up, receipt))
@@ -82,6 +90,7 @@ class Backlog:
     def close(self) -> None:
         self._flights.clear()
         self.unchecked.clear()
+        self._feeders.clear()
 
     def _capacity(self, needed: int) -> int:
         return min(max(_SMALLEST_STAGING, 2 * needed), self._gpu.largest_buffer)

@@ -1,6 +1,9 @@
 """Runs the ops that the GPU lacks in torch, which no other part of the runtime imports."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,17 @@ _IMPURE_PARTS = (
     "nested",
     "_reshape_alias",
 )
+_seeds: ContextVar[Random | None] = ContextVar("seeds", default=None)
+
+
+@contextmanager
+def drawing_from(seeds: Random) -> Iterator[None]:
+    """Meanwhile, random ops take their seeds from there, and leave torch's own generator alone."""
+    token = _seeds.set(seeds)
+    try:
+        yield
+    finally:
+        _seeds.reset(token)
 
 
 def check_available(names: Collection[str], allowed: Collection[str] = ()) -> None:
@@ -48,6 +62,8 @@ def host_function(name: str, *, allowed: Collection[str] = ()) -> Callable[[tupl
             value = to_torch(torch, arg)
             if value is None and parameter.has_default_value():
                 value = None if "Optional" in str(parameter.type) else parameter.default_value
+            if parameter.name == "generator" and (seeds := _seeds.get()):
+                value = torch.Generator().manual_seed(seeds.getrandbits(63))
             if parameter.kwarg_only:
                 keywords[parameter.name] = value
             else:

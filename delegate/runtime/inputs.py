@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,9 +113,9 @@ def as_array(value: Any, dtype: DType | None, label: str) -> np.ndarray[Any, Any
             changed = np.isinf(result) & np.isfinite(array)
         else:
             changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
-            if (
-                kind == "f" and not _is_torch(value) and (abs(array) >= 2**53).any()
-            ):  # numpy rounds integers among floats
+            changed |= np.isinf(array)  # in float16, the least integer is -inf again
+            # numpy rounds the integers in a list that also has floats.
+            if kind == "f" and not _is_torch(value) and (abs(array) >= 2**53).any():
                 changed |= np.asarray(value, object) != result.astype(object)
     if changed.any():
         raise InputError(f"{label} holds {array[changed].flat[0]}, which is no {dtype}")
@@ -153,7 +154,8 @@ def _as_number(value: Any, dtype: DType, label: str) -> int | float:
 
 
 def _check_fixed(value: Any, fixed: Any, label: str) -> None:
-    plain = value.item() if hasattr(value, "item") and np.size(value) == 1 else value
+    is_one = hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
+    plain = value.item() if is_one else value
     is_simple = plain is None or isinstance(plain, bool | int | float | complex | str)
     if not is_simple or (plain != fixed and repr(plain) != repr(fixed)):
         raise InputError(f"{label} was fixed to {fixed!r} at export, but it is {plain!r:.80}")

@@ -27,7 +27,7 @@ class Receipt:
     ) -> None:
         """`explain` finds the failure in the content. A call that cannot fail has none."""
         self.submission = submission
-        self.thread = threading.get_ident()
+        self.thread = threading.current_thread()  # its number may pass to a later thread
         self.failure: str | None = None
         self.reported = False
         self._staging: Staging | None = staging

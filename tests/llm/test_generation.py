@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -84,6 +85,7 @@ def test_a_long_prompt_goes_in_chunks_until_the_context_is_full(model, llm, fed)
 def test_stop_tokens_end_the_output(model, llm):
     expected = greedy(model, PROMPT, 6)
     assert list(llm.generate(np.array(PROMPT), 6)) == expected
+    assert next(llm.generate(PROMPT, np.uint8(255))) == expected[0]
     assert list(llm.generate(PROMPT, stop_ids=[expected[3]])) == expected[:3]
     assert list(llm.generate(PROMPT, 0)) == []
 
@@ -97,6 +99,16 @@ def test_others_may_use_the_program_between_tokens(model, llm):
     found.append(next(first))
     assert found.pop(1) == greedy(model, [1, 15, 99], 1)[0]
     assert found == greedy(model, PROMPT, 4)
+
+
+def test_two_models_on_one_program_generate_from_two_threads(model, llm):
+    def generated(prompt):
+        own = delegate.llm.load(llm.program)
+        return [list(own.generate(prompt, 5)) for _ in range(4)]
+
+    prompts = [list(range(start, start + 14)) for start in (20, 90)]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(generated, prompts)) == [[greedy(model, p, 5)] * 4 for p in prompts]
 
 
 def test_the_next_call_is_queued_before_a_token_is_read(llm, monkeypatch):
@@ -168,6 +180,12 @@ def test_the_command_exports_once(file, folder, tmp_path, monkeypatch):
         monkeypatch.setattr("sys.stdin", io.StringIO())
         assert main(["chat", str(folder), *options]) == 0
     assert exports == [(str(folder), 2048, weights, "fp16") for weights in ("int4", "int8")]
+
+
+def test_the_command_refuses_input_that_is_not_text(file, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\n"), "utf-8"))
+    assert main(["chat", str(file)]) == 1
+    assert "standard input is not text" in capsys.readouterr().err
 
 
 def test_the_defaults_match_the_dequantized_model_and_leave_it_alone():

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -68,6 +69,18 @@ def test_what_is_no_program(source):
         delegate.load(source)
 
 
+def test_a_file_object_in_the_wrong_state(content, program):
+    file = io.BytesIO()
+    file.write(content)
+    with pytest.raises(FormatError, match=r"seek\(0\)"):
+        delegate.load(file)
+    with pytest.raises(InputError, match="needs a path, not BytesIO"):
+        program.save(file)
+    file.close()
+    with pytest.raises(FormatError, match="not open for reading"):
+        delegate.load(file)
+
+
 @pytest.mark.parametrize(
     "convert",
     [
@@ -105,6 +118,7 @@ def test_inputs_by_name(program):
         ([[1.5, 0, 0], SCALE], "'ids' holds 1.5"),
         ([np.array([2**63, 0, 0], np.uint64), SCALE], "'ids' holds 9223372036854775808"),
         ([IDS, SCALE.astype(float) * 1e300], "'scale' holds 1e"),
+        ([torch.full((3,), -torch.inf).half(), SCALE], "'ids' holds -inf"),
         ([[2**53 + 1, 0, 1.0], SCALE], "'ids' holds"),
         ([np.ma.masked_equal(IDS, 5), SCALE], "'ids'.*masked"),
         ([IDS, SCALE * 1j], "'scale' must be an array of float32"),
@@ -138,6 +152,33 @@ def test_the_caller_owns_the_results(program):
     assert first.flags.owndata
 
 
+def test_a_named_tuple_pickles_and_a_fixed_number_may_be_a_tensor():
+    pair = namedtuple("Pair", "low high")
+    program = delegate.load(exported(lambda x, n: pair(x - n, x + n), rand(), 2))
+    result = pickle.loads(pickle.dumps(program(1.0, torch.tensor(2))))
+    assert (result.low, result.high) == (-1, 3)
+
+
+@pytest.mark.filterwarnings("ignore:these ops will run in torch")
+def test_a_seed_holds_for_ops_on_the_host_and_past_a_refused_call():
+    def noise(x):
+        return torch.stack([torch.rand_like(x), torch.poisson(x)])
+
+    program, x = delegate.load(exported(noise, torch.ones(9), fallback=True)), np.full(9, 50)
+    untouched = torch.get_rng_state()
+    program.seed(1)
+    first, second = program(x), program(x)
+    assert program.fallback_ops and (first != second).any(1).all()
+    program.seed(torch.tensor(1))
+    program.warm_up([x])
+    with pytest.raises(InputError):
+        program(x[1:])
+    np.testing.assert_array_equal(program(x), first)
+    assert torch.equal(torch.get_rng_state(), untouched)
+    with pytest.raises(InputError, match="seed must be an integer"):
+        program.seed([1])
+
+
 def test_outputs_on_request_still_update_the_state(program):
     assert delegate.run(program, [IDS, SCALE], outputs=[]) == []
     assert delegate.run(program, [[9], [[1]]], outputs=[-1]) == [3]  # the lookup did not run
@@ -156,7 +197,7 @@ def test_unknown_method_and_device(program, content):
 def test_use_after_close(program):
     program(IDS, SCALE)
     program.close()
-    for use in (lambda: program(IDS, SCALE), program.reset):
+    for use in (lambda: program(IDS, SCALE), program.reset, lambda: delegate.load(program)):
         with pytest.raises(DelegateError, match="closed"):
             use()
 

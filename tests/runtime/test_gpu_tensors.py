@@ -156,6 +156,28 @@ def test_a_failure_stays_with_its_own_thread(lookup):
         bad.numpy()
 
 
+def test_failures_of_threads_that_ended_reach_no_later_thread_and_do_not_pile_up(lookup):
+    for _ in range(80):
+        with ThreadPoolExecutor(1) as pool:  # a new thread often gets the last one's number
+            np.testing.assert_array_equal(pool.submit(lookup, [1]).result(), TABLE[[1]])
+            pool.submit(kept, lookup, [7]).result()
+    assert len(lookup._shared.backlog.unchecked) < 70
+    with pytest.raises(InputError, match=r"an earlier call.* 7"):
+        lookup.close()
+
+
+def test_a_state_that_another_programs_failure_fed_asks_for_its_reset(walk):
+    choose = delegate.load(exported(lambda i: torch.arange(6).flip(0)[i], torch.tensor([0])))
+    index = kept(choose, [7])
+    kept(walk, index)
+    with pytest.raises(InputError, match="7"):
+        index.wait()
+    with pytest.raises(InputError, match=r"7.*reset\(\)"):
+        walk([1])
+    walk.reset()
+    np.testing.assert_array_equal(walk([1])[1], TABLE[1])
+
+
 def test_queued_calls_feed_each_other_and_the_state(walk):
     index, totals = [3], []
     for _ in range(4):  # the last is past the table

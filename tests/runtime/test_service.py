@@ -96,6 +96,21 @@ def test_a_signal_at_any_moment_leaves_the_program_usable(path, on_gpu):
         signal.signal(signal.SIGALRM, previous)
 
 
+def test_a_signal_handler_that_uses_the_program_does_not_hang(path, monkeypatch):
+    program, submit = delegate.load(path), gpu.Gpu.submit
+
+    def handled(*args):
+        with pytest.raises(delegate.DelegateError, match="middle of its own call"):
+            program.reset()
+        program.close()
+        return submit(*args)
+
+    monkeypatch.setattr(gpu.Gpu, "submit", handled)
+    assert program([1.0]) == [2]
+    with pytest.raises(delegate.DelegateError, match="closed"):
+        program([1.0])
+
+
 def test_changing_shapes_and_closing_leave_nothing_behind(path, device):
     def alive():
         gc.collect()
@@ -230,12 +245,13 @@ if hasattr(os, "fork"):
     warnings.simplefilter("ignore", DeprecationWarning)
     if os.fork() == 0:
         refused = 0
-        for use in (lambda: program([1]), program.reset, program.close, tensor.numpy):
+        calls = lambda: program([1]), lambda: delegate.load(program)
+        for use in (*calls, program.reset, program.close, tensor.numpy):
             try:
                 use()
             except delegate.DeviceError as error:
                 refused += "spawn" in str(error)
-        os._exit(refused != 4)
+        os._exit(refused != 5)
     assert os.wait()[1] == 0
 for _ in range(3):  # the process ends with these in flight
     delegate.run(program, [tensor], on_gpu=True)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -129,5 +127,5 @@ def _number_or_file(text: str) -> Any:
         try:
             loaded = np.load(file, allow_pickle=False)
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except Exception as error:  # damage fails in numpy, zipfile, zlib or Python's tokenizer
             raise InputError(f"{text} cannot be read: {error}") from None

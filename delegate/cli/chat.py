@@ -68,10 +68,14 @@ def _lines() -> Iterator[str]:
     if watched:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives `input` editing and history
-    with contextlib.suppress(EOFError):
+    try:
         while (line := input("> " if watched else "").strip()) != "/exit":
             if line:
                 yield line
+    except EOFError:
+        return
+    except UnicodeDecodeError as error:
+        raise InputError(f"standard input is not text: {error}") from None
 
 
 def _answer(

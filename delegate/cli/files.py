@@ -2,7 +2,6 @@
 
 import argparse
 import runpy
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from delegate.compiler.trace import Trace
 from delegate.ops.core.kernel import Caps
 from delegate.program import Program
 from delegate.schema.errors import InputError
-from delegate.schema.reader import read_methods
 
 
 def add_file_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
@@ -59,10 +57,8 @@ def read_program(options: argparse.Namespace) -> Program:
     """Checks the whole file, its weights' checksums included, and opens no device."""
     register_ops(options)
     progress(f"Reading {options.file}")
-    program = loading.read_program(options.file, options.data, getattr(options, "device", None))
-    with warnings.catch_warnings(action="ignore"):  # the first reading gave them
-        read_methods(program._content, program._data, verify_weights=True)
-    return program
+    device = getattr(options, "device", None)
+    return loading.read_program(options.file, options.data, device, verify_weights=True)
 
 
 def plans(trace: Trace, caps: Caps) -> Iterator[Plan]:

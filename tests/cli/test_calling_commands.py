@@ -53,6 +53,7 @@ def test_run_takes_numbers_and_reports_nan_and_bfloat16(command):
         ("x.npy absent.npy", "absent.npy: No such file"),
         ("x.npy cut.npy", "cut.npy cannot be read"),
         ("x.npy objects.npy", "objects.npy cannot be read"),
+        ("x.npy header.npy", "header.npy cannot be read"),
         ("cut.npz", "cut.npz cannot be read"),
         ("x.npy notes.txt", "notes.txt is not a .npy"),
         ("named.npz -o y.npy", "has 2 outputs; use .npz"),
@@ -64,6 +65,7 @@ def test_run_takes_numbers_and_reports_nan_and_bfloat16(command):
 def test_run_explains_bad_input(command, scorer, arguments, message):
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-9])
     Path("cut.npz").write_bytes(Path("named.npz").read_bytes()[:-30])
+    Path("header.npy").write_bytes(Path("x.npy").read_bytes().replace(b"}", b"{", 1))
     Path("notes.txt").write_text("1 2 3")
     np.save("objects.npy", np.array([{}]))
     assert message in command.error("run", scorer.pte, *arguments.split())

@@ -50,4 +50,9 @@ def test_the_errors_have_one_base():
 def test_a_command_keeps_its_flags(line, capsys):
     _, command, *flags = line.split()
     assert cli.main([command, "--help"]) == 0
-    assert set(flags) <= set(re.findall(r"--?[a-z][\w-]*", capsys.readouterr().out))
+    offered = re.findall(r"(?:^  |, )(--?[a-z][\w-]*)", capsys.readouterr().out, re.MULTILINE)
+    assert {*flags, "-h", "--help"} == set(offered)
+
+
+def test_every_command_is_listed():
+    assert {line.split()[1] for line in LINES if line.startswith("$")} == set(cli.COMMANDS)

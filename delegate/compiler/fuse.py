@@ -9,7 +9,7 @@ from delegate.compiler.steps import Job, Schedule, Step
 from delegate.compiler.terms import Load, Produced, Storage, Term
 from delegate.ops.core.kernel import Caps, Kernel
 from delegate.ops.core.layout import Layout, inverse, permuted, reshaped
-from delegate.ops.core.sizes import Size, highest, product
+from delegate.ops.core.sizes import Size, product
 from delegate.schema.dtypes import DType
 
 _MOST_SIBLINGS = 4
@@ -25,19 +25,23 @@ def fuse_epilogues(schedule: Schedule, caps: Caps) -> None:
     readers.update(_outputs(schedule))
     producers: dict[Storage, Job] = {}
     fused: set[Step] = set()
+    overwritten: set[Storage] = set()  # states are updated last, so every kernel reads the old ones
     for position, step in enumerate(schedule.steps):
         if not isinstance(step, Job):
             continue
+        if step.written.is_updated:
+            overwritten.add(step.written)
         if step.node is not None:
             kernel = step.node.primitive
             if isinstance(kernel, Kernel) and kernel.stores_once and not kernel.updates_first:
                 producers[step.written] = step
             continue
         for storage in step.reads:
-            if storage in producers and readers[storage] == 1:
-                joined = _joined(producers[storage], step)
+            producer = producers.get(storage)
+            if producer and readers[storage] == 1 and overwritten.isdisjoint(producer.reads):
+                joined = _joined(producer, step)
                 if joined and bindings_for(joined.reads, caps) <= binding_budget(caps) + 1:
-                    fused.add(producers[storage])
+                    fused.add(producer)
                     schedule.steps[position] = joined
                     break
     schedule.steps = [step for step in schedule.steps if step not in fused]
@@ -96,32 +100,34 @@ def _view_back(layout: Layout, producer: Job) -> Callable[[Layout], Layout | Non
     return view
 
 
-def siblings_together(steps: Sequence[Step], caps: Caps) -> Iterator[Step | list[Job]]:
+def siblings_together(
+    steps: Sequence[Step], caps: Caps, unrelated_too: bool
+) -> Iterator[Step | list[Job]]:
     """The steps, with each run of copies that can share a launch as a list.
 
-    Those read one temporary, as the rotary embeddings and cache writes read Q, K and V.
+    Related copies read one temporary, as the rotary embeddings and cache writes read Q, K and V.
     """
     siblings: list[Job] = []
     for step in steps:
-        is_copy = isinstance(step, Job) and step.node is None
-        if siblings and not (isinstance(step, Job) and is_copy and _joins(siblings, step, caps)):
+        copy = step if isinstance(step, Job) and step.node is None else None
+        if siblings and not (copy and _joins(siblings, copy, caps, unrelated_too)):
             yield siblings
             siblings = []
-        if isinstance(step, Job) and is_copy:
-            siblings.append(step)
+        if copy:
+            siblings.append(copy)
         else:
             yield step
     if siblings:
         yield siblings
 
 
-def _joins(siblings: list[Job], job: Job, caps: Caps) -> bool:
+def _joins(siblings: list[Job], job: Job, caps: Caps, unrelated_too: bool) -> bool:
     earlier = {storage for sibling in siblings for storage in sibling.reads}
     reads, writes = earlier.union(job.reads), [each.written for each in (*siblings, job)]
-    related = any(s.role == "temporary" for s in earlier.intersection(job.reads))
+    related = unrelated_too or any(s.role == "temporary" for s in earlier.intersection(job.reads))
     independent = len(set(writes)) == len(writes) and reads.isdisjoint(writes)
     # One binding is kept for the failure flag. Sizes that vary may come to take several each.
-    most = sum(-(-highest(s.nbytes) // caps.binding_bytes) or 1 for s in (*reads, *writes))
+    most = sum(s.most_parts(caps.binding_bytes) for s in (*reads, *writes))
     fits = most < caps.storage_bindings and len(writes) <= _MOST_SIBLINGS
     return caps.fuse and related and independent and fits
 
@@ -145,7 +151,7 @@ def update_in_place(schedule: Schedule) -> None:
     copies = [(i, job, source) for i, job in first_writes.values() if (source := _copied(job))]
     dropped: set[Step] = set()
     # Temporaries go first: a chain of updates must be one storage before it can become a state.
-    for role in ("temporary", "state"):
+    for role in ("temporary", "state", "carried"):
         feeds = {(final(source), job.written) for _, job, source in copies}
         for position, job, original in copies:
             source, target = final(original), final(job.written)
@@ -183,7 +189,7 @@ def narrow_storage(schedule: Schedule) -> None:
     """
     narrowed: set[Storage] = set()
     from_half: set[Storage] = set()
-    for job in [*schedule.at_load, *(step for step in schedule.steps if isinstance(step, Job))]:
+    for job in schedule.jobs():
         storage, reads = job.written, job.reads
         stems = any(s.dtype is DType.FLOAT16 or s in from_half for s in reads)
         from_half.update([storage] * stems)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from delegate.ops.core.sizes import Expr, Number, Real
+from delegate.ops.core.sizes import Expr, Number, Real, Size
 from delegate.ops.core.tensor import Tensor
 from delegate.schema.errors import InputError
 
@@ -21,7 +20,7 @@ Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 MOST_LOOP_ITERATIONS = 1_000_000  # of a loop and all those inside it
 _STANDSTILL_CHECK = 64
-_iterations: ContextVar[Iterator[int] | None] = ContextVar("iterations", default=None)
+_iterations: ContextVar[list[int] | None] = ContextVar("iterations", default=None)
 
 
 @dataclass(frozen=True)
@@ -67,17 +66,13 @@ class Loop:
 
     def run(self, runners: Sequence[Runner], *values: Any) -> list[Any]:
         operands = list(self.call.arguments(values))
-        iterations = _iterations.get() or itertools.count(1)
-        outer = _iterations.set(iterations)
+        spent = _iterations.get() or [0]
+        outer = _iterations.set(spent)
         try:
             while np.all(runners[0](operands)[0]):
-                count = next(iterations)
-                if count > MOST_LOOP_ITERATIONS:
-                    raise InputError(
-                        f"while_loop did not end within {MOST_LOOP_ITERATIONS:,} iterations"
-                    )
+                count_iterations(1)
                 carried = runners[1](operands)
-                if count % _STANDSTILL_CHECK == 0 and self._stands_still(operands, carried):
+                if spent[0] % _STANDSTILL_CHECK == 0 and self._stands_still(operands, carried):
                     raise InputError("while_loop would never end: its body changes nothing")
                 operands[: self.carried] = carried
         finally:
@@ -88,6 +83,24 @@ class Loop:
         may_vary = any(b.tracing.random_ops or b.tracing.host_calls for b in self.blocks)
         pairs = zip(map(np.asarray, before), map(np.asarray, after))
         return not may_vary and all(a.tobytes() == b.tobytes() for a, b in pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """A loop that needs no steering: its count follows from sizes, and its body is recorded so
+    many times. The call's tensors are the first carried values, and then the other operands."""
+
+    count: Size
+    carried: tuple[Tensor, ...]  # these and `others` are what the body reads in their stead
+    others: tuple[Tensor, ...]
+    updates: tuple[Tensor, ...]
+
+
+def count_iterations(count: int) -> None:
+    spent = _iterations.get() or [0]
+    spent[0] += count
+    if spent[0] > MOST_LOOP_ITERATIONS:
+        raise InputError(f"while_loop did not end within {MOST_LOOP_ITERATIONS:,} iterations")
 
 
 def _leaves(arg: Any) -> list[Any]:

@@ -4,13 +4,15 @@ Tensors share whole buffers, not ranges of one: a dispatch may not read and writ
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from delegate.compiler.plan import Dispatch, Plan
-from delegate.compiler.terms import Storage
+from delegate.compiler.terms import Storage, storages
 from delegate.ops.core.evaluation import evaluator
+from delegate.ops.core.sizes import highest
 
-_TRANSIENT = ("input", "host", "temporary")
+_BATCH_BYTES = 32 << 20
 _SEARCHED_SLOTS = 64  # keeps planning linear in a graph with very many live tensors
 
 
@@ -20,12 +22,17 @@ def lifetimes(plan: Plan) -> dict[Storage, tuple[int, int]]:
     moment = 0
     for segment in plan.segments:
         moments = [[s for s in segment.uploads if s]]
-        moments += [dispatch.reads + dispatch.writes for dispatch in segment.dispatches]
+        for loop, dispatches in groupby(segment.dispatches, lambda dispatch: dispatch.loop):
+            run = [dispatch.reads + dispatch.writes for dispatch in dispatches]
+            if loop is not None:  # the next iteration needs these again
+                outside = storages(*filter(None, loop.body.outputs))
+                run.append(outside + [s for used in run for s in used if s.role == "carried"])
+            moments += run
         moments.append([load.storage for _, load in segment.results if load and load.storage])
         for used in moments:
             moment += 1
             for storage in used:
-                if storage.role in _TRANSIENT:
+                if not storage.is_lasting:
                     spans[storage] = spans.get(storage, (moment,))[0], moment
     return spans
 
@@ -41,6 +48,18 @@ def constants_to_make(
             dispatches.append(dispatch)
             wanted.update(storage for storage in dispatch.reads if storage not in present)
     return dispatches[::-1], wanted
+
+
+def batches(dispatches: Sequence[Dispatch]) -> Iterator[list[Dispatch]]:
+    """Load-time dispatches in groups, after each of which what is done with can be freed."""
+    batch: list[Dispatch] = []
+    nbytes = 0
+    for dispatch in dispatches:
+        batch.append(dispatch)
+        nbytes += sum(highest(storage.nbytes) for storage in dispatch.reads)
+        if nbytes >= _BATCH_BYTES or dispatch is dispatches[-1]:
+            yield batch
+            batch, nbytes = [], 0
 
 
 def planned_slots(plan: Plan) -> tuple[list[list[Storage]], dict[Storage, int]]:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from delegate.compiler import fuse, terms
+from delegate.compiler.host import Repeat
 from delegate.compiler.rewrite import Canonical, rewrite
 from delegate.compiler.schedule import schedule, stored_key
-from delegate.compiler.steps import HostStep, Job
+from delegate.compiler.steps import HostStep, Job, LoopStep, Schedule
 from delegate.compiler.terms import Apply, Load, Storage, Term, check_count
 from delegate.compiler.trace import Trace
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch
 from delegate.ops.core.layout import Layout, Shape, dense, memory_order, permuted, reshaped
 from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
 from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import Check, recording
+from delegate.ops.core.tracing import Check, HostCall, recording
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Dispatch:
     source: str
     reads: list[Storage]
     writes: list[Storage]
+    loop: LoopStep | None = None  # neighbours with the same one run in turn, `loop.count` times
 
     @property
     def ops(self) -> list[str]:
@@ -70,46 +72,70 @@ class Plan:
 
 
 def make_plan(trace: Trace, caps: Caps, constants: Canonical) -> Plan:
-    calls = trace.tracing.host_calls
+    steps = _scheduled(trace, caps, constants)
+    inputs = [stored_key(x) if isinstance(x, Tensor) else None for _, x in trace.inputs]
+    segments = [Segment([steps.stored.get(key) for key in inputs])]
+    bound = [trace.input_symbols]
+    for step in _launched(steps, caps):
+        if isinstance(step, Dispatch):
+            segments[-1].dispatches.append(step)
+            continue
+        segments[-1].host = step
+        segments[-1].results = [*zip(step.call.tensors, step.operands)]
+        segments[-1].results += [(number, None) for number in step.call.numbers]
+        segments.append(Segment(step.results))
+        bound.append(step.call.symbols_after)
+    segments[-1].results = list(zip(trace.outputs, steps.outputs))
+    for check in trace.tracing.checks.values():
+        ready = (s for s, count in zip(segments, bound) if check.condition.last_symbol < count)
+        next(ready).checks.append(check)
+    return Plan(trace, [d for job in steps.at_load for d in _dispatches(job, caps)], segments)
+
+
+def _scheduled(trace: Trace, caps: Caps, constants: Canonical) -> Schedule:
+    def with_body_rewritten(call: HostCall) -> HostCall:
+        """On its own, so that what follows a loop shares nothing that the body computes."""
+        if not isinstance(call.function, Repeat):
+            return call
+        updates = tuple(rewrite(call.function.updates, constants, caps.fuse))
+        return replace(call, function=replace(call.function, updates=updates))
+
     outputs = [output if isinstance(output, Tensor) else None for output in trace.outputs]
-    roots = [t for call in calls for t in call.tensors] + [*filter(None, outputs)]
-    roots += [t for pair in trace.states for t in pair]
+    roots = [t for call in trace.tracing.host_calls for t in call.tensors]
+    roots += [*filter(None, outputs), *(t for pair in trace.states for t in pair)]
     with recording(trace.tracing):
         new = dict(zip(roots, rewrite(roots, constants, caps.fuse)))
+        calls = [with_body_rewritten(call) for call in trace.tracing.host_calls]
     steps = schedule(
         caps,
         [(call, [new[t] for t in call.tensors]) for call in calls],
         [output and new[output] for output in outputs],
         [(new[old], new[update]) for old, update in trace.states],
     )
-    if caps.fuse:
-        fuse.fuse_epilogues(steps, caps)
-    fuse.update_in_place(steps)
+    for part in [*steps.bodies, steps]:
+        if caps.fuse:
+            fuse.fuse_epilogues(part, caps)
+        fuse.update_in_place(part)
     if trace.tracing.half_precision:
         fuse.narrow_storage(steps)
-
-    for job in [*steps.at_load, *steps.steps]:
-        for storage in [*job.reads, job.written] if isinstance(job, Job) else ():
+    for job in steps.jobs():
+        for storage in [*job.reads, job.written]:
             check_count(storage, lowest(storage.count))
+    return steps
 
-    inputs = [stored_key(x) if isinstance(x, Tensor) else None for _, x in trace.inputs]
-    segments = [Segment([steps.stored.get(key) for key in inputs])]
-    for step in fuse.siblings_together(steps.steps, caps):
+
+def _launched(steps: Schedule, caps: Caps, in_loop: bool = False) -> Iterator[Dispatch | HostStep]:
+    for step in fuse.siblings_together(steps.steps, caps, unrelated_too=in_loop):
         if isinstance(step, list):
-            segments[-1].dispatches.append(_pointwise(step))
+            yield _pointwise(step)
         elif isinstance(step, Job):
-            segments[-1].dispatches += _dispatches(step, caps)
+            yield from _dispatches(step, caps)
+        elif isinstance(step, HostStep):
+            yield step
         else:
-            segments[-1].host = step
-            segments[-1].results = [*zip(step.call.tensors, step.operands)]
-            segments[-1].results += [(number, None) for number in step.call.numbers]
-            segments.append(Segment(step.results))
-    segments[-1].results = list(zip(trace.outputs, steps.outputs))
-    bound = [trace.input_symbols, *(call.symbols_after for call in calls)]
-    for check in trace.tracing.checks.values():
-        ready = (s for s, count in zip(segments, bound) if check.condition.last_symbol < count)
-        next(ready).checks.append(check)
-    return Plan(trace, [d for job in steps.at_load for d in _dispatches(job, caps)], segments)
+            for dispatch in _launched(step.body, caps, in_loop=True):
+                assert isinstance(dispatch, Dispatch)
+                yield replace(dispatch, when=all_of(dispatch.when, step.count > 0), loop=step)
 
 
 def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:

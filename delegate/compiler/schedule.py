@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from delegate.compiler import terms
+from delegate.compiler.host import Repeat
 from delegate.compiler.rewrite import in_order
-from delegate.compiler.steps import HostStep, Job, Schedule
+from delegate.compiler.steps import HostStep, Job, LoopStep, Schedule
 from delegate.compiler.terms import Apply, Load, Storage, Term, Uniform
 from delegate.ops.core import primitives
 from delegate.ops.core.kernel import Caps, Kernel
 from delegate.ops.core.layout import Layout, dense, restrided
 from delegate.ops.core.primitives import Pointwise, Stored
-from delegate.ops.core.sizes import highest
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import HostCall
 
@@ -25,8 +25,7 @@ _IDENTITY = Pointwise("a", cheap=True)
 
 def bindings_for(read: Sequence[Storage], caps: Caps) -> int:
     """The bindings that these take; a large weight takes several."""
-    sizes = (s.nbytes if isinstance(s.nbytes, int) else 1 for s in read)
-    return sum(max(1, -(-highest(size) // caps.binding_bytes)) for size in sizes)
+    return sum(s.most_parts(caps.binding_bytes) if isinstance(s.count, int) else 1 for s in read)
 
 
 def binding_budget(caps: Caps) -> int:
@@ -51,15 +50,15 @@ def schedule(
     plan = scheduler.result
     for call, tensors in calls:
         scheduler.compute(tensors)
+        if isinstance(call.function, Repeat):
+            scheduler.loop(call, tensors)
+            continue
         operands = [scheduler.for_host(tensor) for tensor in tensors]
         made = [scheduler.stored(r) if isinstance(r, Tensor) else None for r in call.results]
         plan.steps.append(HostStep(call, operands, made))
     scheduler.compute(results)
     plan.outputs = [None if x is None else scheduler.snapshot(x) for x in outputs]
-    updates = [(old, scheduler.snapshot(new)) for old, new in states if old is not new]
-    for old, new in updates:
-        target = Load(scheduler.stored(old), dense(old.shape), old.dtype)
-        plan.steps.append(Job(None, [new], old.shape, target, source="state update"))
+    scheduler.update(states, "state update")
     return plan
 
 
@@ -90,6 +89,35 @@ class _Scheduler:
                 self.terms[node] = self.in_memory(node, node.order)
             elif len(self.readers[node]) > 1:
                 self.settle(node)
+
+    def update(self, pairs: Iterable[tuple[Tensor, Tensor]], source: str) -> None:
+        """Writes each second tensor over the first, as if all at once."""
+        for old, new in [(old, self.snapshot(new)) for old, new in pairs if old is not new]:
+            target = self.terms[old]
+            assert isinstance(target, Load)
+            self._add(old, Job(None, [new], old.shape, replace(target), source=source))
+
+    def loop(self, call: HostCall, tensors: Sequence[Tensor]) -> None:
+        loop: Repeat = call.function
+        inner = _Scheduler(self.caps, [*loop.carried, *loop.updates])
+        # Constants are made once for both.
+        inner.terms, inner.copies = self.terms, self.copies
+        inner.result.stored = self.result.stored
+        for stand_in, first, last in zip(loop.carried, tensors, call.results):
+            assert isinstance(last, Tensor)
+            storage = Storage("carried", first.dtype, first.numel, call.source, exact=True)
+            whole = self.terms[stand_in] = Load(storage, dense(first.shape), first.dtype)
+            self.terms[last] = replace(whole)
+            job = Job(None, [self.terms[first]], first.shape, replace(whole), source=call.source)
+            self._add(last, job)
+        for stand_in, tensor in zip(loop.others, tensors[len(loop.carried) :]):
+            self.settle(tensor)
+            term = self.terms[stand_in] = self.terms[tensor]
+            inner.result.outputs += [t for t in terms.walk(term) if isinstance(t, Load)]
+        inner.compute(loop.updates)
+        inner.update(zip(loop.carried, loop.updates), call.source)
+        self.result.at_load += inner.result.at_load
+        self.result.steps.append(LoopStep(loop.count, replace(inner.result, at_load=[])))
 
     def stored(self, node: Tensor) -> Storage:
         source = node.primitive
@@ -129,7 +157,7 @@ class _Scheduler:
     def snapshot(self, node: Tensor) -> Load:
         """The tensor, row-major, where the updates of states leave it alone."""
         load = self.in_memory(node, None)
-        if load.storage is None or load.storage.role == "state":
+        if load.storage is None or load.storage.is_updated:
             load = self._copy(node, dense(node.shape))
         assert load.storage is not None
         load.storage.exact = True

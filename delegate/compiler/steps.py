@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from delegate.compiler.terms import Load, Storage, Term, storages
 from delegate.ops.core.layout import Shape
+from delegate.ops.core.sizes import Size
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import HostCall
 
@@ -52,7 +54,21 @@ class HostStep:
         return storages(*self.operands)
 
 
-Step: TypeAlias = Job | HostStep
+@dataclass(eq=False)
+class LoopStep:
+    count: Size
+    body: Schedule  # its outputs are what it reads from outside, which has to outlast it
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for step in self.body.steps for term in step.terms]
+
+    @property
+    def reads(self) -> list[Storage]:
+        return storages(*self.terms)
+
+
+Step: TypeAlias = Job | HostStep | LoopStep
 
 
 @dataclass
@@ -61,3 +77,16 @@ class Schedule:
     steps: list[Step] = field(default_factory=list)
     stored: dict[object, Storage] = field(default_factory=dict)  # by `stored_key`
     outputs: list[Load | None] = field(default_factory=list)  # None where it is no tensor
+
+    @property
+    def bodies(self) -> list[Schedule]:
+        return [step.body for step in self.steps if isinstance(step, LoopStep)]
+
+    def jobs(self) -> Iterator[Job]:
+        """In order: those at load, and those of loops too."""
+        yield from self.at_load
+        for step in self.steps:
+            if isinstance(step, LoopStep):
+                yield from step.body.jobs()
+            elif isinstance(step, Job):
+                yield step

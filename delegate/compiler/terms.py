@@ -8,13 +8,14 @@ from typing import Literal, TypeAlias
 
 from delegate.ops.core.layout import Layout, Runs
 from delegate.ops.core.primitives import Pointwise, Require
-from delegate.ops.core.sizes import LARGEST_SIZE, Size, ceil_div
+from delegate.ops.core.sizes import LARGEST_SIZE, Size, ceil_div, highest
 from delegate.ops.core.tensor import Scalar
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 
-# A weight is read from the file, and a constant is computed from weights at load.
-Role: TypeAlias = Literal["input", "weight", "state", "host", "constant", "temporary"]
+# A weight is read from the file, and a constant is computed from weights at load. What a loop
+# carries is to its body as a state is to a method.
+Role: TypeAlias = Literal["input", "weight", "state", "carried", "host", "constant", "temporary"]
 
 
 @dataclass(eq=False)
@@ -31,6 +32,18 @@ class Storage:
     @property
     def nbytes(self) -> Size:
         return ceil_div(self.count * self.dtype.bits, 8)
+
+    def most_parts(self, part_bytes: int) -> int:
+        """How many buffers hold it at its largest."""
+        return -(-highest(self.nbytes) // part_bytes) or 1
+
+    @property
+    def is_updated(self) -> bool:
+        return self.role in ("state", "carried")
+
+    @property
+    def is_lasting(self) -> bool:
+        return self.role in ("weight", "constant", "state")
 
     @property
     def key(self) -> object:

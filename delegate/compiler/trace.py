@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from delegate.compiler import formulas
-from delegate.compiler.host import Branch, HostOp, Loop
+from delegate.compiler.counters import iterations_of
+from delegate.compiler.host import MOST_LOOP_ITERATIONS, Branch, HostOp, Loop, Repeat
 from delegate.compiler.unify import Dim, Unifier
 from delegate.ops import OPS
 from delegate.ops.casts import cast
@@ -231,7 +233,7 @@ class _Tracer:
         tracing = self.tracing
         for node in nodes:
             tracing.source = node.name
-            checks, calls = len(tracing.checks), len(tracing.host_calls)
+            mark = tracing.mark()
             try:
                 try:
                     self._run_on_gpu(node)
@@ -239,9 +241,7 @@ class _Tracer:
                     only_ours = node.name in OPS and not node.name.startswith("aten.")
                     if not node.kernel_call or only_ours or node.name in ("cond", "while_loop"):
                         raise
-                    while len(tracing.checks) > checks:
-                        tracing.checks.popitem()
-                    del tracing.host_calls[calls:]
+                    tracing.undo(mark)
                     self._run_on_host(node, str(error))
             except FormatError as error:
                 raise FormatError(f"{node.name}: {error}") from None
@@ -341,6 +341,9 @@ class _Tracer:
         ):
             need(len(block.outputs) == expected, "a block must have {} results", expected)
             self.result.fallbacks += block.fallbacks
+        is_plain = not any(t.tracing.host_calls or t.tracing.random_ops for t in traces)
+        if is_loop and is_plain and self._run_counted(node, blocks, operands, carried):
+            return
         passed = [
             value
             for position, value in enumerate(operands)
@@ -349,6 +352,48 @@ class _Tracer:
         flow, tensors, numbers = HostOp.of(node.name, (*(() if is_loop else args[:1]), *passed))
         function = Loop(flow, traces, carried) if is_loop else Branch(flow, traces)
         self._call_host(node, function, tensors, numbers, args[2] if is_loop else ())
+
+    def _run_counted(
+        self, node: Node, blocks: Sequence[Block], operands: Sequence[Any], carried: int
+    ) -> bool:
+        """Traces a loop again, on this method's own sizes, and keeps that if they give its count."""
+        first, tracing = operands[:carried], self.tracing
+        if len(node.outputs) != carried or not all(isinstance(x, Tensor) for x in first):
+            return False
+        inside = [
+            Tensor(Stored("host", node.name, object()), (), x.shape, x.dtype)
+            if isinstance(x, Tensor) and (position < carried or not x.is_constant)
+            else x
+            for position, x in enumerate(operands)
+        ]
+        given = {new: old for new, old in zip(inside, operands) if new is not old}
+        mark, count = tracing.mark(), None
+        with suppress(FormatError, UnsupportedError):  # the steered loop says so if it gets there
+            (test,), updates = (self._run_inside(block, inside) for block in blocks)
+            keeps_shapes = all(
+                isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+                for old, new in zip(first, updates)
+            )
+            if keeps_shapes and isinstance(test, Tensor) and tracing.mark().calls == mark.calls:
+                count = iterations_of(test, dict(zip(inside, updates)), given)
+        tracing.source = node.name
+        if count is None or lowest(count) > MOST_LOOP_ITERATIONS:
+            tracing.undo(mark)
+            return False
+        message = f"it would run {{}} times, past the limit of {MOST_LOOP_ITERATIONS:,} iterations"
+        need(count <= MOST_LOOP_ITERATIONS, message, count)
+        stand_ins = tuple(given)
+        loop = Repeat(count, stand_ins[:carried], stand_ins[carried:], tuple(updates))
+        made = host_call(loop, [*given.values()], [], [(x.shape, x.dtype) for x in first])
+        self.values.update(zip((ref.id for ref in node.outputs), made))
+        return True
+
+    def _run_inside(self, block: Block, operands: Sequence[Any]) -> list[Any]:
+        inner = _Tracer(self.method)
+        inner.tracing = self.tracing
+        inner.values.update(zip((ref.id for ref in block.inputs), operands))
+        inner._run(block.nodes)
+        return [inner._resolve(output) for output in block.outputs]
 
     def _call_host(
         self, node: Node, function: Any, tensors: Any, numbers: Any, like: Sequence[Any] = ()

@@ -81,7 +81,7 @@ class Backlog:
             down = Staging(gpu, self._capacity(trip.down.nbytes), upload=False)
         fill(up, trip.up, arrays, last_use)
         uploads, downloads = copies(trip, up, down)
-        submission = gpu.submit(gpu.record(before + uploads, trip.commands, downloads + after))
+        submission = trip.submit(gpu, before + uploads, downloads + after)
         receipt = Receipt(down, trip.down.nbytes, submission, explain)
         up.request()
         self._flights.append((up, receipt))

@@ -2,16 +2,14 @@
 
 from collections.abc import Collection
 
-from delegate.compiler.liveness import constants_to_make
-from delegate.compiler.plan import Dispatch, Plan
+from delegate.compiler.liveness import batches, constants_to_make
+from delegate.compiler.plan import Plan
 from delegate.compiler.terms import Storage
 from delegate.ops.core.sizes import highest
 from delegate.runtime.linker import Linker
 from delegate.runtime.memory import Residents
 from delegate.runtime.resize import check_limits
 from delegate.schema.errors import InputError
-
-_BATCH_BYTES = 32 << 20  # what is uploaded before inputs that are done with are freed
 
 
 def compute_constants(plan: Plan, residents: Residents, needed: Collection[Storage]) -> None:
@@ -23,26 +21,19 @@ def compute_constants(plan: Plan, residents: Residents, needed: Collection[Stora
     part = device.caps.binding_bytes
     last_use = {s: d for d in dispatches for s in d.reads + d.writes if s in wanted}
     # Sizes stay out of these shaders: each runs once, and a few then serve every weight.
-    linker = Linker(
-        device, residents.__getitem__, lambda s: -(-highest(s.nbytes) // part) or 1, False
-    )
+    linker = Linker(device, residents.__getitem__, lambda s: s.most_parts(part), False)
     try:
         linker.compile(dispatches)
         gpu.write(linker.parameters, linker.parameter_image(dispatches)(()).data)
-        batch: list[Dispatch] = []
-        batch_bytes = 0
-        for dispatch in dispatches:
-            check_limits(device, dispatch, highest(dispatch.launch.loops))
-            batch.append(dispatch)
-            batch_bytes += sum(highest(storage.nbytes) for storage in dispatch.reads)
-            if batch_bytes >= _BATCH_BYTES or dispatch is dispatches[-1]:
-                commands = linker.commands(batch, [highest(d.launch.groups) for d in batch])
-                gpu.submit(gpu.record([], commands, []))
-                for done in batch:
-                    for storage in done.reads:
-                        if last_use.get(storage) is done and storage not in needed:
-                            residents.drop(storage)
-                batch, batch_bytes = [], 0
+        for batch in batches(dispatches):
+            for dispatch in batch:
+                check_limits(device, dispatch, highest(dispatch.launch.loops))
+            commands = linker.commands(batch, [highest(d.launch.groups) for d in batch])
+            gpu.submit(gpu.record([], commands, []))
+            for done in batch:
+                for storage in done.reads:
+                    if last_use.get(storage) is done and storage not in needed:
+                        residents.drop(storage)
         if linker.can_fail(dispatches) and (failure := linker.failure_in(gpu.read(linker.failure))):
             raise InputError(failure)
     except BaseException:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from random import Random
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from delegate.compiler.host import Branch, HostOp, Loop
+from delegate.compiler.host import Branch, HostOp, Loop, count_iterations
 from delegate.compiler.plan import Plan, Segment, make_plan
 from delegate.compiler.rewrite import Canonical
 from delegate.compiler.terms import Load, Storage
@@ -29,7 +29,7 @@ from delegate.runtime.inputs import Binder
 from delegate.runtime.linker import FAILURE_BYTES, Linker, ParameterImage
 from delegate.runtime.memory import Block, Pool, Residents
 from delegate.runtime.profile import Profile, describe
-from delegate.runtime.resize import Resizer, Sizes
+from delegate.runtime.resize import Resizer, Sizes, unrolled
 from delegate.runtime.tensors import GpuTensor, Spares
 from delegate.runtime.transfer import Cargo, Transfer, Trip
 from delegate.schema.errors import DeviceError, InputError
@@ -107,7 +107,7 @@ class Executor:
         segments = self.plan.segments
         used = {s for seg in segments for d in seg.dispatches for s in d.reads + d.writes}
         used.update(s for segment in segments for s in _downloads(segment) if s)
-        lasting = [s for s in used if s.role in ("weight", "constant", "state")]
+        lasting = [s for s in used if s.is_lasting]
         # The pool comes first: it refuses a method that cannot fit, before anything is computed.
         self.pool = Pool(shared.device, self.plan, sum(highest(s.nbytes) for s in lasting))
         compute_constants(self.plan, shared.residents, set(lasting))
@@ -240,7 +240,11 @@ class Executor:
         if stage.transfer is None:
             return results
         uploads.append(resized.parameters)
-        timer = partial(describe, profile, resized.sizes.dispatches, symbols) if profile else None
+        sizes, timer = resized.sizes, None
+        if sizes.iterations:
+            count_iterations(sizes.iterations)
+        if profile:
+            timer = partial(describe, profile, [*unrolled(sizes.dispatches, sizes.runs)], symbols)
         if handover is None:
             self._round_trip(stage.transfer, resized, uploads, wanted, timer)
         else:
@@ -260,11 +264,16 @@ class Executor:
             transfer.run(resized.trip, uploads, wanted, timer)
             return
         flag = np.empty(FAILURE_BYTES, np.uint8)
-        try:
+        with self._flag_cleared_on_error():
             transfer.run(resized.trip, uploads, [*wanted, flag], timer)
             failure = self._linker.failure_in(flag, 0, self._advice)
             if failure is not None:
                 raise InputError(failure)
+
+    @contextmanager
+    def _flag_cleared_on_error(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:  # after an interrupt too, the flag may be set
             with suppress(DeviceError):
                 self._linker.clear_failure()
@@ -307,7 +316,8 @@ class Executor:
             after.append(self._linker.clearing)
             flag = trip.down.offsets[-1]
             explain = partial(self._linker.failure_in, offset=flag, advice=self._advice)
-        receipt = shared.backlog.submit(trip, uploads, before, after, explain)
+        with self._flag_cleared_on_error():
+            receipt = shared.backlog.submit(trip, uploads, before, after, explain)
         handover.causes = shared.backlog.watch(receipt, handover.causes, self._advice)
         echoes = {position: (receipt, offset) for position, offset in resized.echoes.items()}
         handover.deliver(results, receipt.submission, echoes)
@@ -342,7 +352,7 @@ class Executor:
             down.add(self._block(storage), size)
         if can_fail:
             down.add_buffer(linker.failure, FAILURE_BYTES)
-        trip = Trip(up, linker.commands(sizes.dispatches, sizes.groups), down)
+        trip = Trip(up, linker.commands(sizes.dispatches, sizes.groups), down, sizes.runs)
         stage.last = _Resized(
             sizes, placement, trip, image, parameters, can_fail, linker.generation, echoes
         )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
 
 from delegate.compiler.plan import Dispatch, Segment
 from delegate.compiler.terms import Storage, check_count
@@ -14,12 +15,33 @@ from delegate.ops.core.tracing import Check
 from delegate.runtime.devices import Device
 from delegate.schema.errors import InputError, UnsupportedError
 
+_T = TypeVar("_T")
+
+
+class Run(NamedTuple):
+    """So many neighbouring dispatches, which run in turn so many times."""
+
+    length: int
+    times: int
+
+
+def unrolled(items: Sequence[_T], runs: Sequence[Run]) -> Iterator[_T]:
+    """`items` has one for each dispatch. Those after the last run come once."""
+    start = 0
+    for length, times in runs:
+        for _ in range(times):
+            yield from items[start : start + length]
+        start += length
+    yield from items[start:]
+
 
 class Sizes(NamedTuple):
     dispatches: list[Dispatch]  # those that run
     groups: list[int]
     counts: list[int]  # of each of `Resizer.storages`
     results: list[Any]  # a tensor's shape, or a number, or a fixed value
+    runs: list[Run]  # none unless the segment has a loop
+    iterations: int
 
 
 def check_limits(device: Device, dispatch: Dispatch, loops: int) -> None:
@@ -53,6 +75,7 @@ class Resizer:
             for dispatch in segment.dispatches
             if device.caps.loop_budget is not None
         }
+        self._iterations = {d.loop: index(d.loop.count) for d in segment.dispatches if d.loop}
         self._counts = [index(storage.count) for storage in storages]
         self._results = [
             [index(size) for size in value.shape]
@@ -104,7 +127,12 @@ class Resizer:
             else (value if where is None else values[where])
             for where, (value, _) in zip(self._results, self._segment.results)
         ]
-        return Sizes([d for d, _ in running], [n for _, n in running], counts, results)
+        dispatches = [d for d, _ in running]
+        times = {loop: values[count] for loop, count in self._iterations.items()}
+        by_loop = groupby(dispatches, lambda dispatch: dispatch.loop) if times else ()
+        runs = [Run(len(list(run)), times[loop] if loop else 1) for loop, run in by_loop]
+        groups = [n for _, n in running]
+        return Sizes(dispatches, groups, counts, results, runs, sum(times.values()))
 
 
 def _explained(check: Check, symbols: Sequence[Any]) -> str:

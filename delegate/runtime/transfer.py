@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,11 @@ from delegate.runtime.gpu import (
     can_start_threads,
 )
 from delegate.runtime.memory import Block
+from delegate.runtime.resize import Run, unrolled
 
 _ALIGNMENT = 64
+_COMMANDS_PER_PART = 128
+_PARTS_IN_FLIGHT = 8
 _COPY_THREADS = 3
 _THREADED_COPY_BYTES = 2 << 20
 
@@ -53,6 +58,22 @@ class Trip:
     up: Cargo
     commands: list[Command]
     down: Cargo
+    runs: list[Run]
+
+    def submit(self, gpu: Gpu, before: Sequence[Copy], after: Sequence[Copy]) -> Submission:
+        """Loops go in parts: the GPU works on one while the next is recorded."""
+        if not self.runs:
+            return gpu.submit(gpu.record(before, self.commands, after))
+        commands, flights = unrolled(self.commands, self.runs), deque[Submission]()
+        while len(part := list(islice(commands, _COMMANDS_PER_PART))) == _COMMANDS_PER_PART:
+            flights.append(gpu.submit(gpu.record(before, part, [])))
+            before = []
+            if len(flights) > _PARTS_IN_FLIGHT:
+                gpu.poll(True, flights.popleft())
+        return gpu.submit(gpu.record(before, part, after))
+
+    def time(self, gpu: Gpu) -> list[float]:
+        return gpu.time([[command] for command in unrolled(self.commands, self.runs)])
 
 
 class Transfer:
@@ -94,16 +115,19 @@ class Transfer:
         if timer is not None:
             before, after = copies(trip, up, down)
             gpu.submit(gpu.record(before, [], []))
-            timer(gpu.time([[command] for command in trip.commands]))
+            timer(trip.time(gpu))
             gpu.submit(gpu.record([], [], after))
         elif ahead and (ahead[0] is trip or ahead[0] == trip):
             gpu.submit(ahead[1])
         else:
-            gpu.submit(self._record(trip, up, down))
+            trip.submit(gpu, *copies(trip, up, down))
         down.request()
         up.request()
         # For the next call, while the GPU works.
-        ahead = (trip, self._record(trip, up, down)) if gpu.can_discard else None
+        ahead = None
+        if gpu.can_discard and not trip.runs:
+            before, after = copies(trip, up, down)
+            ahead = trip, gpu.record(before, trip.commands, after)
         mapped = down.view()
         for result, offset in zip(results, trip.down.offsets):
             _copy(result, np.ndarray(result.shape, result.dtype, mapped, offset), down)
@@ -124,17 +148,13 @@ class Transfer:
         for buffer, offset, size in trip.up.pieces:
             gpu.write(buffer, image[offset : offset + size])
         if timer is not None:
-            timer(gpu.time([[command] for command in trip.commands]))
+            timer(trip.time(gpu))
         else:
-            gpu.submit(gpu.record([], trip.commands, []))
+            trip.submit(gpu, [], [])
         for buffer, offset, size in trip.down.pieces:
             image[offset : offset + size] = gpu.read(buffer, 0, size)
         for result, offset in zip(results, trip.down.offsets):
             result[...] = np.ndarray(result.shape, result.dtype, image, offset)
-
-    def _record(self, trip: Trip, up: Staging, down: Staging) -> Recording:
-        before, after = copies(trip, up, down)
-        return self._gpu.record(before, trip.commands, after)
 
     def _allocate(self, trip: Trip) -> tuple[Staging, Staging]:
         def capacity(planned: int, needed: int) -> int:

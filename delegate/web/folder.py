@@ -15,7 +15,7 @@ from delegate.web.tier import Data, Tier
 from delegate.web.weights import Weights
 
 MANIFEST = "delegate.json"
-_FORMAT, _VERSION = "delegate-web", 1
+_FORMAT, _VERSION = "delegate-web", 2
 _HERE = Path(__file__).parent
 _MODULES = ("errors", "dtypes", "numbers", "inputs", "files", "gpu", "routine", "delegate")
 _HEADER = "// Runs a folder that `delegate web` wrote. Its types are in delegate.d.ts.\n"

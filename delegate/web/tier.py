@@ -5,17 +5,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from delegate.compiler.liveness import constants_to_make, planned_slots
+from delegate.compiler.liveness import batches, constants_to_make, planned_slots
 from delegate.compiler.plan import Dispatch, Plan, make_plan
 from delegate.compiler.rewrite import Canonical
 from delegate.compiler.shader import Shader
+from delegate.compiler.steps import LoopStep
 from delegate.compiler.terms import Load, Storage
 from delegate.compiler.trace import Trace
 from delegate.ops.core.kernel import Caps
-from delegate.ops.core.sizes import Condition, Expr, Real, all_of, any_of, highest, negate, select
+from delegate.ops.core.sizes import Condition, Expr, Real, all_of, any_of, negate, select
 from delegate.ops.core.tensor import Tensor
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
@@ -26,7 +27,6 @@ from delegate.web.weights import Weights
 
 Data: TypeAlias = dict[str, Any]
 
-_BATCH_BYTES = 128 << 20  # what load-time dispatches read before it is freed
 _TRUTHS = ("eq", "lt", "le", "and", "not")
 
 
@@ -90,7 +90,7 @@ class Tier:
         dispatches: list[Dispatch] = []
         kept: set[int] = set()
         for plan in plans:
-            lasting = [s for s in _used(plan) if s.role in ("weight", "constant", "state")]
+            lasting = [s for s in _used(plan) if s.is_lasting]
             making, _ = constants_to_make(plan, lasting, self)
             dispatches += making
             for dispatch in making:
@@ -99,7 +99,7 @@ class Tier:
             kept.update(map(self.block, lasting))
         last_use = {self.block(s): d for d in dispatches for s in d.reads + d.writes}
         routines = []
-        for batch in _batches(dispatches):
+        for batch in batches(dispatches):
             routine = _Routine(self, (), specialise=False)
             for dispatch in batch:
                 routine.add(dispatch)
@@ -134,6 +134,7 @@ class _Routine:
         self._needs: dict[tuple[int, int], None] = {}
         self._parameters: dict[tuple[Any, ...], int] = {}
         self._dispatches: list[Data] = []
+        self._loops: dict[LoopStep, Data] = {}
 
     def need(self, storage: Storage, when: Condition) -> int:
         block = self._tier.block(storage)
@@ -143,6 +144,7 @@ class _Routine:
     def add(self, dispatch: Dispatch) -> None:
         tier, numbers = self._tier, self.numbers
         served: Condition = False
+        start = len(self._dispatches)
         for shader, suffices in shaders_by_size(
             dispatch, tier.caps, self._planning_values, tier.failures, self._specialise
         ):
@@ -156,6 +158,9 @@ class _Routine:
                     "parameters": self._parameters.setdefault(words, len(self._parameters)),
                 }
             )
+        if dispatch.loop is not None:
+            loop = {"start": start, "count": numbers.row(dispatch.loop.count)}
+            self._loops.setdefault(dispatch.loop, loop)["stop"] = len(self._dispatches)
         for storage in dispatch.writes:
             self.need(storage, dispatch.when)
         message = "{}: its tensors do not fit in a browser's {} bindings of {} MiB"
@@ -192,6 +197,7 @@ class _Routine:
             "needs": list(self._needs),
             "parameters": list(self._parameters),
             "dispatches": self._dispatches,
+            "loops": list(self._loops.values()),
             "outputs": outputs,
         }
 
@@ -201,17 +207,6 @@ def _used(plan: Plan) -> dict[Storage, None]:
     used = [s for segment in plan.segments for d in segment.dispatches for s in d.reads + d.writes]
     used += [load.storage for _, load in plan.segments[-1].results if load and load.storage]
     return dict.fromkeys(used)
-
-
-def _batches(dispatches: Sequence[Dispatch]) -> Iterator[list[Dispatch]]:
-    batch: list[Dispatch] = []
-    nbytes = 0
-    for dispatch in dispatches:
-        batch.append(dispatch)
-        nbytes += sum(highest(storage.nbytes) for storage in dispatch.reads)
-        if nbytes >= _BATCH_BYTES or dispatch is dispatches[-1]:
-            yield batch
-            batch, nbytes = [], 0
 
 
 def _input(name: str, value: Any) -> Data:

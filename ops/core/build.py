@@ -7,7 +7,6 @@ itself. Code may call any function in `shaders/library`.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from delegate.ops.core import primitives, tracing
 from delegate.ops.core.layout import Shape
@@ -121,7 +120,7 @@ def in_memory_order(x: Tensor, body: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def host_call(
-    function: Callable[..., Sequence[Any]],
+    function: object,
     tensors: Sequence[Tensor],
     numbers: Sequence[Number],
     results: Sequence[tuple[Shape, DType] | Number],

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from delegate.ops.core.sizes import Condition, Expr, Number, Real, Size, equal, symbol
 from delegate.schema.errors import FormatError, UnsupportedError
@@ -38,6 +38,11 @@ class HostCall:
     symbols_after: int = 0  # how many symbols are bound once it has run
 
 
+class Mark(NamedTuple):
+    checks: int
+    calls: int
+
+
 @dataclass
 class Tracing:
     half_precision: bool = False
@@ -48,6 +53,15 @@ class Tracing:
     planning_values: list[int | float] = field(default_factory=list)
     seed: Size | None = None  # drawn anew for each call; bound with the inputs
     random_ops: int = 0
+
+    def mark(self) -> Mark:
+        return Mark(len(self.checks), len(self.host_calls))
+
+    def undo(self, mark: Mark) -> None:
+        """Forgets the checks and host calls that were recorded since."""
+        while len(self.checks) > mark.checks:
+            self.checks.popitem()
+        del self.host_calls[mark.calls :]
 
     def new_symbol(self, low: int, high: int, planning_value: int) -> Size:
         self.planning_values.append(planning_value)

@@ -46,6 +46,16 @@ def test_a_transformer_at_several_shapes(browser):
                 assert_close(found, wanted, 1e-3)
 
 
+@torch.no_grad()
+def test_a_recurrent_layer_at_several_lengths(browser):
+    model = nn.GRU(5, 8, bidirectional=True).eval()
+    with browser.load(browser.site(exported(model, rand(Dyn(1, 50), 2, 5)))) as program:
+        for length in (50, 1, 7):
+            x = torch.randn(length, 2, 5)
+            for found, wanted in zip(program.run([x]), model(x), strict=True):
+                assert_close(found, wanted, 1e-3)
+
+
 @pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-3), ("fp16", 3e-2)])
 @torch.no_grad()
 def test_a_4_bit_llama_through_prefill_and_decode(browser, tmp_path, precision, tolerance):

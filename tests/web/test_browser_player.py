@@ -242,7 +242,7 @@ def test_the_richest_tier_that_the_browser_has_is_taken(browser, lookup_file):
         ("weights-*", lambda content: content + b"0", "too long"),
         ("weights-*", None, "answered 404"),
         ("plan-*", lambda content: content.replace(b"0", b"1"), "checksum"),
-        (MANIFEST, lambda content: content.replace(b'"version":1', b'"version":2'), "version 2"),
+        (MANIFEST, lambda content: content.replace(b'"version":2', b'"version":3'), "version 3"),
         (MANIFEST, lambda content: b"<!doctype html>", "JSON"),
         (MANIFEST, lambda content: b"{}", "did not write it"),
     ],

@@ -1,6 +1,6 @@
 import { FormatError, reasonOf } from "./errors.js";
 
-const VERSION = 1;
+const VERSIONS = [1, 2];
 
 /**
  * @template T
@@ -21,7 +21,7 @@ export function fetchManifest(folder) {
   return fetched(new URL("delegate.json", folder), { cache: "no-cache" }, async (response) => {
     const manifest = await response.json();
     if (manifest?.format !== "delegate-web") throw new Error("`delegate web` did not write it");
-    if (manifest.version === VERSION) return manifest;
+    if (VERSIONS.includes(manifest.version)) return manifest;
     throw new Error(`it is of version ${manifest.version}; use the delegate.js that is beside it`);
   });
 }

@@ -65,6 +65,8 @@ interface RoutineData {
   needs: [number, Row][];
   parameters: Word[][];
   dispatches: DispatchData[];
+  /** In order, the ranges of `dispatches` that run several times. Version 1 has none. */
+  loops?: { start: number; stop: number; count: Row }[];
   outputs: OutputData[];
   hasState?: boolean;
 }

@@ -43,7 +43,7 @@ export class Routine {
       ]);
     const [flag, ...contents] = await gpu.guarded("run the model", () => {
       this.#upload(inputs, values, running);
-      return gpu.submit(this.#record(values, running), [[gpu.failure, FAILURE_BYTES], ...wanted]);
+      return gpu.submit(this.#record(values), [[gpu.failure, FAILURE_BYTES], ...wanted]);
     });
     const code = new Uint32Array(flag)[2];
     if (code) {
@@ -87,14 +87,27 @@ export class Routine {
     gpu.parameters.write(image);
   }
 
-  /** @param {Value[]} values @param {DispatchData[]} running */
-  #record(values, running) {
+  /** @param {Value[]} values */
+  *#unrolled(values) {
+    const { dispatches, loops = [] } = this.data;
+    let done = 0;
+    for (const { start, stop, count } of loops) {
+      yield* dispatches.slice(done, start);
+      for (let i = 0; i < values[count]; i++) yield* dispatches.slice(start, stop);
+      done = stop;
+    }
+    yield* dispatches.slice(done);
+  }
+
+  /** @param {Value[]} values */
+  #record(values) {
     const { gpu } = this;
     const encoder = gpu.device.createCommandEncoder();
     encoder.clearBuffer(gpu.failure.buffer(0));
     const pass = encoder.beginComputePass();
-    for (const dispatch of running) {
+    for (const dispatch of this.#unrolled(values)) {
       const groups = Number(values[dispatch.groups]);
+      if (groups <= 0) continue;
       const rows = Math.ceil(groups / MOST_GROUPS_PER_AXIS);
       pass.setPipeline(gpu.pipelines[dispatch.shader]);
       pass.setBindGroup(0, this.#bindGroup(dispatch));

@@ -1,0 +1,168 @@
+"""Values that feed back: a module's buffers from call to call, and what a loop carries."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from harness import Dyn, assert_matches, check, dispatches, draw, exported, load, poison, rand
+from torch import nn
+from torch.nn import functional as F
+
+import delegate
+from delegate.compiler import host
+
+while_loop = torch.ops.higher_order.while_loop  # torch.while_loop takes seconds to trace
+WEIGHT = torch.arange(16.0).sin().view(4, 4) / 2
+STEPS = [
+    lambda a, b, w: F.linear(a, w),
+    lambda a, b, w: F.linear(a, w) + b,
+    lambda a, b, w: a @ b.T / 4,
+    lambda a, b, w: a.softmax(-1),
+    lambda a, b, w: a.cumsum(0) / 4,
+    lambda a, b, w: a.T.clone(memory_format=torch.contiguous_format),
+    lambda a, b, w: a.clone(),
+    lambda a, b, w: (a - b).tanh(),
+    lambda a, b, w: a.select_scatter(b[1], 0, 2),
+    lambda a, b, w: a.index_put([torch.arange(1) + 3], b[:1]),
+]
+
+
+def recurrence(seed):
+    """A function from three values, an input and a weight to the next three and a result."""
+    rng = random.Random(seed)
+    plan = [(rng.choice(STEPS), rng.randrange(4 + i), rng.randrange(4 + i)) for i in range(6)]
+    picked = rng.sample(range(4, 10), 4)
+
+    def advance(values, x, weight):
+        values = [*values, x]
+        for step, a, b in plan:
+            values.append(step(values[a], values[b], weight))
+        return [values[i] for i in picked]
+
+    return advance
+
+
+class Stateful(nn.Module):
+    def __init__(self, advance):
+        super().__init__()
+        self.advance, self.weight = advance, nn.Parameter(WEIGHT)
+        for name in "abc":
+            self.register_buffer(name, torch.randn(4, 4))
+
+    def forward(self, x):
+        *updated, result = self.advance([self.a, self.b, self.c], x, self.weight)
+        for old, new in zip([self.a, self.b, self.c], updated):
+            old.copy_(new)
+        return (result,)
+
+
+@torch.no_grad()
+def check_calls(model):
+    content = exported(copy.deepcopy(model), rand(4, 4))
+    for options in ({}, {"fuse": False}):
+        twin = copy.deepcopy(model)
+        with load(content, **options) as program:
+            for step in range(4):
+                (x,) = draw([rand(4, 4)], step)
+                poison(program)
+                assert_matches(delegate.run(program, [x]), twin(x), context=f"{options} {step}")
+
+
+@pytest.mark.parametrize(
+    "advance",
+    [
+        lambda s, x, w: (F.linear(s[0], w), s[1] + x, s[2] + x, s[0] + 1),
+        lambda s, x, w: (x.clone(), F.linear(s[0], w), s[1].softmax(0), s[2] + 1),
+    ],
+    ids=["from itself", "from the one before"],
+)
+def test_a_buffer_that_a_kernel_updates(advance):
+    check_calls(Stateful(advance))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_buffers(seed):
+    check_calls(Stateful(recurrence(seed)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_loops(seed):
+    advance = recurrence(seed)
+
+    def looped(x, steps):
+        _, *last = while_loop(
+            lambda i, *rest: i < rest[-1].shape[0] - 1,
+            lambda i, a, b, c, other, weight, _: (i + 1, *advance([a, b, c], other, weight)[:3]),
+            (torch.tensor(0), x.clone(), F.linear(x, WEIGHT.T), x.cos()),
+            (F.linear(x, WEIGHT), WEIGHT * 1, steps),
+        )
+        return *last, F.linear(last[0], WEIGHT)
+
+    check(looped, rand(4, 4), rand(Dyn(1, 5)), wide=False)
+
+
+def counting(start, test, step, dtype=torch.int64):
+    def function(x):
+        first = torch.tensor(start, dtype=dtype), x.clone()
+        return while_loop(test, lambda i, y: (step(i), y + i), first, ())
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "function, segments",
+    [
+        (counting(2, lambda i, y: i <= 8, lambda i: i + 3), 1),
+        (counting(2, lambda i, y: i < 8, lambda i: i + 3, torch.int32), 1),
+        (counting(9, lambda i, y: i > y.shape[0], lambda i: i - 2), 1),
+        (counting(9, lambda i, y: torch.full((), -1) <= i, lambda i: i + -5), 1),
+        (counting(9, lambda i, y: i < 3, lambda i: i + 1), 1),
+        (counting(1, lambda i, y: i < 9, lambda i: i * 2), 2),
+        (counting(0, lambda i, y: i < 2.5, lambda i: i + 1), 2),
+        (counting(2**31 - 2, lambda i, y: i > 0, lambda i: i + 1, torch.int32), 2),
+    ],
+    ids=[
+        "at most",
+        "below",
+        "down to a size",
+        "bound first",
+        "never",
+        "doubling",
+        "float",
+        "wraps",
+    ],
+)
+def test_a_loop_is_steered_only_if_sizes_do_not_give_its_count(function, segments):
+    with load(exported(function, rand(Dyn(1, 12)))) as program:
+        for length in (12, 1, 6):
+            x = torch.randn(length)
+            assert_matches(delegate.run(program, [x]), function(x))
+        assert len(program._executor("forward").plan.segments) == segments
+
+
+@pytest.mark.parametrize("precision, tolerance", [("fp32", 1e-4), ("fp16", 1e-2)])
+@torch.no_grad()
+def test_a_long_lstm_runs_without_the_host(precision, tolerance):
+    model = nn.LSTM(6, 8, bidirectional=True).eval()
+    with load(exported(model, rand(Dyn(1, 200), 3, 6), precision=precision)) as program:
+        assert len(program._executor("forward").plan.segments) == 1
+        for length, on_gpu in [(150, False), (1, False), (70, True)]:
+            x = torch.randn(length, 3, 6)
+            poison(program)
+            y, state = model(x)
+            found = delegate.run(program, [x], on_gpu=on_gpu)
+            assert_matches([np.asarray(part) for part in found], [y, *state], tolerance)
+        in_loops = [d for d in dispatches(program, [x]) if d.loop]
+        assert len(in_loops) <= 2 * 6
+        assert len(program.profile([x]).dispatches) > 70 * len(in_loops)
+
+
+def test_counted_iterations_have_the_limit_too(monkeypatch):
+    function = counting(0, lambda i, y: i < y.shape[0], lambda i: i + 1)
+    with load(exported(function, rand(Dyn(1, 12)))) as program:
+        monkeypatch.setattr(host, "MOST_LOOP_ITERATIONS", 9)
+        with pytest.raises(delegate.InputError, match="within 9 iterations"):
+            program(np.ones(10))
+        assert program(np.ones(9))[0] == 9

@@ -12,7 +12,8 @@ from delegate.runtime.devices import Choice
 from delegate.runtime.tensors import GpuTensor
 from delegate.schema.errors import FormatError, MissingData
 from delegate.schema.mapping import read_file
-from delegate.schema.reader import is_data_file, read_methods
+from delegate.schema.reader import read_methods
+from delegate.schema.recognise import HEAD_BYTES, explain_failed_download, is_data_file
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]"
 
@@ -60,11 +61,12 @@ def read_program(
         if data is not None or not isinstance(source, str | os.PathLike):
             raise
         folder = Path(source).parent
-        beside = [path for path in sorted(folder.glob("*.ptd")) if _is_data(path)]
+        heads = {path: _head(path) for path in sorted(folder.glob("*.ptd")) if path.is_file()}
+        beside = [path for path, head in heads.items() if is_data_file(head)]
         try:
             program = Program(content, [_content(path) for path in beside], *options)
         except FormatError as error:
-            tried = ", ".join(path.name for path in beside) or "no .ptd file"
+            tried = ", ".join(map(_described, heads, heads.values())) or "no .ptd file"
             raise type(error)(f"{error}; found {tried} in {folder}") from None
     return program
 
@@ -89,11 +91,15 @@ def run(
         return loaded._run(inputs, method, outputs, None, on_gpu)
 
 
-def _is_data(path: Path) -> bool:
-    if not path.is_file():
-        return False
+def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return is_data_file(file.read(16))
+        return file.read(HEAD_BYTES)
+
+
+def _described(path: Path, head: bytes) -> str:
+    if is_data_file(head):
+        return path.name
+    return f"{path.name} ({explain_failed_download(head) or 'not a .ptd file'})"
 
 
 def _content(source: Any) -> memoryview:

@@ -8,7 +8,7 @@ from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError, MissingData
 from delegate.schema.flat import PTD, PTE, VK, Table
 from delegate.schema.limits import cut, pick
-from delegate.schema.recognise import is_data_file
+from delegate.schema.recognise import HEAD_BYTES, explain_failed_download, is_data_file
 
 # After a magic word and its own length, each header holds what its comment lists.
 _PTE_HEADER = struct.Struct("<4sIQQQ")  # at byte 8: flatbuffer size, segment base, segment size
@@ -60,8 +60,10 @@ class Weights:
                 raise FormatError(f"data file {number}: {error}") from None
 
     def _add_data_file(self, content: memoryview) -> None:
-        if not is_data_file(bytes(content[:8])):
-            raise FormatError(f"this is not a .ptd file: it starts with {bytes(content[:12])!r}")
+        head = bytes(content[:HEAD_BYTES])
+        if not is_data_file(head):
+            other = f"this is not a .ptd file: it starts with {head[:12]!r}"
+            raise FormatError(explain_failed_download(head) or other)
         magic, _, offset, size, base = _PTD_HEADER.unpack(
             cut(content, 8, _PTD_HEADER.size, "the header")
         )

@@ -1,5 +1,6 @@
 """Names the files that people pass by mistake."""
 
+HEAD_BYTES = 512  # enough to tell any of them
 _EXPORT = "load the model in PyTorch, then write a .pte with delegate.export.export(...).save(path)"
 
 
@@ -8,18 +9,25 @@ def is_data_file(head: bytes) -> bool:
     return head[4:8] == b"FT01"
 
 
-def explain_foreign_file(content: memoryview) -> str:
-    """Says what `content` is, given that it is not a program, and what to do."""
-    head = bytes(content[:512])
+def explain_failed_download(head: bytes) -> str | None:
+    """What a file that starts with these bytes is, if it stands in for one that never arrived."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "the file is empty: export or download it again"
-    if is_data_file(head):
-        return "this is a .ptd file of weights: load the .pte, and pass this one as data=[...]"
     if text.startswith(b"version https://git-lfs"):
         return "this is a Git LFS pointer, not the model: fetch the file with `git lfs pull`"
-    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<body")):
+    if text.startswith((b"<!doctype", b"<!--", b"<html", b"<head", b"<?xml", b"<body")):
         return "this is an HTML page, probably an error from a download: download the file again"
+    return None
+
+
+def explain_foreign_file(content: memoryview) -> str:
+    """Says what `content` is, given that it is not a program, and what to do."""
+    head = bytes(content[:HEAD_BYTES])
+    if failure := explain_failed_download(head):
+        return failure
+    if is_data_file(head):
+        return "this is a .ptd file of weights: load the .pte, and pass this one as data=[...]"
     if head.startswith(b"PK\x03\x04"):
         return f"this is a zip archive, such as a PyTorch .pt or .pt2 file: {_EXPORT}"
     if head.startswith(b"GGUF"):

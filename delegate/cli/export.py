@@ -57,8 +57,7 @@ def run(options: argparse.Namespace) -> None:
     is_path = source.suffix == ".pt2" or options.model.startswith(".") or source.is_absolute()
     if is_path and not source.exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), options.model)
-    if source.exists() and output.exists() and source.samefile(output):
-        raise InputError(f"{output} is the model itself; choose another output")
+    files.check_output(output, source)
     files.register_ops(options)
     program = _exported(options)
     progress(f"Writing {output}")

@@ -53,6 +53,11 @@ def add_device_argument(parser: argparse.ArgumentParser, default: str = "the fas
     )
 
 
+def check_output(output: Path | None, source: Path) -> None:
+    if output and output.exists() and source.exists() and source.samefile(output):
+        raise InputError(f"{output} is the model itself; choose another output")
+
+
 def read_program(options: argparse.Namespace) -> Program:
     """Checks the whole file, its weights' checksums included, and opens no device."""
     register_ops(options)

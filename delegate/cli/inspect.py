@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    files.check_output(options.html, options.file)
     program = files.read_program(options)
     progress("Planning")
     methods, traces = program._methods, program._traces

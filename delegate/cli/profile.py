@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    files.check_output(options.trace, options.file)
     with files.read_program(options) as program:
         method = program._method(options.method)
         inputs = calls.given_or_made_up(method, options.inputs)

@@ -71,6 +71,12 @@ def test_run_explains_bad_input(command, scorer, arguments, message):
     assert message in command.error("run", scorer.pte, *arguments.split())
 
 
+@pytest.mark.parametrize(("name", "flag"), [("inspect", "--html"), ("profile", "--trace")])
+def test_no_report_replaces_the_model(command, scorer, name, flag):
+    Path("model.pte").write_bytes(scorer.pte.read_bytes())
+    assert "the model itself" in command.error(name, "model.pte", flag, "./model.pte")
+
+
 def test_bench_makes_up_inputs_or_takes_them(command, scorer):
     report = command.json("bench", scorer.pte, "--runs", 4)
     assert report["runs"] == 4

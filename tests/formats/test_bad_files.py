@@ -104,6 +104,15 @@ def test_an_inconsistent_record_is_refused(change, message):
         from_bytes(edited(OURS, entries=lambda record: record["methods"][0].update(change)))
 
 
+@pytest.mark.parametrize("message", ["empty", "Git LFS", "HTML"])
+def test_a_data_file_that_never_arrived_is_named(tmp_path, message):
+    (tmp_path / "a.pte").write_bytes(executorch_file("weights_in_a_data_file"))
+    (tmp_path / "a.ptd").write_bytes(MISTAKES[message])
+    for data in (None, tmp_path / "a.ptd"):
+        with pytest.raises(FormatError, match=f"is (an? )?{message}"):
+            read_program(tmp_path / "a.pte", data)
+
+
 def test_data_files_that_disagree_are_refused(tmp_path):
     own, path = (EXECUTORCH_FILES / "weights_in_a_data_file.ptd").read_bytes(), tmp_path / "a.pte"
     path.write_bytes(executorch_file("weights_in_a_data_file"))

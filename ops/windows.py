@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from delegate.ops.addressing import clamped, count_up, crossed, flags, integers, take_at
 from delegate.ops.core.build import pad
-from delegate.ops.core.sizes import LARGEST_SIZE, Size, maximum, minimum
+from delegate.ops.core.sizes import LARGEST_SIZE, Size, ceil_div, maximum, minimum
 from delegate.ops.core.tensor import Scalar, Tensor
 from delegate.ops.core.tracing import need, supported
 from delegate.ops.core.view import permute, restride
@@ -15,6 +15,8 @@ from delegate.ops.reductions import widened
 from delegate.ops.summing import reduce_last, where_inside
 
 PerAxis: TypeAlias = int | Sequence[int]
+
+_SMALL_KERNEL = 7  # is better left a fixed size, which can be unrolled
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,12 @@ class Window:
             room = minimum(room + self.stride - 1, size + self.padding - 1)
         need(room >= 0, "a window that spans {} does not fit in a size of {}", self.span, size)
         return room // self.stride + 1
+
+    def taps(self, size: Size) -> Size:
+        """The kernel's size, less what lies past the end in every window."""
+        if not self.ceil_mode or self.kernel <= _SMALL_KERNEL:
+            return self.kernel
+        return minimum(self.kernel, ceil_div(size + self.padding, self.dilation))
 
 
 def per_axis(values: PerAxis, rank: int, name: str) -> list[int]:
@@ -75,13 +83,15 @@ def slide(x: Tensor, axes: Sequence[Window], outside: Scalar = 0) -> Tensor:
     lead = x.rank - len(axes)
     counts = [window.count(size) for window, size in zip(axes, x.shape[lead:])]
     margins: list[tuple[Size, Size]] = [(0, 0)] * lead
-    for window, count, size in zip(axes, counts, x.shape[lead:]):
-        overhang = (count - 1) * window.stride + window.span - window.padding - size
-        after = maximum(overhang, 0) if window.ceil_mode else window.padding
+    kernels = [window.taps(size) for window, size in zip(axes, x.shape[lead:])]
+    for window, count, taps, size in zip(axes, counts, kernels, x.shape[lead:]):
+        reach = (count - 1) * window.stride + (taps - 1) * window.dilation + 1
+        after = maximum(reach - window.padding - size, 0) if window.ceil_mode else window.padding
         margins.append((window.padding, after))
     x = pad(x, margins, outside)
-    for dim, (window, count) in reversed(list(enumerate(zip(axes, counts), lead))):
-        x = restride(x, dim, 0, (count, window.stride), (window.kernel, window.dilation))
+    for axis, window in reversed(list(enumerate(axes))):
+        runs = (counts[axis], window.stride), (kernels[axis], window.dilation)
+        x = restride(x, lead + axis, 0, *runs)
     return unzipped(x, lead)
 
 

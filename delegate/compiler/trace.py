@@ -356,7 +356,7 @@ class _Tracer:
     def _run_counted(
         self, node: Node, blocks: Sequence[Block], operands: Sequence[Any], carried: int
     ) -> bool:
-        """Traces a loop again, on this method's own sizes, and keeps that if they give its count."""
+        """Traces a loop again, on this method's sizes, and keeps that if they give its count."""
         first, tracing = operands[:carried], self.tracing
         if len(node.outputs) != carried or not all(isinstance(x, Tensor) for x in first):
             return False

@@ -92,3 +92,15 @@ def test_adaptive_bounds_beyond_32_bits():
 
 def test_half_sums_do_not_overflow():
     check(lambda x: F.avg_pool2d(x, 8), rand(1, 8, 8, dtype=torch.float16, low=3e4, high=6e4))
+
+
+def test_a_window_far_larger_than_the_image():
+    """EfficientNet pools so. Walking the whole of these windows would take minutes."""
+    check(
+        lambda x: (
+            F.avg_pool2d(x, 40_000, ceil_mode=True),
+            F.avg_pool2d(x, 12, 9, 2, ceil_mode=True, count_include_pad=False),
+            *F.max_pool2d(x, 9, 20, 3, 2, ceil_mode=True, return_indices=True),
+        ),
+        rand(2, 3, Dyn(9, 15), 11),
+    )

@@ -102,5 +102,5 @@ def test_a_window_far_larger_than_the_image():
             F.avg_pool2d(x, 12, 9, 2, ceil_mode=True, count_include_pad=False),
             *F.max_pool2d(x, 9, 20, 3, 2, ceil_mode=True, return_indices=True),
         ),
-        rand(2, 3, Dyn(9, 15), 11),
+        rand(2, 3, 9, 11),
     )

@@ -11,6 +11,7 @@ from delegate.export.capture import capture
 from delegate.export.decompose import decompose
 from delegate.export.mends import mended_inference
 from delegate.export.partition import partition
+from delegate.export.trees import argument_names
 from delegate.export.weights import Weights
 from delegate.program import Program
 from delegate.schema.errors import InputError, UnsupportedError
@@ -51,6 +52,7 @@ def export(
     methods, on_host = [], []
     for name, (program, expansions) in programs.items():
         method, reports = partition(name, program, expansions, store)
+        method.arguments = argument_names(captured[name], model)
         methods.append(method)
         on_host += reports
 

@@ -1,9 +1,11 @@
 """Describes the nesting of inputs and outputs in a form that needs no torch."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 from torch.export import ExportedProgram
+from torch.nn import Module
 from torch.utils._pytree import TreeSpec
 
 from delegate.schema.graph import Tree
@@ -40,6 +42,19 @@ def _keys(kind: Any, context: Any, count: int) -> tuple[str | int, ...] | None:
     elif len(context) != count:
         return None
     return tuple(key if isinstance(key, int) else str(key) for key in context)
+
+
+def argument_names(program: ExportedProgram, model: Any) -> tuple[str, ...]:
+    """The names of the call's args, then its keywords in the order that `model` declares them."""
+    signature = program.module_call_graph[0].signature
+    parameters = (signature.forward_arg_names if signature else None) or []
+    args, kwargs = program.call_spec.in_spec.child(0), program.call_spec.in_spec.child(1)
+    declared = (
+        list(inspect.signature(model.forward).parameters) if isinstance(model, Module) else []
+    )
+    keywords = [name for name in declared if name in kwargs.context] + kwargs.context
+    names = tuple(dict.fromkeys(parameters[: args.num_children] + keywords))
+    return names if len(names) == args.num_children + kwargs.num_children else ()
 
 
 def input_names(program: ExportedProgram, placeholders: list[str]) -> list[str]:

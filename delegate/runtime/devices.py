@@ -108,6 +108,10 @@ def _drain() -> None:
 def _after_fork() -> None:
     if _in_use or _adapters.cache_info().currsize or _lock.locked():
         _forked.set()
+    if _in_use:
+        from delegate.runtime.gpu import abandon_objects
+
+        abandon_objects()
 
 
 if hasattr(os, "register_at_fork"):  # cheaper than asking for the process's id on every call

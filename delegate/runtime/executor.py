@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from random import Random
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ from delegate.runtime.profile import Profile, describe
 from delegate.runtime.resize import Resizer, Sizes, unrolled
 from delegate.runtime.tensors import GpuTensor, Spares
 from delegate.runtime.transfer import Cargo, Transfer, Trip
-from delegate.schema.errors import DeviceError, InputError
+from delegate.schema.errors import DelegateError, DeviceError, InputError
 
 _KEPT_SHAPES = 64
 _MOST_PLANNED_STAGING = 256 << 20
@@ -97,6 +97,10 @@ class _Stage:
     recent: dict[tuple[str, _Placement], _Resized] = field(default_factory=dict)
     last: _Resized | None = None  # the last one that was worked out in full
 
+    @cached_property
+    def writes_state(self) -> bool:
+        return any(s.role == "state" for d in self.segment.dispatches for s in d.writes)
+
 
 class Executor:
     def __init__(self, trace: Trace, shared: Shared) -> None:
@@ -132,11 +136,17 @@ class Executor:
             symbols[0] = self._shared.seeds.getrandbits(31)
         arrays: dict[Storage | None, Any] = {}
         values = inputs
-        for stage in self._stages:
-            arrays.update(zip(stage.segment.uploads, stage.binder.bind(values, symbols)))
-            results = self._run_stage(stage, symbols, arrays, profile, handover)
-            if stage.host is not None:
-                values = stage.host(*results)
+        advice = ""
+        try:
+            for stage in self._stages:
+                arrays.update(zip(stage.segment.uploads, stage.binder.bind(values, symbols)))
+                results = self._run_stage(stage, symbols, arrays, profile, handover)
+                if stage.host is not None:
+                    advice = self._advice if stage.writes_state else advice
+                    values = stage.host(*results)
+        except DelegateError as error:
+            error.args = (str(error).removesuffix(advice) + advice,)
+            raise
         return results
 
     def compile_every_route(self) -> None:

@@ -113,6 +113,11 @@ def request_device(adapter: Adapter, features: list[str], limits: dict[str, int]
         raise DeviceError(f"could not open the device: {str(error).strip()}") from None
 
 
+def abandon_objects() -> None:
+    """In a forked child, which would crash, or harm its parent, by releasing what it inherited."""
+    _api.libf = None  # wgpu's objects take that for the end of the interpreter
+
+
 def is_device(value: object) -> bool:
     return isinstance(value, _api.GPUDevice)
 

@@ -106,6 +106,17 @@ def test_inputs_by_name(program):
     np.testing.assert_array_equal(delegate.run(program, {"scale": SCALE, "ids": IDS})[0], ROWS)
 
 
+def test_positions_and_names_are_the_modules_whatever_the_export_used():
+    class Digits(nn.Module):
+        def forward(self, pair, first, second, **rest):
+            return pair[0] * 10000 + pair[1] * 1000 + first * 100 + second * 10 + rest["last"]
+
+    x = torch.ones(())
+    program = export(Digits().eval(), ([x, x],), {"last": x, "second": x, "first": x})
+    assert program([1, 2], 3, 4, last=5) == program(last=5, second=4, first=3, pair=[1, 2]) == 12345
+    assert delegate.run(program, [1, 2, 5, 4, 3]) == [12345]
+
+
 @pytest.mark.parametrize(
     "inputs, message",
     [
@@ -143,6 +154,24 @@ def test_an_index_out_of_range_is_named_and_forgotten(program, index):
     result = program(IDS, SCALE)
     np.testing.assert_array_equal(result["rows"], ROWS)
     assert result["calls"] == 2
+
+
+def test_a_refusal_after_an_update_in_place_asks_for_a_reset():
+    class Cache(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.zeros(8, 4))
+
+        def forward(self, place, row):
+            count = self.rows.index_copy_(0, place, row).sum().long().item()
+            torch._check(count <= 9)
+            return self.rows * count
+
+    program = export(Cache().eval(), (torch.tensor([0]), torch.ones(1, 4)))
+    with pytest.raises(InputError, match=r"<= 9.*reset\(\)"):
+        program([0], [[5] * 4])
+    program.reset()
+    assert program([1], [[1] * 4]).sum() == 16
 
 
 def test_the_caller_owns_the_results(program):

@@ -251,7 +251,7 @@ if hasattr(os, "fork"):
                 use()
             except delegate.DeviceError as error:
                 refused += "spawn" in str(error)
-        os._exit(refused != 5)
+        sys.exit(refused != 5)
     assert os.wait()[1] == 0
 for _ in range(3):  # the process ends with these in flight
     delegate.run(program, [tensor], on_gpu=True)

@@ -1,12 +1,9 @@
 """Times every matmul tile over many shapes, and fits the costs in `ops/kernels/tiles.py`.
 
-    python benchmarks/tune_matmul.py [--save FILE | --fit FILE]
-
-Weights rotate through more copies than the cache holds, as a model's layers do.
+python benchmarks/tune_matmul.py [--save FILE | --fit FILE]
 """
 
 import argparse
-import itertools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +11,10 @@ from unittest import mock
 
 import numpy as np
 from common import hold_clocks, one_op
+from tuning import fitted, nanoseconds
 
-from delegate.compiler.plan import Dispatch
 from delegate.ops.kernels import matmul, tiles
 from delegate.ops.kernels.tiles import Choice, Cost, Tile
-from delegate.runtime.executor import Executor
-from delegate.runtime.gpu import Command
 
 # Each is M, N, K; or for a 3x3 convolution the batch, the image's side and the channels.
 _LINEAR = [
@@ -34,10 +29,10 @@ _LINEAR = [
     *[(200, 3072, 768), (200, 768, 768), (128, 1536, 384), (80, 384, 1536), (3136, 256, 64)],
     *[(49, 2048, 512), (784, 128, 512), (12544, 96, 16), (196, 64, 384), (196, 1024, 256)],
     *[(32, 1024, 2048), (16, 4096, 1024), (8, 768, 3072), (4, 2048, 2048), (1, 1024, 2048)],
-    *[(1, 768, 768), (1, 16384, 1024)],
+    *[(1, 768, 768), (1, 16384, 1024), (1370, 1152, 384), (3136, 384, 1536), (384, 3072, 768)],
+    *[(65536, 16, 144), (50176, 8, 72), (36864, 32, 864)],
 ]
 _CONVOLUTIONS = [(32, 14, 256), (16, 56, 64), (1, 56, 64), (1, 28, 128), (1, 7, 512), (1, 256, 32)]
-_CACHE_BYTES = 120_000_000
 
 
 class Sample(NamedTuple):
@@ -50,30 +45,6 @@ class Sample(NamedTuple):
 
 def _count(tile: Tile, m: int, n: int) -> int:
     return -(-m // tile.BM) * -(-n // tile.BN)
-
-
-def _time_all(executor: Executor, dispatches: list[Dispatch], repeats: int) -> Any:
-    linker, gpu = executor._linker, executor._shared.device.gpu
-    linker.compile(dispatches)
-    gpu.write(linker.parameters, linker.parameter_image(dispatches)([0]).data)
-    for storage in dispatches[0].reads:
-        block = executor._block(storage)
-        values = np.random.default_rng(0).standard_normal(1 << 16).astype(storage.dtype.numpy)
-        block.write(np.resize(values.view(np.uint8), block.nbytes).data)
-    weight = executor._block(
-        dispatches[0].reads[0 if dispatches[0].reads[0].role == "constant" else 1]
-    )
-    copies = [gpu.buffer(weight.nbytes) for _ in range(min(200, 1 + _CACHE_BYTES // weight.nbytes))]
-    gpu.submit(gpu.record([(weight.buffers[0], 0, c, 0, weight.nbytes) for c in copies], [], []))
-    rotation, passes = itertools.cycle(copies), []
-    for dispatch in dispatches:
-        commands: list[Command] = []
-        for _ in range(repeats):
-            weight.buffers[0] = next(rotation)
-            linker.forget_buffers()
-            commands += linker.commands([dispatch], [dispatch.launch.groups])
-        passes.append(commands)
-    return np.min([gpu.time(passes) for _ in range(3)], axis=0) / repeats * 1e9
 
 
 def measure(case: tuple[int, int, int], convolves: bool, half: bool) -> list[Sample]:
@@ -97,27 +68,18 @@ def measure(case: tuple[int, int, int], convolves: bool, half: bool) -> list[Sam
         executor = program._executor("forward")
         dispatches = executor.plan.segments[0].dispatches
         dispatches = [d for d in dispatches if d.launch.template in ("matmul", "matvec")]
-        times = _time_all(executor, dispatches, 2 if m * n * k > 2e9 else 10)
+        times = nanoseconds(executor, dispatches, 2 if m * n * k > 2e9 else 10)
     return [Sample(c.tile.name, caps.cores, (m, n, k), c.splits, t) for c, t in zip(choices, times)]
 
 
-def fit(tile: Tile, samples: list[Sample]) -> tuple[Cost, float]:
-    """The costs with the least relative error, none of them negative, and that error."""
-    times = np.array([sample.nanoseconds for sample in samples])
-    launch = 2000  # the same for every tile, so no part of the choice
-    weight = times**0.25 / np.mean(times**0.25)  # a wrong choice costs more in a long kernel
-    fits = []
-    for resident, used in itertools.product(range(1, 13), itertools.product((0, 1), repeat=4)):
-        units = [Cost(resident, *unit) for unit in np.diag(used).tolist()]
-        terms = [
-            [tiles.estimate(u, cores, tile, _count(tile, m, n), k, splits) for u in units]
+def fit(tile: Tile, samples: list[Sample]) -> str:
+    def estimates(cost: Cost) -> list[Any]:
+        return [
+            tiles.estimate(cost, cores, tile, _count(tile, m, n), k, splits)
             for _, cores, (m, n, k), splits, _ in samples
         ]
-        scaled, wanted = np.array(terms) * (weight / times)[:, None], weight * (1 - launch / times)
-        weights = np.linalg.lstsq(scaled, wanted)[0].round().clip(0)
-        error = float(np.sqrt(np.mean((scaled @ weights - wanted) ** 2)))
-        fits.append((Cost(resident, *map(int, weights)), error))
-    return min(fits, key=lambda item: item[1])
+
+    return fitted(tile.name, [sample.nanoseconds for sample in samples], estimates)
 
 
 def main() -> None:
@@ -138,8 +100,7 @@ def main() -> None:
         return
     for tile in tiles.TILES:
         if own := [sample for sample in samples if sample.tile == tile.name]:
-            cost, error = fit(tile, own)
-            print(f"{tile.name:24} Cost{tuple(cost)}  # off by {error:.0%}")
+            print(fit(tile, own))
 
 
 if __name__ == "__main__":

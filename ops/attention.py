@@ -9,19 +9,18 @@ from delegate.ops.core.build import compute, fill, iota
 from delegate.ops.core.layout import Shape
 from delegate.ops.core.primitives import Expand, Reshape
 from delegate.ops.core.registry import op
-from delegate.ops.core.sizes import Expr, Size, divides
+from delegate.ops.core.sizes import Size, divides
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import fixed, need, need_equal, supported
 from delegate.ops.kernels.attention import WIDEST_HEAD, Attention
-from delegate.ops.kernels.attention_rows import WIDEST_ROW
 from delegate.ops.matmul import matmul
 from delegate.ops.norms import normalize
 from delegate.ops.reductions import widened
 from delegate.schema.dtypes import DType
 
 
-def fits_kernel(q: Tensor, v: Tensor, widest: int = WIDEST_HEAD) -> bool:
-    return all(isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= widest for x in (q, v))
+def fits_kernel(q: Tensor, v: Tensor) -> bool:
+    return all(isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= WIDEST_HEAD for x in (q, v))
 
 
 def attend(
@@ -53,8 +52,7 @@ def attend(
     if mask is not None:
         mask = _additive(mask) if mask.dtype is DType.BOOL else cast(mask, DType.FLOAT32)
         mask = view.expand(mask, (*batch, queries, keys))
-    # Wide heads go a query at a time, which pays only where most calls decode from a cache.
-    if not fits_kernel(q, v, WIDEST_ROW if isinstance(causal_offset, Expr) else WIDEST_HEAD):
+    if not fits_kernel(q, v):
         scores = binary.mul(matmul(widened(q), view.move(k, -1, -2)), scale)
         for bias in filter(None, [mask, _causal(queries, keys, causal_offset)]):
             scores = binary.add(scores, bias)

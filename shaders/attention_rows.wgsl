@@ -6,15 +6,12 @@
 {% set slots, heads_here = 256 // lanes, range(G) %}
 {% set passes, depth = keys // 64, -(-D // 4) %}
 {% if not merging %}
-var<workgroup> queries: array<vec4f, {{ G * 4 * depth }}>;
-var<workgroup> quarters: array<f32, {{ 4 * G * keys }}>;
-var<workgroup> scores: array<f32, {{ G * keys }}>;
+var<workgroup> queries: array<array<array<vec4f, 4>, {{ depth }}>, {{ G }}>;
+var<workgroup> quarters: array<array<f32, 4>, {{ G * keys }}>;
+var<workgroup> scores: array<array<array<f32, {{ slots }}>, {{ keys // slots }}>, {{ G }}>;
 {% endif %}
-var<workgroup> sums: array<vec4f, {{ G * 256 }}>;
-var<workgroup> weights: array<vec2f, {{ G * slots }}>;
-
-// Until a key that is not masked has been met, there is no maximum to subtract.
-fn shift_for(peak: f32) -> f32 { return select(peak, 0.0, bitcast<u32>(peak) == 0xff800000u); }
+var<workgroup> sums: array<array<array<vec4f, {{ lanes }}>, {{ slots }}>, {{ G }}>;
+var<workgroup> weights: array<array<vec2f, {{ slots }}>, {{ G }}>;
 
 fn body(group: u32, thread: u32) {
   let first_head = group % ({{ heads }} / {{ G }}u) * {{ G }}u;
@@ -38,7 +35,7 @@ fn body(group: u32, thread: u32) {
     let chunk{{ u }} = load_chunk_sums(min(first + {{ u * slots }}u, {{ splits }} - 1u), first_row, column);
   {% endfor %}
     let peak = max(peak0, max(weight0.x, weight1.x));
-    var factors = exp(vec3f(peak0, weight0.x, weight1.x) - shift_for(peak));
+    var factors = exp(vec3f(peak0, weight0.x, weight1.x) - softmax_shift(peak));
     factors.z = select(0.0, factors.z, first + {{ slots }}u < {{ splits }});
     peak0 = peak;
     total0 = dot(factors, vec3f(total0, weight0.y, weight1.y));
@@ -59,17 +56,17 @@ fn body(group: u32, thread: u32) {
     if (first == start) {
       for (var i = thread; i < {{ G * 4 * depth }}u; i += 256u) {
         let d = i % {{ 4 * depth }}u;
-        queries[i] = select(vec4f(), load_q(batch, first_head + i / {{ 4 * depth }}u, query, 4u * min(d, {{ D - 1 }}u)) * {{ scale }}, d < {{ D }}u);
+        queries[i / {{ 4 * depth }}u][d / 4u][d % 4u] = select(vec4f(), load_q(batch, first_head + i / {{ 4 * depth }}u, query, 4u * min(d, {{ D - 1 }}u)) * {{ scale }}, d < {{ D }}u);
       }
       workgroupBarrier();
     }
     for (var h = {{ zero if G > 1 else "0u" }}; h < {{ G }}u; h++) {
   {% for d in range(depth) %}
-      let query{{ d }} = queries[h * {{ 4 * depth }}u + {{ 4 * d }}u + thread % 4u];
+      let query{{ d }} = queries[h][{{ d }}][thread % 4u];
   {% endfor %}
   {% for p in range(passes) %}
       let products{{ p }} = {% for d in range(depth) %}{{ " + " if d }}query{{ d }} * key{{ p }}_{{ d }}{% endfor %};
-      quarters[h * {{ 4 * keys }}u + {{ 256 * p }}u + thread] = (products{{ p }}.x + products{{ p }}.y) + (products{{ p }}.z + products{{ p }}.w);
+      quarters[h * {{ keys }}u + {{ 64 * p }}u + thread / 4u][thread % 4u] = (products{{ p }}.x + products{{ p }}.y) + (products{{ p }}.z + products{{ p }}.w);
   {% endfor %}
     }
     workgroupBarrier();
@@ -77,12 +74,12 @@ fn body(group: u32, thread: u32) {
     {{ "if (thread < %du)" % (G * keys - first_score) if first_score + 256 > G * keys }} {
       let i = thread + {{ first_score }}u;
       let key = first + i % {{ keys }}u;
-      var score = (quarters[4u * i] + quarters[4u * i + 1u]) + (quarters[4u * i + 2u] + quarters[4u * i + 3u]);
+      var score = (quarters[i][0] + quarters[i][1]) + (quarters[i][2] + quarters[i][3]);
     {% if masked %}
       let bias = load_mask(batch, first_head + i / {{ keys }}u, query, min(key, end - 1u));
       score = {{ "select(score, 0.0, bias < %s)" % fills_below if fills_below else "score" }} + bias;
     {% endif %}
-      scores[i] = select({{ lowest }}, score, key < end);
+      scores[i / {{ keys }}u][i % {{ keys }}u / {{ slots }}u][i % {{ slots }}u] = select({{ lowest }}, score, key < end);
     }
   {% endfor %}
     workgroupBarrier();
@@ -90,10 +87,10 @@ fn body(group: u32, thread: u32) {
     for (var h = {{ zero if G > 1 else "0u" }}; h < {{ G }}u; h++) {
       var peak = peak0;
   {% for j in range(keys // slots) %}
-      let score{{ j }} = scores[h * {{ keys }}u + {{ j * slots }}u + slot];
+      let score{{ j }} = scores[h][{{ j }}][slot];
       peak = max(peak, score{{ j }});
   {% endfor %}
-      let shift = shift_for(peak);
+      let shift = softmax_shift(peak);
       let decay = exp(peak0 - shift);
       var total = total0 * decay;
       var sum = sum0 * decay;
@@ -111,22 +108,22 @@ fn body(group: u32, thread: u32) {
 {% endif %}
 
 {% for h in heads_here %}
-  sums[{{ h * 256 }}u + thread] = sum{{ h }};
-  if (thread % {{ lanes }}u == 0u) { weights[{{ h * slots }}u + slot] = vec2f(peak{{ h }}, total{{ h }}); }
+  sums[{{ h }}][slot][thread % {{ lanes }}u] = sum{{ h }};
+  if (thread % {{ lanes }}u == 0u) { weights[{{ h }}][slot] = vec2f(peak{{ h }}, total{{ h }}); }
 {% endfor %}
   workgroupBarrier();
   if (slot < {{ G }}u && thread % {{ lanes }}u < {{ DV }}u) {
     var peak = {{ lowest }};
 {% for s in range(slots) %}
-    let weight{{ s }} = weights[slot * {{ slots }}u + {{ s }}u];
+    let weight{{ s }} = weights[slot][{{ s }}];
     peak = max(peak, weight{{ s }}.x);
 {% endfor %}
     var total = 0.0;
     var sum = vec4f();
 {% for s in range(slots) %}
-    let factor{{ s }} = exp(weight{{ s }}.x - shift_for(peak));
+    let factor{{ s }} = exp(weight{{ s }}.x - softmax_shift(peak));
     total = fma(factor{{ s }}, weight{{ s }}.y, total);
-    sum = fma(vec4f(factor{{ s }}), sums[slot * 256u + {{ s * lanes }}u + thread % {{ lanes }}u], sum);
+    sum = fma(vec4f(factor{{ s }}), sums[slot][{{ s }}][thread % {{ lanes }}u], sum);
 {% endfor %}
 {% if partial %}
     store_chunk_sums(split, first_row + slot, column, sum);

@@ -19,7 +19,7 @@ fn main(
 {% if hides %}
   hidden_zero = id.z;
 {% endif %}
-  // With a range to go by, the driver drops the bounds checks on workgroup memory.
+  // With a range to go by, the driver folds more of the indexing.
   let thread = index % {{ threads }}u;
 {% if groups %}
   let group = id.y * grid.x + id.x;

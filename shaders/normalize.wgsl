@@ -22,25 +22,26 @@ fn add(a: f32, b: f32) -> f32 { return a + b; }
 {% for fold in stages %}
   {% set stage = loop.index0 %}
   {% set first = [lanes, 16] | min %}
-var<workgroup> shares{{ stage }}: array<f32, {{ threads }}>;
+var<workgroup> shares{{ stage }}: array<array<array<f32, {{ first }}>, {{ lanes // first }}>, {{ threads // lanes }}>;
 fn across_row{{ stage }}(thread: u32, mine: vec4f) -> f32 {
   var total = {{ fold }}({{ fold }}(mine.x, mine.y), {{ fold }}(mine.z, mine.w));
   {% if lanes > 1 %}
-  shares{{ stage }}[thread] = total;
+  let row = thread / {{ lanes }}u;
+  let lane = thread % {{ lanes }}u;
+  shares{{ stage }}[row][lane / {{ first }}u][lane % {{ first }}u] = total;
   workgroupBarrier();
     {% if lanes > first %}
-  if (thread % {{ lanes }}u < {{ first }}u) {
-      {% for i in range(first, lanes, first) %}
-    total = {{ fold }}(total, shares{{ stage }}[thread + {{ i }}u]);
+  if (lane < {{ first }}u) {
+      {% for i in range(1, lanes // first) %}
+    total = {{ fold }}(total, shares{{ stage }}[row][{{ i }}][lane]);
       {% endfor %}
-    shares{{ stage }}[thread] = total;
+    shares{{ stage }}[row][0][lane] = total;
   }
   workgroupBarrier();
     {% endif %}
-  let start = thread / {{ lanes }}u * {{ lanes }}u;
-  total = shares{{ stage }}[start];
+  total = shares{{ stage }}[row][0][0];
     {% for i in range(1, first) %}
-  total = {{ fold }}(total, shares{{ stage }}[start + {{ i }}u]);
+  total = {{ fold }}(total, shares{{ stage }}[row][0][{{ i }}]);
     {% endfor %}
   {% endif %}
   return total;

@@ -7,9 +7,16 @@
 {% set plane, a_pitch, b_pitch = TX * TY, BM // 4, BN // 4 + 1 %}
 {% set threads = plane * slices %}
 {% set a_lines, b_lines = (10, 9) if coarse else (32, 32) %}
-{% set b_at, words = KB * a_lines * a_pitch, KB * bits %}
+{% set a_count, words = KB * a_lines * a_pitch, KB * bits %}
 {% set b_count = words * BN // 4 %}
-var<workgroup> tile: array<vec4u, {{ [b_at + KB * b_lines * b_pitch, 2 * threads] | max }}>;
+{# The lines that one pass of a slice reads form a page, within which its indices are constants. #}
+{% set pages, a_page, b_page = (KB, a_lines, b_lines) if coarse else (4 * KB, 8, 8) %}
+var<workgroup> a_tile: array<array<array<vec4u, {{ a_pitch }}>, {{ a_page }}>, {{ pages }}>;
+var<workgroup> b_tile: array<array<array<vec4u, {{ b_pitch }}>, {{ b_page }}>, {{ pages }}>;
+{% macro nth(name, i) -%}
+  {% set pitch, page = (a_pitch, a_page) if name == "a" else (b_pitch, b_page) -%}
+  {{ name }}_tile[{{ i }} / {{ pitch * page }}u][{{ i }} / {{ pitch }}u % {{ page }}u][{{ i }} % {{ pitch }}u]
+{%- endmacro %}
 {{ gate_function(gate) if gate }}
 {# Runs `caller` on this thread's share of `count` items. #}
 {% macro each(count) %}
@@ -22,7 +29,7 @@ var<workgroup> tile: array<vec4u, {{ [b_at + KB * b_lines * b_pitch, 2 * threads
 {% endmacro %}
 {# Blocks and rows past the end repeat the last ones. #}
 {% macro fetch() %}
-  {% call(i) each(b_at) %}
+  {% call(i) each(a_count) %}
       next_a{{ i }} = bitcast<vec4u>(load_rows(min({{ a_lines }}u * first + item / {{ a_pitch }}u, {{ a_lines }}u * {{ blocks }} - 1u), min(top + item % {{ a_pitch }}u * 4u, ({{ M }} - 1u) / 4u * 4u)));
   {% endcall %}
   {% call(i) each(b_count) %}
@@ -34,8 +41,8 @@ var<workgroup> tile: array<vec4u, {{ [b_at + KB * b_lines * b_pitch, 2 * threads
       next_scales{{ i }} = fetch_scales(word / {{ bits }}u / {{ group_blocks }}, row);
   {% endcall %}
 {% endmacro %}
-{% macro a_line(line) %}array({% for g in range(TM // 4) %}tile[a + {{ line * a_pitch + g * TY }}u], {% endfor %}){% endmacro %}
-{% macro b_line(start) %}array(tile[{{ start }}], tile[{{ start }} + {{ TX }}u]){% endmacro %}
+{% macro a_line(line) %}array({% for g in range(TM // 4) %}a_tile[page][{{ line }}][ty + {{ g * TY }}u], {% endfor %}){% endmacro %}
+{% macro b_line(line) %}array(b_tile[page][{{ line }}][tx], b_tile[page][{{ line }}][tx + {{ TX }}u]){% endmacro %}
 {# Repeats `caller` for the thread's results, with the indices into a line of each operand. #}
 {% macro results() %}
   {% for r in range(TM) %}
@@ -62,28 +69,30 @@ fn body(group: u32, thread: u32) {
   let ty = thread % {{ plane }}u / {{ TX }}u;
   let slice = thread / {{ plane }}u;
 {% call(n, row, column, r) results() %}var sum{{ n }} = 0.0;{% endcall %}
-  {% for i in range(-(-b_at // threads)) %}var next_a{{ i }} = vec4u(); {% endfor +%}
+  {% for i in range(-(-a_count // threads)) %}var next_a{{ i }} = vec4u(); {% endfor +%}
   {% for i in range(-(-b_count // threads)) %}var next_b{{ i }} = vec4u(); var next_scales{{ i }} = Held_scales(); {% endfor +%}
 
   var first = 0u;
 {{ fetch() }}
   while (first < {{ blocks }}) {
-{% call(i) each(b_at) %}
-      tile[item] = {{ "select(vec4u(), next_a%d, first + item / %du < %s)" % (i, a_lines * a_pitch, blocks) if ragged else "next_a%d" % i }};
+{% call(i) each(a_count) %}
+      {{ nth("a", "item") }} = {{ "select(vec4u(), next_a%d, first + item / %du < %s)" % (i, a_lines * a_pitch, blocks) if ragged else "next_a%d" % i }};
 {% endcall %}
 {% call(i) each(b_count) %}
       let word = item % {{ words }}u;
-      let at = {{ b_at }}u + (word / {{ bits }}u * {{ b_lines }}u + word % {{ bits }}u) * {{ b_pitch }}u + item / {{ words }}u;
+      let page = word / {{ bits }}u * {{ pages // KB }}u;
+      let line = word % {{ bits }}u;
+      let place = item / {{ words }}u;
       let scales = finish_scales(next_scales{{ i }});
   {% if coarse %}
-      tile[at] = ((next_b{{ i }} << vec4u(4u)) & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
-      tile[at + {{ 4 * b_pitch }}u] = (next_b{{ i }} & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
-      if (word % 4u == 0u) { tile[at + {{ 8 * b_pitch }}u] = bitcast<vec4u>(scales); }
+      b_tile[page][line][place] = ((next_b{{ i }} << vec4u(4u)) & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
+      b_tile[page][line + 4u][place] = (next_b{{ i }} & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
+      if (line == 0u) { b_tile[page][8][place] = bitcast<vec4u>(scales); }
   {% else %}
     {% for half in range(8 // bits) %}
       let four{{ half }} = transpose(mat4x4f({% for r in range(4) %}{{ levels("next_b%d[%d]" % (i, r), half) }}, {% endfor %}));
       {% for e in range(4) %}
-      tile[at + {{ (4 * half + e) * bits * b_pitch }}u] = bitcast<vec4u>(four{{ half }}[{{ e }}] * scales);
+      b_tile[page + {{ (4 * half + e) * bits // 8 }}u][line + {{ (4 * half + e) * bits % 8 }}u][place] = bitcast<vec4u>(four{{ half }}[{{ e }}] * scales);
       {% endfor %}
     {% endfor %}
   {% endif %}
@@ -94,31 +103,28 @@ fn body(group: u32, thread: u32) {
 {% if coarse %}
   {% for block in range(0, KB, slices) %}
     {
-      let a = (slice + {{ block }}u) * {{ a_lines * a_pitch }}u + ty;
-      let b = {{ b_at }}u + (slice + {{ block }}u) * {{ b_lines * b_pitch }}u + tx;
+      let page = slice + {{ block }}u;
       let a_scales = {{ a_line(9) }};
       let upper = {{ a_line(8) }};
     {% for r in range(TM) %}
-      let met{{ r }} = {{ b_line("b + (a_scales[%d][%d] & 7u) * %du" % (r // 4, r % 4, b_pitch)) }};
+      let met{{ r }} = {{ b_line("a_scales[%d][%d] & 7u" % (r // 4, r % 4)) }};
     {% endfor %}
       // Added to the bits of 1.5 * 2^23, a sum is a float with no conversion.
     {% call(n, row, column, r) results() %}var dots{{ n }} = (dot4I8Packed(upper{{ row }}, met{{ r }}{{ column }}) << 5u) + 0x4b400000;{% endcall %}
     {% for line in range(8) %}
       let a{{ line }} = {{ a_line(line) }};
-      let b{{ line }} = {{ b_line("b + %du" % (line * b_pitch)) }};
+      let b{{ line }} = {{ b_line(line) }};
       {% call(n, row, column, r) results() %}dots{{ n }} += dot4I8Packed(a{{ line }}{{ row }}, b{{ line }}{{ column }});{% endcall %}
     {% endfor %}
-      let b_scales = {{ b_line("b + %du" % (8 * b_pitch)) }};
+      let b_scales = {{ b_line(8) }};
     {% call(n, row, column, r) results() %}{ let scale = bitcast<f32>(b_scales{{ column }}); sum{{ n }} = fma(fma(bitcast<f32>(dots{{ n }}), scale, scale * -12582912.0), bitcast<f32>(a_scales{{ row }}), sum{{ n }}); }{% endcall %}
     }
   {% endfor %}
 {% else %}
-    for (var line = 8u * slice; line < {{ 32 * KB }}u; line += {{ 8 * slices }}u) {
-      let a = line * {{ a_pitch }}u + ty;
-      let b = {{ b_at }}u + line * {{ b_pitch }}u + tx;
+    for (var page = slice; page < {{ pages }}u; page += {{ slices }}u) {
   {% for line in range(8) %}
       let a{{ line }} = {{ a_line(line) }};
-      let b{{ line }} = {{ b_line("b + %du" % (line * b_pitch)) }};
+      let b{{ line }} = {{ b_line(line) }};
     {% call(n, row, column, r) results() %}sum{{ n }} = fma(bitcast<f32>(a{{ line }}{{ row }}), bitcast<f32>(b{{ line }}{{ column }}), sum{{ n }});{% endcall %}
   {% endfor %}
     }
@@ -134,11 +140,11 @@ fn body(group: u32, thread: u32) {
   {% if slices == 1 %}
     finish(row, left + 8u * tx, low, high);
   {% else %}
-    tile[thread] = bitcast<vec4u>(low);
-    tile[thread + {{ threads }}u] = bitcast<vec4u>(high);
+    {{ nth("a", "thread") }} = bitcast<vec4u>(low);
+    {{ nth("b", "thread") }} = bitcast<vec4u>(high);
     workgroupBarrier();
     if (slice == 0u) {
-      finish(row, left + 8u * tx{% for start in (0, threads) %}, {% for z in range(slices) %}{{ " + " if z }}bitcast<vec4f>(tile[thread + {{ start + z * plane }}u]){% endfor %}{% endfor %});
+      finish(row, left + 8u * tx{% for name in "ab" %}, {% for z in range(slices) %}{{ " + " if z }}bitcast<vec4f>({{ nth(name, "(thread + %du)" % (z * plane)) }}){% endfor %}{% endfor %});
     }
     workgroupBarrier();
   {% endif %}

@@ -5,14 +5,14 @@
 {% from "quantized_parts.wgsl" import levels, gate_function with context %}
 {% set TY, W = threads // TX, bits // 4 %}
 {% set firsts, x_loads = [TX, 8] | min, range(0, 8 * TX, threads) %}
-var<workgroup> staged: array<vec4f, {{ 8 * (TX + 1) }}>;
-var<workgroup> shares: array<vec4f, {{ threads }}>;
+var<workgroup> staged: array<array<vec4f, {{ TX + 1 }}>, 8>;
+var<workgroup> shares: array<array<array<vec4f, {{ firsts }}>, {{ TX // firsts }}>, {{ TY }}>;
 {% if norm %}
-var<workgroup> squares: array<f32, {{ threads }}>;
+var<workgroup> squares: array<array<f32, 16>, {{ threads // 16 }}>;
 {% endif %}
 {{ gate_function(gate) if gate }}
 fn total(slot: u32) -> vec4f {
-  return {% for i in range(firsts) %}{{ " + " if i }}shares[slot * {{ TX }}u + {{ i }}u]{% endfor %};
+  return {% for i in range(firsts) %}{{ " + " if i }}shares[slot][0][{{ i }}]{% endfor %};
 }
 
 {# Blocks past the end repeat the last one, and meet zeros. #}
@@ -35,8 +35,9 @@ fn body(group: u32, thread: u32) {
   let m = group % {{ M }};
   let top = group / {{ M }} * {{ 4 * TY }}u;
   let tx = thread % {{ TX }}u;
+  let ty = thread / {{ TX }}u;
   let last = {{ rows }} - 1u;
-  let row = min(top + thread / {{ TX }}u * 4u, last / 4u * 4u);
+  let row = min(top + ty * 4u, last / 4u * 4u);
   var sum = vec4f();
   var square = 0.0;
   {% for r in range(4) %}{% for w in range(W) %}var next{{ r }}_{{ w }} = vec4u(); {% endfor %}{% endfor +%}
@@ -45,12 +46,12 @@ fn body(group: u32, thread: u32) {
   {
 {{ fetch("0u") }}
   }
-  for (var first = 0u; first < {{ blocks }}; first += {{ TX }}u) {
+  {{ "for (var first = 0u; first < %s; first += %du) {" % (blocks, TX) if repeats else "{ let first = 0u;" }}
 {% for i in x_loads %}
     {{ "if (thread < %du)" % (8 * TX - i) if i + threads > 8 * TX }} {
       let x = select(vec4f(), finish_x(next_x{{ i }}), 8u * first + thread + {{ i }}u < 8u * {{ blocks }});
       {{ "square += dot(x, x);" if norm }}
-      staged[thread % 8u * {{ TX + 1 }}u + (thread + {{ i }}u) / 8u] = x{{ " * finish_gain(next_gain%d)" % i if norm }};
+      staged[thread % 8u][(thread + {{ i }}u) / 8u] = x{{ " * finish_gain(next_gain%d)" % i if norm }};
     }
 {% endfor %}
     {% for r in range(4) %}{% for w in range(W) %}let words{{ r }}_{{ w }} = next{{ r }}_{{ w }}; {% endfor %}{% endfor +%}
@@ -63,7 +64,7 @@ fn body(group: u32, thread: u32) {
 {% endif %}
     {% for r in range(4) %}var part{{ r }} = vec2f(); {% endfor +%}
 {% for j in range(8) %}
-    let four{{ j }} = staged[{{ j * (TX + 1) }}u + tx];
+    let four{{ j }} = staged[{{ j }}][tx];
   {% for r in range(4) %}
     let levels{{ j }}_{{ r }} = {{ levels("words%d_%d[%d]" % (r, j * W // 8, j * W // 2 % 4), j % (2 // W)) }};
     part{{ r }} = fma(levels{{ j }}_{{ r }}.zw, four{{ j }}.zw, fma(levels{{ j }}_{{ r }}.xy, four{{ j }}.xy, part{{ r }}));
@@ -73,20 +74,20 @@ fn body(group: u32, thread: u32) {
     {{ "workgroupBarrier();" if repeats }}
   }
 
-  shares[thread] = sum;
-  {{ "squares[thread] = square;" if norm }}
+  shares[ty][tx / {{ firsts }}u][tx % {{ firsts }}u] = sum;
+  {{ "squares[thread / 16u][thread % 16u] = square;" if norm }}
   workgroupBarrier();
 {% if TX > firsts %}
-  if (tx < {{ firsts }}u) { shares[thread] = sum{% for i in range(firsts, TX, firsts) %} + shares[thread + {{ i }}u]{% endfor %}; }
+  if (tx < {{ firsts }}u) { shares[ty][0][tx] = sum{% for i in range(1, TX // firsts) %} + shares[ty][{{ i }}][tx]{% endfor %}; }
 {% endif %}
 {% if norm %}
-  if (thread < 16u) { squares[thread] = square{% for i in range(16, threads, 16) %} + squares[thread + {{ i }}u]{% endfor %}; }
+  if (thread < 16u) { squares[0][thread] = square{% for i in range(1, threads // 16) %} + squares[{{ i }}][thread]{% endfor %}; }
 {% endif %}
   {{ "workgroupBarrier();" if norm or TX > firsts }}
   let column = top{{ " / 2u" if gate }} + 4u * thread;
   if (thread < {{ TY // 2 if gate else TY }}u && column < {{ rows }}{{ " / 2u" if gate }}) {
 {% if norm %}
-    let factor = inverseSqrt(({% for i in range(16) %}{{ " + " if i }}squares[{{ i }}]{% endfor %}) / f32(32u * {{ blocks }}) + {{ epsilon }});
+    let factor = inverseSqrt(({% for i in range(16) %}{{ " + " if i }}squares[0][{{ i }}]{% endfor %}) / f32(32u * {{ blocks }}) + {{ epsilon }});
 {% else %}
     let factor = 1.0;
 {% endif %}

@@ -24,7 +24,7 @@ from delegate.ops.core.primitives import Stored
 from delegate.ops.core.sizes import LARGEST_SIZE, Size
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.kernels import attention_rows
-from delegate.ops.kernels.attention import BLOCKS
+from delegate.ops.kernels.attention_blocks import BLOCKS, SPLIT
 from delegate.ops.kernels.tiles import TILES
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import DelegateError
@@ -62,6 +62,7 @@ def every_variant(caps: Caps) -> list[Variant]:
         (_products, every_tile, False),
         (_products, every_tile, True),
         *((_attention, frozenset([block.name]), False) for block in BLOCKS),
+        (_attention, frozenset([SPLIT]), False),
         (_attention, frozenset([attention_rows.ROUTE]), False),
         *((_quantized, frozenset[str](), half_precision) for half_precision in (False, True)),
         (_storage, frozenset[str](), False),

@@ -2,44 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, first_of
+from delegate.ops.core.kernel import Access, Caps, Kernel, Launch
 from delegate.ops.core.layout import Layout, Shape, dense
-from delegate.ops.core.sizes import Size, all_of, any_of, ceil_div, last_symbol
+from delegate.ops.core.sizes import Size, all_of, any_of, ceil_div, last_symbol, negate
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.kernels import attention_rows
+from delegate.ops.kernels.attention_blocks import by_blocks
 
-WIDEST_HEAD = 128  # for blocks of queries; wider ones would not fit a thread's registers
+WIDEST_HEAD = 256  # a wider one would not fit a thread's registers
 ABSORBS_SCORES = -1e30  # adding a mask below this to any sane score gives the mask
 _FEW_QUERIES = 8
-
-
-@dataclass(frozen=True)
-class Block:
-    """TX by TY threads, for TM * TY queries and 4 * TX keys at a time."""
-
-    TX: int
-    TY: int
-    TM: int
-
-    @property
-    def queries(self) -> int:
-        return self.TM * self.TY
-
-    @property
-    def name(self) -> str:
-        return f"attention/{self.queries}x{4 * self.TX}-{self.TX * self.TY}"
-
-    def workgroup_bytes(self, depth: int, value_depth: int) -> int:
-        keys = 4 * self.TX * max(depth + 1, value_depth)
-        return 16 * (self.queries * (depth + self.TX + 2) + keys + self.TX * self.TY)
-
-
-# The first loads least for each product. The second, with half the queries, is for when there are
-# too few to fill the cores. The others fit where workgroup memory is small.
-BLOCKS = [Block(16, 8, 4), Block(16, 8, 2), Block(8, 8, 2), Block(4, 8, 1)]
 
 
 @dataclass(frozen=True)
@@ -85,26 +60,10 @@ class Attention(Kernel):
             },
             flops=2 * batch * heads * queries * keys * (size + v.shape[3]),
         )
-        budget = caps.workgroup_bytes if 4 * max(depth, value_depth) <= WIDEST_HEAD else 0
-        blocks = {b.name: b for b in BLOCKS if b.workgroup_bytes(depth, value_depth) <= budget}
-        few = any_of(not blocks, queries <= 1, all_of(queries <= _FEW_QUERIES, keys >= 128))
-        crowded = all_of(queries > 16, batch * heads * ceil_div(queries, 16) > caps.cores)
-        routes = {name: block.queries <= 16 or crowded for name, block in blocks.items()}
-        for route, when in first_of(caps, {attention_rows.ROUTE: few, **routes}).items():
-            if route == attention_rows.ROUTE:
-                yield from attention_rows.by_rows(
-                    caps, replace(whole, when=when), self.shared_heads
-                )
-                continue
-            block = blocks[route]
-            count = ceil_div(queries, block.queries)
-            yield replace(
-                whole,
-                route=route,
-                groups=batch * heads * count,
-                threads=block.TX * block.TY,
-                options={**whole.options, **asdict(block)},
-                sizes={**whole.sizes, "blocks": count, "layers": batch * heads},
-                when=when,
-                loops=ceil_div(keys, 4 * block.TX) * (depth // math.gcd(depth, 4) + block.TX + 3),
-            )
+        few = any_of(queries <= 1, all_of(queries <= _FEW_QUERIES, keys >= 128))
+        if any(route.startswith("attention/") for route in caps.forced_routes):
+            few = attention_rows.ROUTE in caps.forced_routes
+        if few is not False:
+            yield from attention_rows.by_rows(caps, replace(whole, when=few), self.shared_heads)
+        if few is not True:
+            yield from by_blocks(caps, replace(whole, when=negate(few)))

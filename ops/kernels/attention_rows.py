@@ -17,7 +17,6 @@ from delegate.ops.core.sizes import (
 )
 from delegate.schema.dtypes import DType
 
-WIDEST_ROW = 256
 ROUTE = "attention/decode"
 _MOST_WAVES = 3  # the keys are split until there are this many workgroups for each core
 _UNSPLIT_STEPS = 3  # merging the splits takes as long as these
@@ -36,6 +35,18 @@ class _Team:
     @property
     def workgroup_bytes(self) -> int:
         return self.G * (16 * (self.D + 3) + 20 * self.keys + 4096 + 2048 // self.lanes)
+
+
+def chunk_results(whole: Launch, splits: Size, most_rows: int) -> dict[str, Access]:
+    """Where workgroups leave each query's sums, maximum and total weight, for their keys."""
+    batch, heads, queries, size = whole.writes["y"].tensor.shape
+    assert isinstance(size, int)
+    widths = {"chunk_sums": size + -size % 4, "chunk_weights": 4}
+    reserved = 0 if isinstance(splits, int) else most_rows
+    return {
+        name: Access(Scratch((splits, batch * queries * heads, n), DType.FLOAT32, reserved * n), 2)
+        for name, n in widths.items()
+    }
 
 
 def by_rows(caps: Caps, whole: Launch, shared_heads: int) -> Iterator[Launch]:
@@ -60,10 +71,7 @@ def by_rows(caps: Caps, whole: Launch, shared_heads: int) -> Iterator[Launch]:
     chunk = round_up(maximum(ceil_div(length, wanted), 1), team.keys)
     splits = select(whole.when, ceil_div(length, chunk), 1)
     is_split = splits > 1
-    count = select(is_split, splits, 0)
-    sums = Scratch((count, rows, 4 * value_depth), DType.FLOAT32, most * team.G * 4 * value_depth)
-    weights = Scratch((count, rows, 4), DType.FLOAT32, most * team.G * 4)
-    chunks = {"chunk_sums": Access(sums, 2), "chunk_weights": Access(weights, 2)}
+    chunks = chunk_results(whole, select(is_split, splits, 0), most * team.G)
     reads = {name: Access(a.tensor) if name == "mask" else a for name, a in whole.reads.items()}
 
     def launch(team: _Team, when: Condition, layers: Size, **changes: object) -> Launch:

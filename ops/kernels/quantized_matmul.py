@@ -52,7 +52,7 @@ class Tile:
     @property
     def workgroup_bytes(self) -> int:
         a_lines, b_lines = (10, 9) if self.coarse else (32, 32)
-        return max(4 * self.KB * (a_lines * self.BM + b_lines * (self.BN + 4)), 32 * self.threads)
+        return 4 * self.KB * (a_lines * self.BM + b_lines * (self.BN + 4))
 
 
 # The first is taken that makes so many workgroups for every ten cores.

@@ -53,10 +53,12 @@ class Tile:
     def workgroup_bytes(self) -> int:
         if not self.TM:
             return 16 * self.BM * self.threads
-        a = self.BK * (self.BM // 4 + 1) if self.flip else self.BM * (self.BK // 4 + 1)
-        staged = a + self.BK * self.BN // 4
+        tx, ty, depth = self.BN // self.TN, self.BM // self.TM, self.BK // (8 if self.half else 4)
+        lanes = max(tx, ty)
+        staged = (self.BM + 4 * max(self.BN // 4, lanes)) * depth
         summed = self.TM * self.threads if self.slices > 1 else 0
-        return 8 * staged + 16 * summed if self.half else 16 * max(staged, summed)
+        padded = staged if self.half else max(staged, summed)
+        return 16 * (padded // lanes * (lanes + (2 if depth == 4 else 1)) + summed * self.half)
 
     def loops(self, k: Size) -> Size:
         """A thread's most iterations. One whose f16 sums overflow goes over K for each vector."""
@@ -81,29 +83,33 @@ class Cost(NamedTuple):
 
 
 TILES: dict[Tile, Cost] = {
-    Tile(128, 128, 16, 8, 16, 1, flip=True): Cost(2, 2461, 3389, 2291, 0),
-    Tile(128, 64, 16, 8, 8, 1, flip=True): Cost(3, 2332, 375, 607, 762),
-    Tile(64, 128, 16, 8, 8, 1): Cost(4, 2211, 251, 573, 810),
-    Tile(64, 64, 32, 8, 8, 2): Cost(2, 2825, 309, 182, 771),
-    Tile(64, 64, 16, 8, 4, 1): Cost(5, 1384, 299, 376, 455),
-    Tile(64, 32, 32, 8, 4, 2): Cost(3, 2048, 281, 3, 441),
-    Tile(32, 64, 32, 4, 8, 2): Cost(5, 1910, 256, 29, 490),
-    Tile(32, 32, 128, 8, 4, 8): Cost(11, 1098, 19, 1004, 1250),
-    Tile(32, 32, 32, 4, 4, 2): Cost(5, 1235, 304, 0, 234),
-    Tile(16, 32, 64, 4, 4, 8): Cost(3, 1019, 346, 0, 251),
-    Tile(16, 16, 128, 4, 4, 16): Cost(5, 1154, 253, 97, 414),
-    Tile(4, 32, 128, 0, 4, 32): Cost(11, 872, 321, 0, 260),
-    Tile(1, 32, 128, 0, 4, 32): Cost(3, 24, 661, 0, 0),
-    Tile(64, 128, 32, 8, 8, 1, half=True): Cost(4, 2548, 304, 517, 1308),
-    Tile(128, 64, 32, 8, 8, 1, half=True): Cost(4, 2477, 274, 463, 1328),
-    Tile(64, 64, 32, 8, 4, 1, half=True): Cost(11, 1860, 249, 42, 696),
-    Tile(32, 64, 64, 4, 8, 2, half=True): Cost(10, 1842, 213, 359, 749),
-    Tile(32, 32, 128, 4, 4, 4, half=True): Cost(12, 954, 8, 804, 983),
-    Tile(32, 32, 64, 4, 4, 2, half=True): Cost(8, 1215, 211, 258, 411),
-    Tile(16, 32, 128, 4, 4, 8, half=True): Cost(12, 1150, 37, 698, 623),
+    Tile(128, 128, 16, 16, 8, 1, flip=True): Cost(2, 3274, 2358, 1559, 418),
+    Tile(128, 64, 16, 8, 8, 1, flip=True): Cost(8, 2726, 148, 390, 747),
+    Tile(64, 128, 16, 8, 8, 1, flip=True): Cost(4, 1807, 316, 748, 700),
+    Tile(128, 32, 16, 8, 4, 1, flip=True): Cost(3, 1573, 214, 267, 441),
+    Tile(64, 64, 32, 8, 8, 2): Cost(2, 2956, 310, 0, 771),
+    Tile(64, 64, 16, 8, 4, 1): Cost(5, 1616, 269, 325, 416),
+    Tile(64, 32, 32, 8, 4, 2): Cost(2, 1789, 266, 0, 409),
+    Tile(32, 64, 32, 4, 8, 2): Cost(4, 1834, 250, 0, 470),
+    Tile(64, 16, 32, 4, 4, 2): Cost(5, 1076, 336, 0, 300),
+    Tile(32, 32, 128, 8, 4, 8): Cost(11, 1064, 0, 883, 1234),
+    Tile(32, 32, 32, 4, 4, 2): Cost(5, 1076, 336, 0, 217),
+    Tile(16, 32, 64, 4, 4, 4): Cost(3, 870, 420, 0, 219),
+    Tile(16, 16, 128, 4, 4, 16): Cost(12, 871, 244, 387, 453),
+    Tile(4, 32, 128, 0, 4, 32): Cost(11, 855, 311, 0, 257),
+    Tile(1, 32, 128, 0, 4, 32): Cost(3, 52, 598, 0, 0),
+    Tile(64, 64, 64, 8, 4, 1, half=True): Cost(2, 2192, 534, 0, 900),
+    Tile(64, 64, 32, 8, 4, 1, half=True): Cost(4, 1511, 348, 249, 530),
+    Tile(64, 32, 64, 4, 4, 1, half=True): Cost(2, 1298, 420, 0, 522),
+    Tile(32, 64, 64, 4, 4, 1, half=True): Cost(4, 1638, 369, 0, 580),
+    Tile(16, 32, 256, 4, 4, 8, half=True): Cost(12, 1130, 0, 623, 1236),
+    Tile(16, 32, 128, 4, 4, 4, half=True): Cost(12, 1214, 310, 291, 440),
 }
 # Each route that a call takes for the first time is compiled then, so varying sizes get fewer.
-_ONLY_FOR_FIXED_SIZES = {(128, 128, 16), (64, 128, 16), (64, 64, 32), (64, 32, 32), (16, 16, 128)}
+_ONLY_FOR_FIXED_SIZES = {
+    *[(128, 128, 16), (64, 128, 16), (128, 32, 16), (64, 64, 32), (64, 32, 32)],
+    *[(64, 16, 32), (16, 16, 128)],
+}
 
 
 @dataclass(frozen=True)
@@ -140,7 +146,7 @@ def choose(caps: Caps, half: bool, batches: Size, m: Size, n: Size, k: Size) -> 
     """The tiles that may run, each with when it does and how many workgroups share K."""
     tiles = _candidates(caps, half, last_symbol([batches, m, n, k]) >= 0, k)
     timed = [_best_split(caps, tile, batches, m, n, k) for tile in tiles]
-    _, best = _cheapest([(time, number) for number, (time, _) in enumerate(timed)])
+    _, best = cheapest([(time, number) for number, (time, _) in enumerate(timed)])
     choices = (Choice(tile, equal(best, i), timed[i][1]) for i, tile in enumerate(tiles))
     return [choice for choice in choices if choice.when is not False]
 
@@ -162,10 +168,10 @@ def _best_split(
         adding = _SUM_NANOSECONDS + splits * batches * m * n // _SUMMED_PER_NANOSECOND
         time = estimate(TILES[tile], caps.cores, tile, count, k, splits)
         timed.append((time + select(splits > 1, adding, 0), splits))
-    return _cheapest(timed)
+    return cheapest(timed)
 
 
-def _cheapest(options: Sequence[tuple[Size, Size]]) -> tuple[Size, Size]:
+def cheapest(options: Sequence[tuple[Size, Size]]) -> tuple[Size, Size]:
     least, best = options[0]
     for time, option in options[1:]:
         least, best = minimum(time, least), select(time < least, option, best)

@@ -35,3 +35,6 @@ fn mish(x: f32) -> f32 {
   let n = grown * (grown + 2.0);
   return x * (n / (n + 2.0));
 }
+
+// Until a score that is not masked has been met, there is no maximum to subtract.
+fn softmax_shift(peak: f32) -> f32 { return select(peak, 0.0, bitcast<u32>(peak) == 0xff800000u); }

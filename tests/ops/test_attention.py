@@ -5,16 +5,25 @@ import torch
 from harness import Dyn, check, rand
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from delegate.ops.kernels.attention import BLOCKS
+from delegate.ops.kernels.attention_blocks import BLOCKS, SPLIT
 
 B, S, L = Dyn(1, 2), Dyn(1, 67), Dyn(1, 131)
+SMALLEST = [*BLOCKS][-1].name
 DECODE_SPLIT = "attention/decode", "attention/decode-split"
 
 
 def test_every_block(device):
-    names = [b.name for b in BLOCKS if b.workgroup_bytes(2, 3) <= device.caps.workgroup_bytes]
+    names = [b.name for b in BLOCKS if b.workgroup_bytes <= device.caps.workgroup_bytes]
     specs = rand(1, 2, S, 8), rand(1, 2, L, 8), rand(1, 2, L, 12), rand(S, L)
-    check(lambda q, k, v, mask: sdpa(q, k, v, mask), *specs, routes=names, count=1, unfused=False)
+    check(lambda q, k, v, mask: sdpa(q, k, v, mask), *specs, routes=names, unfused=False)
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=lambda block: block.name)
+def test_wide_heads_with_split_keys(device, block):
+    """The head takes two passes through workgroup memory, and the second is ragged."""
+    routes = [(block.name, SPLIT)] * (block.workgroup_bytes <= device.caps.workgroup_bytes)
+    specs = rand(2, 2, 70, 86), rand(2, 2, 200, 86), rand(2, 2, 200, 70)
+    check(lambda *qkv: sdpa(*qkv, is_causal=block.TM == 4), *specs, routes=routes, unfused=False)
 
 
 @pytest.mark.parametrize(("heads", "size", "value_size"), [(8, 64, 64), (6, 7, 12), (14, 128, 80)])
@@ -40,7 +49,7 @@ def test_causal_with_grouped_heads():
     check(attend, rand(B, 6, S, 16), rand(B, 2, L, 16), rand(B, 2, L, 16), count=1, unfused=False)
 
 
-@pytest.mark.parametrize("size", [7, 80, 128, 132])
+@pytest.mark.parametrize("size", [7, 80, 128, 256, 260])
 def test_head_sizes(size):
     check(lambda x: sdpa(x, x * 0.1, x), rand(3, 19, size), unfused=False)
 
@@ -54,13 +63,19 @@ def test_masks_that_hide_whole_blocks_and_rows():
         return sdpa(q, kv, kv, keep), sdpa(q, kv, kv, lowest)
 
     specs = rand(1, 2, 5, 8), rand(1, 2, 150, 8), keep, lowest
-    check(attend, *specs, routes=[BLOCKS[-1].name, DECODE_SPLIT], wide=False, unfused=False)
+    check(
+        attend,
+        *specs,
+        routes=[SMALLEST, (SMALLEST, SPLIT), DECODE_SPLIT],
+        wide=False,
+        unfused=False,
+    )
 
 
 def test_large_scores_and_nan():
     q = torch.randn(1, 1, 4, 8) * 300
     q[0, 0, 1, 3] = math.nan
-    forced = [BLOCKS[-1].name, DECODE_SPLIT]
+    forced = [SMALLEST, (SMALLEST, SPLIT), DECODE_SPLIT]
     check(lambda q, kv: sdpa(q, kv, kv), q, rand(1, 1, 270, 8), routes=forced, unfused=False)
 
 

@@ -1,11 +1,12 @@
 """Every route of every template compiles, and fits, under WebGPU's default limits."""
 
+import math
 import re
 from pathlib import Path
 
 from delegate import shaders
 from delegate.compiler.variants import every_variant
-from delegate.ops.kernels.attention import BLOCKS
+from delegate.ops.kernels.attention_blocks import BLOCKS
 from delegate.ops.kernels.tiles import TILES
 from delegate.runtime.devices import open_device
 from delegate.runtime.linker import source_of
@@ -18,12 +19,10 @@ def workgroup_bytes(code):
     """wgpu does not check this limit. An element whose type is not known counts as 16 bytes."""
     aliases = dict(re.findall(r"alias (\w+) = (\w+);", code))
     total = 0
-    for kind, count in re.findall(r"var<workgroup> \w+: array<(.+), (\d+)u?>;", code):
-        kind = aliases.get(kind, kind)
-        total += 4 * int(count) * (1 if kind in ("f32", "u32", "i32") else WORDS.get(kind, 4))
-    assert code.count("var<workgroup>") == len(
-        re.findall(r"var<workgroup> \w+: array<.+, \d+u?>;", code)
-    )
+    for declared in re.findall(r"var<workgroup> \w+: (.+);", code):
+        kind, counts = re.fullmatch(r"(?:array<)+(.+?)((?:, \d+u?>)+)", declared).groups()
+        kind, count = aliases.get(kind, kind), math.prod(map(int, re.findall(r"\d+", counts)))
+        total += 4 * count * (1 if kind in ("f32", "u32", "i32") else WORDS.get(kind, 4))
     return total
 
 
@@ -42,4 +41,4 @@ def test_every_variant_compiles(monkeypatch):
     assert {variant.template for variant in variants} == templates - FRAGMENTS | {"library"}
     fitting = [tile.name for tile in TILES if tile.workgroup_bytes <= 16384 and not tile.half]
     routes = {variant.route.split()[0] for variant in variants}
-    assert routes >= {*fitting, *(block.name for block in BLOCKS)}
+    assert routes >= {*fitting, *(b.name for b in BLOCKS if b.workgroup_bytes <= 16384)}

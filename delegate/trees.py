@@ -80,9 +80,12 @@ def nest_results(method: Method, outputs: list[Any]) -> Any:
 
 @lru_cache(maxsize=256)
 def _named_tuple(fields: tuple[str, ...]) -> Any:
-    kind: Any = namedtuple("Result", fields, rename=True)
-    kind.__reduce__ = lambda result: (_named_result, (fields, *result))  # no module has this class
-    return kind
+    def reduced(result: Any) -> Any:
+        """For pickle, since no module has this class."""
+        return _named_result, (fields, *result)
+
+    base = namedtuple("Result", fields, rename=True)  # type: ignore[misc]
+    return type("Result", (base,), {"__slots__": (), "__reduce__": reduced})
 
 
 def _named_result(fields: tuple[str, ...], *items: Any) -> Any:

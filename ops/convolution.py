@@ -37,7 +37,8 @@ class Convolution(Composite):
         x, weight = (view.move(arg, 1, -1) for arg in args[:2])
         bias = args[2] if args[2:] else None
         shape = view.move(result, 1, -1).shape
-        route = self._depthwise if weight.shape[-1] == 1 and self.groups > 1 else self._product
+        is_narrow = self.groups > 1 or shape[-1] in (1, 2, 3)  # such as a filter of an image
+        route = self._depthwise if weight.shape[-1] == 1 and is_narrow else self._product
         return view.move(view.reshape(route(x, weight, bias, shape), shape), -1, 1)
 
     def _windows(self, x: Tensor, kernel: Shape, shape: Shape) -> Tensor:

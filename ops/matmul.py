@@ -11,7 +11,7 @@ from delegate.ops.core.layout import Layout, Shape, dense, pace
 from delegate.ops.core.primitives import Composite, Inline
 from delegate.ops.core.registry import op
 from delegate.ops.core.rules import Graph, rule, weight_serial
-from delegate.ops.core.sizes import divides, product, round_up
+from delegate.ops.core.sizes import divides, highest, product, round_up
 from delegate.ops.core.tensor import Scalar, Tensor
 from delegate.ops.core.tracing import current, need, need_equal, supported
 from delegate.ops.kernels.matmul import Matmul
@@ -20,6 +20,7 @@ from delegate.ops.views import concatenate
 from delegate.schema.dtypes import DType
 
 PANEL = 32  # columns of a packed weight that lie together, for all of K
+_FEW_ROWS = 16  # of `a`, which is then transposed in the place of a large `b`
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,15 @@ class Product(Composite):
 
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
         a, b, *bias = args
-        half = current().half_precision and not a.is_constant and _is_half_weight(b)
-        b = _packed(b) if b.is_constant and not a.is_constant else _along_rows(b)
-        y = Tensor(Matmul(half), (_along_rows(a), b), result.shape, DType.FLOAT32)
+        batches, m, n = result.shape
+        if b.is_constant and not a.is_constant:
+            half = current().half_precision and _is_half_weight(b)
+            y = Tensor(Matmul(half), (_along_rows(a), _packed(b)), result.shape, DType.FLOAT32)
+        elif _lies_across(b) and highest(m) <= _FEW_ROWS < highest(n):
+            operands = view.move(b, 1, 2), buffered(view.move(a, 1, 2))
+            y = view.move(Tensor(Matmul(), operands, (batches, n, m), DType.FLOAT32), 1, 2)
+        else:
+            y = Tensor(Matmul(), (_along_rows(a), _along_rows(b)), result.shape, DType.FLOAT32)
         return binary.add(y, widened(bias[0])) if bias else y
 
 
@@ -57,12 +64,14 @@ def _is_half_weight(x: Tensor) -> bool:
     return False
 
 
+def _lies_across(x: Tensor) -> bool:
+    _, down, along = map(pace, x.layout.dims)
+    return down == 1 and along > 1 and not isinstance(view.unviewed(x).primitive, Inline)
+
+
 def _along_rows(x: Tensor) -> Tensor:
     """Tiles are loaded along the last dim, so an operand that lies the other way is copied."""
-    _, down, along = map(pace, x.layout.dims)
-    if down != 1 or along <= 1 or isinstance(view.unviewed(x).primitive, Inline):
-        return x
-    return buffered(x)
+    return buffered(x) if _lies_across(x) else x
 
 
 def _packed(weight: Tensor) -> Tensor:

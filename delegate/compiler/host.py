@@ -87,8 +87,8 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """A loop that needs no steering: its count follows from sizes, and its body is recorded so
-    many times. The call's tensors are the first carried values, and then the other operands."""
+    """A loop, or a side of a branch, that needs no steering: its body is recorded `count` times.
+    The call's tensors are the first carried values, and then the other operands."""
 
     count: Size
     carried: tuple[Tensor, ...]  # these and `others` are what the body reads in their stead

@@ -13,8 +13,9 @@ from delegate.compiler.schedule import schedule, stored_key
 from delegate.compiler.steps import HostStep, Job, LoopStep, Schedule
 from delegate.compiler.terms import Apply, Load, Storage, Term, check_count
 from delegate.compiler.trace import Trace
+from delegate.compiler.walks import flattened
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch
-from delegate.ops.core.layout import Layout, Shape, dense, memory_order, permuted, reshaped
+from delegate.ops.core.layout import Shape, dense
 from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import Check, HostCall, recording
@@ -184,16 +185,9 @@ def _pointwise(jobs: Sequence[Job]) -> Dispatch:
 
 
 def _flat_ports(job: Job) -> tuple[Port, Port]:
-    """A flat walk over the result in memory order, four elements a thread where they adjoin."""
-    count = product(job.shape)
-    order = memory_order(job.target.layout)
-
-    def flat(layout: Layout) -> Layout | None:
-        return reshaped(permuted(layout, order), (count,))
-
-    term, target = terms.viewed(job.operands[0], flat), terms.viewed(job.target, flat)
-    assert term is not None and isinstance(target, Load)
-    runs = target.layout.dims[0]
+    """Four elements a thread, where they adjoin."""
+    term, target = flattened(job)
+    count, runs = product(job.shape), target.layout.dims[0]
     adjoin = bool(runs) and runs[-1][1] == 1 and divides(4, runs[-1][0])
     is_wide = (adjoin or job.written.count == count) and target.dtype.bits <= 32
     access = Access(Scratch((count,), target.dtype), 0 if is_wide else None)

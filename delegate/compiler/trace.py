@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from delegate.compiler import formulas
-from delegate.compiler.counters import iterations_of
-from delegate.compiler.host import MOST_LOOP_ITERATIONS, Branch, HostOp, Loop, Repeat
+from delegate.compiler.host import Branch, HostOp, Loop
+from delegate.compiler.inlining import inline_branch, inline_loop
 from delegate.compiler.unify import Dim, Unifier
 from delegate.ops import OPS
 from delegate.ops.casts import cast
@@ -341,9 +341,15 @@ class _Tracer:
         ):
             need(len(block.outputs) == expected, "a block must have {} results", expected)
             self.result.fallbacks += block.fallbacks
-        is_plain = not any(t.tracing.host_calls or t.tracing.random_ops for t in traces)
-        if is_loop and is_plain and self._run_counted(node, blocks, operands, carried):
-            return
+        if not any(block.tracing.host_calls or block.tracing.random_ops for block in traces):
+            inner = [partial(self._run_inside, block) for block in blocks]
+            if is_loop:
+                made = inline_loop(inner[0], inner[1], operands, carried)
+            else:
+                made = inline_branch(args[0], inner, operands)
+            if made is not None:
+                self.values.update(zip((ref.id for ref in node.outputs), made))
+                return
         passed = [
             value
             for position, value in enumerate(operands)
@@ -352,41 +358,6 @@ class _Tracer:
         flow, tensors, numbers = HostOp.of(node.name, (*(() if is_loop else args[:1]), *passed))
         function = Loop(flow, traces, carried) if is_loop else Branch(flow, traces)
         self._call_host(node, function, tensors, numbers, args[2] if is_loop else ())
-
-    def _run_counted(
-        self, node: Node, blocks: Sequence[Block], operands: Sequence[Any], carried: int
-    ) -> bool:
-        """Traces a loop again, on this method's sizes, and keeps that if they give its count."""
-        first, tracing = operands[:carried], self.tracing
-        if len(node.outputs) != carried or not all(isinstance(x, Tensor) for x in first):
-            return False
-        inside = [
-            Tensor(Stored("host", node.name, object()), (), x.shape, x.dtype)
-            if isinstance(x, Tensor) and (position < carried or not x.is_constant)
-            else x
-            for position, x in enumerate(operands)
-        ]
-        given = {new: old for new, old in zip(inside, operands) if new is not old}
-        mark, count = tracing.mark(), None
-        with suppress(FormatError, UnsupportedError):  # the steered loop says so if it gets there
-            (test,), updates = (self._run_inside(block, inside) for block in blocks)
-            keeps_shapes = all(
-                isinstance(new, Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
-                for old, new in zip(first, updates)
-            )
-            if keeps_shapes and isinstance(test, Tensor) and tracing.mark().calls == mark.calls:
-                count = iterations_of(test, dict(zip(inside, updates)), given)
-        tracing.source = node.name
-        if count is None or lowest(count) > MOST_LOOP_ITERATIONS:
-            tracing.undo(mark)
-            return False
-        message = f"it would run {{}} times, past the limit of {MOST_LOOP_ITERATIONS:,} iterations"
-        need(count <= MOST_LOOP_ITERATIONS, message, count)
-        stand_ins = tuple(given)
-        loop = Repeat(count, stand_ins[:carried], stand_ins[carried:], tuple(updates))
-        made = host_call(loop, [*given.values()], [], [(x.shape, x.dtype) for x in first])
-        self.values.update(zip((ref.id for ref in node.outputs), made))
-        return True
 
     def _run_inside(self, block: Block, operands: Sequence[Any]) -> list[Any]:
         inner = _Tracer(self.method)

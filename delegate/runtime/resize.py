@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
     groups: list[int]
     counts: list[int]  # of each of `Resizer.storages`
     results: list[Any]  # a tensor's shape, or a number, or a fixed value
-    runs: list[Run]  # none unless the segment has a loop
+    runs: list[Run]  # none unless something runs twice
     iterations: int
 
 
@@ -129,10 +129,10 @@ class Resizer:
         ]
         dispatches = [d for d, _ in running]
         times = {loop: values[count] for loop, count in self._iterations.items()}
-        by_loop = groupby(dispatches, lambda dispatch: dispatch.loop) if times else ()
+        iterations = sum(n for n in times.values() if n > 1)  # a branch is no iteration
+        by_loop = groupby(dispatches, lambda dispatch: dispatch.loop) if iterations else ()
         runs = [Run(len(list(run)), times[loop] if loop else 1) for loop, run in by_loop]
-        groups = [n for _, n in running]
-        return Sizes(dispatches, groups, counts, results, runs, sum(times.values()))
+        return Sizes(dispatches, [n for _, n in running], counts, results, runs, iterations)
 
 
 def _explained(check: Check, symbols: Sequence[Any]) -> str:

@@ -57,11 +57,10 @@ class Tracing:
     def mark(self) -> Mark:
         return Mark(len(self.checks), len(self.host_calls))
 
-    def undo(self, mark: Mark) -> None:
-        """Forgets the checks and host calls that were recorded since."""
-        while len(self.checks) > mark.checks:
-            self.checks.popitem()
+    def undo(self, mark: Mark) -> list[Check]:
+        """Forgets the host calls and the checks that were recorded since, and returns those."""
         del self.host_calls[mark.calls :]
+        return [self.checks.popitem()[1] for _ in range(len(self.checks) - mark.checks)][::-1]
 
     def new_symbol(self, low: int, high: int, planning_value: int) -> Size:
         self.planning_values.append(planning_value)

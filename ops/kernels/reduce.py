@@ -90,13 +90,13 @@ class Reduce(Kernel):
         rows, n = x.shape
         row_pace, step_pace = map(pace, x.layout.dims)
         by_columns = row_pace != 0 and (step_pace == 0 or row_pace < step_pace)
-        plenty = rows >= 512 * caps.cores
+        # Where rows are plenty, a thread takes whole ones if its neighbours read nearby.
+        overlap = by_columns or row_pace == step_pace == 1
+        plenty = all_of(rows >= 512 * caps.cores, n <= (1024 if overlap else 32))
         routes = first_of(
             caps,
             {
-                "reduce/serial": any_of(
-                    n <= 9, all_of(by_columns, any_of(n <= 25, all_of(n <= 256, plenty)))
-                ),
+                "reduce/serial": any_of(n <= (25 if by_columns else 9), plenty),
                 "reduce/columns": by_columns,
                 "reduce/short-rows": n <= 512,
                 "reduce/long-rows": True,

@@ -206,3 +206,11 @@ def test_an_update_that_covers_everything_keeps_its_source():
         return torch.select_scatter(x.cumsum(1) + 1, x.softmax(1)[0], 0, 0)
 
     check(overwrite, rand(1, 8))
+
+
+def test_transpositions_walk_in_tiles():
+    def transposed(x, y):
+        first = x.permute(0, 3, 1, 2)
+        return first.half(), (x.mT + 1)[:, 1:], first.long(), y.T + y.T.flip(0), y[::2].T * 2
+
+    check(transposed, rand(2, Dyn(3, 40), 48, 24), rand(Dyn(3, 1100), 64), wide=False)

@@ -1,4 +1,4 @@
-"""Values that feed back: a module's buffers from call to call, and what a loop carries."""
+"""Values that feed back: a module's buffers from call to call, and what loops and branches carry."""
 
 import copy
 import random
@@ -6,14 +6,17 @@ import random
 import numpy as np
 import pytest
 import torch
+from formats.sample_methods import F32, to_bytes
 from harness import Dyn, assert_matches, check, dispatches, draw, exported, load, poison, rand
 from torch import nn
 from torch.nn import functional as F
 
 import delegate
 from delegate.compiler import host
+from delegate.schema.graph import Block, Input, Method, Node, NumberInfo, Ref, Symbol, TensorInfo
 
-while_loop = torch.ops.higher_order.while_loop  # torch.while_loop takes seconds to trace
+# torch.cond and torch.while_loop take seconds to trace.
+cond, while_loop = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
 WEIGHT = torch.arange(16.0).sin().view(4, 4) / 2
 STEPS = [
     lambda a, b, w: F.linear(a, w),
@@ -166,3 +169,39 @@ def test_counted_iterations_have_the_limit_too(monkeypatch):
         with pytest.raises(delegate.InputError, match="within 9 iterations"):
             program(np.ones(10))
         assert program(np.ones(9))[0] == 9
+
+
+def on_flag(x, flag):
+    def layer(x, weight):
+        return F.linear(x, weight).softmax(-1), x.clone()
+
+    return cond(flag[0], layer, lambda x, w: (x.cos(), x.cumsum(0)), (x + 1, WEIGHT * 1))
+
+
+def test_only_a_branch_s_predicate_reaches_the_host():
+    with load(exported(on_flag, rand(Dyn(1, 9), 4), torch.tensor([True]))) as program:
+        for rows, flag in [(9, True), (9, False), (1, False), (3, True)]:
+            inputs = torch.randn(rows, 4), torch.tensor([flag])
+            poison(program)
+            assert_matches(delegate.run(program, inputs), on_flag(*inputs))
+        first, _ = program._executor("forward").plan.segments
+        assert [value.dtype.numpy for value, _ in first.results] == [bool]
+
+
+def test_a_side_that_is_not_taken_demands_nothing():
+    """Written out, since torch would demand six rows of every call."""
+
+    def side(first, row):
+        picking = Node("aten.select_copy.int", (Ref(first), 0, row), (Ref(first + 1),))
+        return Block((Ref(first),), (picking,), (Ref(first + 1),))
+
+    rows, one = TensorInfo(F32, (9,), sizes=("rows",)), TensorInfo(F32, ())
+    values = [rows, NumberInfo("bool"), one, rows, one, rows, one]
+    node = Node("cond", (Ref(1), side(3, 5), side(5, 0), (Ref(0),)), (Ref(2),))
+    method = Method("forward", values, [node], [Input("x", Ref(0)), Input("far", Ref(1))], [Ref(2)])
+    method.symbols["rows"] = Symbol(1, 9, 9)
+    with delegate.load(to_bytes(method)) as program:
+        assert len(program._executor("forward").plan.segments) == 1
+        assert program(np.arange(9) + 1, True) == 6 and program([7, 8], False) == 7
+        with pytest.raises(delegate.InputError, match="select_copy"):
+            program([7, 8], True)

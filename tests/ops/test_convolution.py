@@ -50,3 +50,7 @@ def test_integers_are_exact():
 
     shapes = (2, 4, 5, 5), (4, 2, 3, 3), (4,)
     check(both, *(rand(*s, dtype=torch.int64, low=-(2**25), high=2**25) for s in shapes))
+
+
+def test_a_filter_of_one_channel_is_no_product():
+    check(nn.Conv2d(1, 2, 5, padding=2), rand(2, 1, Dyn(5, 12), 9), routes=["reduce/serial"])

@@ -74,3 +74,8 @@ def test_nan_stays_in_its_row():
 
 def test_a_long_k_in_fp16_stays_within_the_driver_s_loop_budget():
     check(nn.Linear(9000, 128), rand(256, 9000), precision="fp16", tolerance=5e-3, unfused=False)
+
+
+def test_a_few_rows_by_a_large_transposed_input_copy_only_the_rows():
+    specs = rand(Dyn(1, 3), 40), rand(Dyn(1, 300), 40)
+    check(lambda query, documents: (query @ documents.T).tanh(), *specs)

@@ -72,7 +72,10 @@ def test_it_replaces_only_its_own_work(file, tmp_path):
         (torch.linalg.svdvals, "svd.* falls back to torch"),
         (lambda x: x.nonzero(), "nonzero.* computed on the GPU"),
         (lambda x: x * x.sum().item(), "item.* computed on the GPU"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond is steered"),
+        (
+            lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+            "cond needs a size or a number",
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:these ops will run in torch")

@@ -1,0 +1,56 @@
+"""The order in which threads take the elements of a copy."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from delegate.compiler import terms
+from delegate.compiler.steps import Job
+from delegate.compiler.terms import Load, Term
+from delegate.ops.core.layout import Layout, Shape, memory_order, pace, permuted, reshaped
+from delegate.ops.core.sizes import Size, divides, highest, product
+
+_LEAST_TILED = 1 << 16  # elements; fewer stay in the cache, in any order
+_STRIPS = (32, 16, 8)  # elements that fill whole lines of the cache
+
+
+def flattened(job: Job) -> tuple[Term, Load]:
+    """The copy's source and target in one dim: the target's memory order, or else tiles."""
+    count, order = product(job.shape), memory_order(job.target.layout)
+
+    def flat(shape: Shape, order: tuple[int, ...], layout: Layout) -> Layout | None:
+        split = reshaped(layout, shape) if shape != job.shape else layout
+        return split and reshaped(permuted(split, order), (count,))
+
+    for walk in (*_tilings(job, order), (job.shape, order)):
+        term, target = (terms.viewed(t, partial(flat, *walk)) for t in (*job.operands, job.target))
+        if term is not None and isinstance(target, Load):
+            return term, target
+    raise AssertionError("any layout can be flattened")
+
+
+def _tilings(job: Job, order: tuple[int, ...]) -> Iterator[tuple[Shape, tuple[int, ...]]]:
+    """For a transposition, shapes that split strips off the dim along which one side lies, each
+    with an order that takes a strip at every step along the other side."""
+    dims = [dim for dim in order if job.shape[dim] != 1]
+    if len(dims) < 2 or highest(product(job.shape)) < _LEAST_TILED or job.written.dtype.bits < 16:
+        return
+    written = dims[-1]
+    loads = (t for t in terms.walk(*job.operands) if isinstance(t, Load) and t.storage)
+    across = [t.layout.dims for t in loads if pace(t.layout.dims[written]) >= min(_STRIPS)]
+    for read in (dim for dim in dims[:-1] if any(pace(each[dim]) == 1 for each in across)):
+        # Threads that store single halves would share words.
+        for split, along in [(written, read), (read, written)][: job.written.dtype.bits // 16]:
+            if strip := _strip_of(job.shape[split], widest=split == written):
+                shape = (
+                    *job.shape[:split],
+                    job.shape[split] // strip,
+                    strip,
+                    *job.shape[split + 1 :],
+                )
+                walk = [dim + (dim > split) for dim in (*(d for d in order if d != along), along)]
+                yield shape, (*walk, split + 1)
+
+
+def _strip_of(size: Size, widest: bool) -> int:
+    strips = _STRIPS if widest else _STRIPS[-1:]
+    return next((strip for strip in strips if divides(strip, size)), 0)

@@ -6,13 +6,19 @@ fn body(group: u32, thread: u32) {
   var peak = {{ lowest }};
   var total = 0.0;
   var sum = vec4f();
-  for (var split = 0u; split < {{ splits }}; split++) {
-    let weight = load_chunk_weights(split, row, 0u);
-    let higher = max(peak, weight.x);
-    let factors = exp(vec2f(peak, weight.x) - softmax_shift(higher));
-    peak = higher;
-    total = dot(factors, vec2f(total, weight.y));
-    sum = mat2x4f(sum, load_chunk_sums(split, row, column)) * factors;
+  for (var first = 0u; first < {{ splits }}; first += 4u) {
+{% for i in range(4) %}
+    {
+      let split = min(first + {{ i }}u, {{ splits }} - 1u);
+      let weight = load_chunk_weights(split, row, 0u);
+      let higher = max(peak, weight.x);
+      let factors = exp(vec2f(peak, weight.x) - softmax_shift(higher));
+      let counts = first + {{ i }}u < {{ splits }};
+      peak = higher;
+      total = dot(factors, vec2f(total, select(0.0, weight.y, counts)));
+      sum = mat2x4f(sum, select(vec4f(), load_chunk_sums(split, row, column), counts)) * factors;
+    }
+{% endfor %}
   }
   let query = row / {{ heads }};
   sum *= select(1.0 / total, {{ empty }}, bitcast<u32>(total) == 0u);

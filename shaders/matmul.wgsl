@@ -12,23 +12,24 @@
 {% set a_rows, b_rows = threads // depth * block, threads // width %}
 {% set a_loads, b_loads = -(-BM // a_rows), -(-4 * depth // b_rows) %}
 {# Each operand's first line of the tile, and the lines that it has for one place along K. #}
-{% set first_line = {"a": 0, "b": BM // lanes * turns} %}
+{% set first_line = {"a": 0, "b": BM // lanes} %}
 {% set lines = {"a": BM // block // lanes, "b": -(-width // lanes)} %}
-{% set staged = first_line.b + 4 * lines.b * turns %}
-{% set summed = TM * plane // lanes if slices > 1 else 0 %}
+{% set staged = first_line.b + 4 * lines.b %}
+{% set summed = TM * plane // lanes // turns if slices > 1 else 0 %}
 {% set sums = "totals" if half else "tile" %}
 {{ "enable f16;" if half }}
 {# Every index that is not a constant is clamped, at two instructions each time. So whatever differs
    between threads has dims of its own. The spare lanes keep a line's neighbours in other banks. #}
-var<workgroup> tile: array<array<array<{{ "mat2x4<f16>" if half else "vec4f" }}, {{ lanes + (2 if depth == 4 else 1) }}>, {{ slices }}>, {{ staged if half else [staged, summed] | max }}>;
+var<workgroup> tile: array<array<array<array<{{ "mat2x4<f16>" if half else "vec4f" }}, {{ lanes + (2 if depth == 4 else 1) }}>, {{ slices }}>, {{ turns }}>, {{ staged if half else [staged, summed] | max }}>;
 {% if half and summed %}
-var<workgroup> totals: array<array<array<vec4f, {{ lanes }}>, {{ slices }}>, {{ summed }}>;
+var<workgroup> totals: array<array<array<array<vec4f, {{ lanes }}>, {{ slices }}>, {{ turns }}>, {{ summed }}>;
 {% endif %}
 
 {# Row or vector `x` of an operand, at lane `e` of vector `k` along K. All three are code. #}
-{% macro written(name, x, k, e) %}tile[{{ first_line[name] }}u + ({{ e }} * {{ lines[name] }}u + {{ x }} / {{ lanes }}u) * {{ turns }}u + {{ k }} / {{ slices }}u][{{ k }} % {{ slices }}u][{{ x }} % {{ lanes }}u]{% endmacro %}
+{% macro written(name, x, k, e) %}tile[{{ first_line[name] }}u + {{ e }} * {{ lines[name] }}u + {{ x }} / {{ lanes }}u][{{ k }} / {{ slices }}u][{{ k }} % {{ slices }}u][{{ x }} % {{ lanes }}u]{% endmacro %}
 {# The same in numbers, for `x` past the thread's first, in its slice's `turn`. #}
-{% macro read(name, x, turn, e) %}tile[{{ first_line[name] + (e * lines[name] + x // lanes) * turns + turn }}][slice][{{ "ty" if name == "a" else "tx" }} + {{ x % lanes }}u]{% endmacro %}
+{% macro read(name, x, turn, e) %}tile[{{ first_line[name] + e * lines[name] + x // lanes }}][{{ turn }}][slice][{{ "ty" if name == "a" else "tx" }} + {{ x % lanes }}u]{% endmacro %}
+{% macro share(r, slice) %}{{ sums }}[({{ r }} * {{ plane // lanes }}u + cell / {{ lanes }}u) / {{ turns }}u][({{ r }} * {{ plane // lanes }}u + cell / {{ lanes }}u) % {{ turns }}u][{{ slice }}][cell % {{ lanes }}u]{% endmacro %}
 {# Each is a thread's row within the tile, for an expression or a number. #}
 {% macro row_of(r) %}(ty + {{ r }} / {{ block }}u * {{ TY }}u) * {{ block }}u + {{ r }} % {{ block }}u{% endmacro %}
 {% macro guard(place, first, each, count) %}{{ "if (%s + %du < %du)" % (place, first, count) if first + each > count }}{% endmacro %}
@@ -200,18 +201,20 @@ fn body(group: u32, thread: u32) {
   {% else %}
     {{ "workgroupBarrier();" if c }}
     {% for r in range(TM) %}
-    {{ sums }}[{{ r * plane // lanes }}u + cell / {{ lanes }}u][slice][cell % {{ lanes }}u] = sum{{ r }}_{{ c }};
+    {{ share("%du" % r, "slice") }} = sum{{ r }}_{{ c }};
     {% endfor %}
     workgroupBarrier();
-    for (var r = slice; r < {{ TM }}u; r += {{ slices }}u) {
+    {% for first in range(0, TM, slices) %}
+    {{ guard("slice", first, slices, TM) }} {
+      let r = slice + {{ first }}u;
       let row = min(top + {{ row_of("r") }}, last_row);
-      let line = r * {{ plane // lanes }}u + cell / {{ lanes }}u;
-      var sum = {% for z in range(slices) %}{{ " + " if z }}{{ sums }}[line][{{ z }}][cell % {{ lanes }}u]{% endfor %};
+      var sum = {% for z in range(slices) %}{{ " + " if z }}{{ share("r", z) }}{% endfor %};
     {% if half %}
       if (!is_finite4(sum)) { sum = exactly(batch, row, column, start, end); }
     {% endif %}
       store_y(layer, row, column, sum);
     }
+    {% endfor %}
   {% endif %}
   }
 {% endfor %}

@@ -6,8 +6,12 @@ fn body(group: u32, thread: u32) {
   let batch = i / {{ width }} / {{ M }};
   if (batch < {{ batches }}) {
     var sum = vec4f();
-    for (var split = 0u; split < {{ splits }}; split++) {
-      sum += load_x(split * {{ batches }} + batch, row, column);
+    {# The driver unrolls no loop, and loads overlap only within an iteration. #}
+    for (var first = 0u; first < {{ splits }}; first += {{ unrolled }}u) {
+{% for i in range(unrolled) %}
+      let x{{ i }} = load_x(min(first + {{ i }}u, {{ splits }} - 1u) * {{ batches }} + batch, row, column);
+      sum += select(vec4f(), x{{ i }}, first + {{ i }}u < {{ splits }});
+{% endfor %}
     }
     store_y(batch, row, column, sum);
   }

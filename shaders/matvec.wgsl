@@ -1,7 +1,7 @@
 {# The matmul for a few rows, bound by reading b: each element of it goes straight to registers.
    A workgroup takes BM rows and BN columns, and its `slices` of threads share K. #}
 {% set TX = BN // 4 %}
-var<workgroup> shares: array<vec4f, {{ BM * TX * slices }}>;
+var<workgroup> shares: array<array<array<vec4f, {{ TX }}>, {{ slices }}>, {{ BM }}>;
 
 fn body(group: u32, thread: u32) {
   let column = (group % {{ tiles_n }} * {{ TX }}u + thread % {{ TX }}u) * 4u;
@@ -14,21 +14,26 @@ fn body(group: u32, thread: u32) {
 {% for r in range(BM) %}
   var sum{{ r }} = vec4f();
 {% endfor %}
-  for (var k = start + slice * 4u; k < end && column < {{ N }}; k += {{ 4 * slices }}u) {
-{% for e in range(4) %}
-    var b{{ e }} = vec4f();
-    {{ "if (k + %du < end)" % e if ragged and e }} { b{{ e }} = load_b(batch, k + {{ e }}u, column); }
-{% endfor %}
-{% for r in range(BM) %}
-    sum{{ r }} += mat4x4f(b0, b1, b2, b3) * load_a(batch, min(top + {{ r }}u, {{ M }} - 1u), k);
+  for (var first = start + slice * 4u; first < end && column < {{ N }}; first += {{ 4 * slices * unrolled }}u) {
+{% for step in range(0, 4 * slices * unrolled, 4 * slices) %}
+    {
+      // Steps past the end repeat the first, and count for nothing.
+      let counts = first + {{ step }}u < end;
+      let k = select(first, first + {{ step }}u, counts);
+  {% for e in range(4) %}
+      let b{{ e }} = {{ "select(vec4f(), load_b(batch, min(k + %du, end - 1u), column), k + %du < end)" % (e, e) if ragged and e else "load_b(batch, k + %du, column)" % e }};
+  {% endfor %}
+  {% for r in range(BM) %}
+      sum{{ r }} += select(vec4f(), mat4x4f(b0, b1, b2, b3) * load_a(batch, min(top + {{ r }}u, {{ M }} - 1u), k), counts);
+  {% endfor %}
+    }
 {% endfor %}
   }
 {% for r in range(BM) %}
-  shares[{{ r * TX * slices }}u + thread] = sum{{ r }};
+  shares[{{ r }}][slice][thread % {{ TX }}u] = sum{{ r }};
 {% endfor %}
   workgroupBarrier();
   if (slice < {{ BM }}u && top + slice < {{ M }} && column < {{ N }}) {
-    let at = slice * {{ TX * slices }}u + thread % {{ TX }}u;
-    store_y(layer, top + slice, column, {% for z in range(slices) %}{{ " + " if z }}shares[at + {{ z * TX }}u]{% endfor %});
+    store_y(layer, top + slice, column, {% for z in range(slices) %}{{ " + " if z }}shares[slice][{{ z }}][thread % {{ TX }}u]{% endfor %});
   }
 }

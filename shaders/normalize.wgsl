@@ -10,9 +10,16 @@
     }
   }
   {% else %}
-  for (var k = lane * 4u; live && k < {{ n }}; k += {{ 4 * lanes }}u) {
-    let x = load_x(row, k);
-    {{ caller("x") }}
+  for (var first = lane * 4u; live && first < {{ n }}; first += {{ 16 * lanes }}u) {
+    {% for i in range(4) %}
+    let x{{ i }} = load_x(row, min(first + {{ 4 * i * lanes }}u, ({{ n }} - 1u) / 4u * 4u));
+    {% endfor %}
+    {% for i in range(4) %}
+    if (first + {{ 4 * i * lanes }}u < {{ n }}) {
+      let k = first + {{ 4 * i * lanes }}u;
+      {{ caller("x%d" % i) }}
+    }
+    {% endfor %}
   }
   {% endfor %}
 {% endmacro %}

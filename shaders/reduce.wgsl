@@ -45,7 +45,15 @@ fn body(group: u32, thread: u32) {
   {% for k in range(unrolled) %}{{ gather("%du" % k) }}{% endfor %}
 {% else %}
   {% set width = 4 if vector else 1 %}
-    for (var next = split * {{ chunk }} + share * {{ width }}u; next < end; next += {{ along * width }}u) {{ gather("next") }}
+  {% set stride = along * width %}
+    var next = split * {{ chunk }} + share * {{ width }}u;
+  {% if long %}
+    // Loads overlap only within an iteration.
+    for (; next + {{ 3 * stride }}u < end; next += {{ 4 * stride }}u) {
+    {% for i in range(4) %}{{ gather("next + %du" % (i * stride)) }}{% endfor %}
+    }
+  {% endif %}
+    for (; next < end; next += {{ stride }}u) {{ gather("next") }}
 {% endif %}
   }
 {% if vector %}

@@ -8,10 +8,12 @@ from dataclasses import asdict, dataclass
 from typing import ClassVar
 
 from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch
-from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, divides, select
+from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, divides, highest, select
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.kernels.tiles import MOST_SPLIT_WAVES, Tile, choose, chunk_of
 from delegate.schema.dtypes import DType
+
+_MOST_VECTOR_STEPS = 4  # whose loads are in flight together
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Matmul(Kernel):
                 {"y": Access(out, 2)},
                 groups=ceil_div(batches * m * width, 128),
                 threads=128,
+                options={"unrolled": splits if isinstance(splits, int) else 8},
                 sizes={"batches": batches, "M": m, "width": width, "splits": splits},
                 when=splits > 1,
             )
@@ -65,6 +68,9 @@ def _tiled(
     (batches, m, n), k = out.shape, a.shape[2]
     tiles_m, tiles_n, chunk = ceil_div(m, tile.BM), ceil_div(n, tile.BN), chunk_of(tile, k, splits)
     sizes = {"batches": batches, "M": m, "N": n, "K": k, "chunk": chunk}
+    options = {**asdict(tile), "ragged": not divides(tile.BK if tile.TM else 4, k)}
+    if not tile.TM:
+        options["unrolled"] = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS))
     return Launch(
         "matmul" if tile.TM else "matvec",
         tile.name + (" split" if y is not out else ""),
@@ -72,7 +78,7 @@ def _tiled(
         {"y": Access(y, 2)},
         groups=splits * batches * tiles_m * tiles_n,
         threads=tile.threads,
-        options={**asdict(tile), "ragged": not divides(tile.BK if tile.TM else 4, k)},
+        options=options,
         sizes={**sizes, "tiles_m": tiles_m, "tiles_n": tiles_n},
         when=when,
         loops=tile.loops(chunk),

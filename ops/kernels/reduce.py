@@ -23,6 +23,7 @@ from delegate.ops.core.sizes import (
     any_of,
     ceil_div,
     divides,
+    highest,
     maximum,
     minimum,
     round_up,
@@ -135,6 +136,7 @@ class Reduce(Kernel):
         splits: Size = y.shape[1] if partial else 1
         chunk = round_up(ceil_div(n, splits), 4) if partial else n
         unrolls = team.along == 1 and not partial and isinstance(n, int) and n <= _MOST_UNROLLED
+        loops = ceil_div(chunk, team.along * (4 if team.vector else 1))
         stored = None if team.vector else 0
         reads, writes = {"x": Access(x, team.vector)}, {"y": Access(y, stored)}
         if at is not None:
@@ -150,6 +152,7 @@ class Reduce(Kernel):
             "vector": team.vector,
             "ragged": not divides(4, n),
             "unrolled": n if unrolls else 0,
+            "long": highest(loops) >= 4,
             "merges": merges,
             "partial": partial,
         }
@@ -164,7 +167,7 @@ class Reduce(Kernel):
             sizes={"rows": rows, "n": n, "splits": splits, "chunk": chunk},
             floats={"identity": _FLOAT_IDENTITIES[fold]} if kind == "f32" else {},
             when=when,
-            loops=ceil_div(chunk, team.along * (4 if team.vector else 1)),
+            loops=loops,
             flops=rows * n,
         )
 

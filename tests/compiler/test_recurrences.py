@@ -1,4 +1,4 @@
-"""Values that feed back: a module's buffers from call to call, and what loops and branches carry."""
+"""Values that feed back: a module's buffers between calls, and what loops and branches carry."""
 
 import copy
 import random

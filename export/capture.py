@@ -14,6 +14,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from delegate.export.forms import traceable_forms
+from delegate.export.guards import without_layout_checks
 from delegate.export.mends import refuse_unmended
 from delegate.export.recurrent import any_length
 from delegate.export.size_one import NEVER_ONE, symbols_wrong_at_one, watch_branches
@@ -96,7 +98,7 @@ def _capture_module(
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
     with torch.no_grad(), _without_caches(model, kwargs), quietly():
         try:
-            with any_length(), watch_branches() as branches:
+            with any_length(), traceable_forms(), watch_branches() as branches:
                 program = _trace(model, args, kwargs, dynamic_shapes)
         except Exception as error:
             raise UnsupportedError(
@@ -115,8 +117,11 @@ def _trace(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) 
             raise
         doubts = "".join(re.findall(r"\n  - .*", str(error)))
     # Torch often fails to prove what holds at every size, so each call checks it instead.
-    program = export(model, args, kwargs, prefer_deferred_runtime_asserts_over_guards=True)
-    warnings.warn(f"some of the declared sizes may be refused at run time:{doubts}", stacklevel=5)
+    with without_layout_checks():
+        program = export(model, args, kwargs, prefer_deferred_runtime_asserts_over_guards=True)
+    if program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+        message = f"some of the declared sizes may be refused at run time:{doubts}"
+        warnings.warn(message, stacklevel=5)
     return program
 
 

@@ -1,14 +1,15 @@
 """Mends, for the time of an export, shape and dtype inference that torch gets wrong."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import _meta_registrations
+from torch._decomp import decompositions
 from torch._subclasses.fake_impls import op_implementations_dict
+from torch.fx.experimental import symbolic_shapes
 
 from delegate.export.names import aten
 from delegate.schema.errors import UnsupportedError
@@ -56,6 +57,27 @@ def _masked_select(original: _Fake) -> _Fake:
     return infer
 
 
+def _pooled_size(
+    size: Any, kernel: Any, before: Any, after: Any, stride: Any, dilation: Any, ceil_mode: bool
+) -> Any:
+    """Torch's formula branches on remainders, which ties the graph to a size's parity."""
+    slack = before + after - dilation * (kernel - 1) - 1
+    if ceil_mode:  # the last window still starts before the input's end
+        slack = min(slack + stride - 1, before - 1)
+    return (size + slack) // stride + 1
+
+
+def _without_guards(original: _Fake) -> _Fake:
+    """For a choice that torch makes only for speed, by strides that may be equal by chance."""
+
+    def choose(*args: Any) -> Any:
+        provable = symbolic_shapes.statically_known_true
+        with mock.patch.object(symbolic_shapes, "guard_or_false", provable):
+            return original(*args)
+
+    return choose
+
+
 @contextlib.contextmanager
 def mended_inference() -> Iterator[None]:
     mends = dict.fromkeys(_UNIQUES, _unique) | {
@@ -64,10 +86,11 @@ def mended_inference() -> Iterator[None]:
         aten.unique_consecutive.default: _unique_consecutive,
     }
     fakes = {op: mend(op_implementations_dict[op]) for op, mend in mends.items()}
+    should_fold = _without_guards(decompositions.should_fold)
     with (
         mock.patch.dict(op_implementations_dict, fakes),
-        # Pooling's division branches on the remainder, which ties the graph to a size's parity.
-        mock.patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True),
+        mock.patch.object(_meta_registrations, "pooling_output_shape_pad_lr", _pooled_size),
+        mock.patch.object(decompositions, "should_fold", should_fold),
     ):
         yield
 

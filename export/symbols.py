@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from delegate.export.names import TORCH_FOLDER
+from delegate.export.guards import is_about_layout
 from delegate.export.size_one import NEVER_ONE
 from delegate.ops.core.sizes import INT64_MAX, INT64_MIN, LARGEST_SIZE
 from delegate.schema.graph import Formula, Symbol
@@ -107,7 +107,8 @@ class Symbols:
             symbols = expr.free_symbols
             if expr in seen or not symbols or not symbols <= self._names.keys():
                 continue
-            if not _is_about_layout(expr, guard.sloc.framework_loc) and self._may_fail(expr):
+            origin = (getattr(guard.sloc.framework_loc, part, "") for part in ("filename", "name"))
+            if not is_about_layout(expr, *origin) and self._may_fail(expr):
                 seen.add(expr)
                 yield expr
 
@@ -154,17 +155,3 @@ def _examples(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
 def _finite(bound: Any) -> int | None:
     """Torch marks a missing bound with an infinity or with a number near the end of int64."""
     return int(bound) if abs(bound) < INT64_MAX // 2 else None
-
-
-def _is_about_layout(expr: sympy.Basic, origin: Any) -> bool:
-    """Whether torch made a guard to pick strides or a broadcast, which no value depends on."""
-    file, function = getattr(origin, "filename", ""), getattr(origin, "name", "")
-    if not file.startswith(TORCH_FOLDER) or not expr.is_Relational or expr.rel_op == "==":
-        return False
-    if function in ("_call_impl", "forward"):  # blamed for the code they call, if it has no file
-        return False
-    if "_prims_common" in file or "reshape_view" in function:
-        return True
-    if expr.lhs.is_Integer:
-        expr = expr.reversed
-    return (expr.rel_op, expr.rhs) in (("!=", 1), (">", 1), (">=", 2))

@@ -1,0 +1,132 @@
+"""Other forms, for tracing, of calls that torch refuses or traces at one size only."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
+from torch.nn.modules import transformer
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+
+def _varies(value: Any) -> bool:
+    sizes = value.shape if isinstance(value, Tensor) else (value,)
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def _for_each_dim(value: Any, rank: int) -> list[Any]:
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * rank if len(values) == 1 else values
+
+
+def _pool(
+    pool: Callable[..., Any],
+    reduce: Callable[..., Tensor],
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    """A window that is as long as a dynamic dim is a reduction over that dim."""
+    kernel = _for_each_dim(kernel_size, rank)
+    steps = _for_each_dim(kernel if stride is None else stride, rank) or list(kernel)
+    is_plain = not rest and not named.get("divisor_override") and not named.get("return_indices")
+    for dim, margin in enumerate(_for_each_dim(padding, rank) if is_plain else (), -rank):
+        is_whole = _varies(kernel[dim]) and statically_known_true(kernel[dim] == input.shape[dim])
+        if is_whole and margin == 0:
+            input, kernel[dim], steps[dim] = reduce(input, dim, True), 1, 1
+    return pool(input, kernel, steps, padding, *rest, **named)
+
+
+def _max_pool1d(*args: Any, return_indices: bool = False, **named: Any) -> Any:
+    found = torch.max_pool1d_with_indices(*args, **named)
+    return found if return_indices else found[0]
+
+
+def _linspace(start: Any, end: Any, steps: Any, **named: Any) -> Tensor:
+    dtype = named.get("dtype") or torch.get_default_dtype()
+    if not _varies(steps) or dtype != torch.float32:
+        return torch.linspace(start, end, steps, **named)
+    index = torch.arange(steps, dtype=dtype, device=named.get("device"))
+    step = (end - start) / torch.sym_max(steps - 1, 1)
+    # Each half counts from its own end, as in torch, so that both ends are exact.
+    is_early = index < torch.sym_max(steps // 2, 1)
+    return torch.where(is_early, index * step + start, (index - (steps - 1)) * step + end)
+
+
+def _affine_grid(theta: Tensor, size: Sequence[Any], align_corners: bool | None = None) -> Tensor:
+    def centres(count: Any) -> Tensor:
+        doubled = 2 * torch.arange(count, device=theta.device) - (count - 1)
+        return doubled.to(theta.dtype) / (torch.sym_max(count - 1, 1) if align_corners else count)
+
+    axes = torch.meshgrid(*map(centres, size[2:]), indexing="ij")
+    points = torch.stack([*axes[::-1], torch.ones_like(axes[0])], -1)
+    return (points.flatten(0, -2) @ theta.mT).unflatten(1, size[2:])
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Tensor:
+    return torch.cdist(x1, x2, p, "donot_use_mm_for_euclid_dist")
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    return torch._refs.take_along_dim(input, indices, dim)
+
+
+_READ_DATA = vars(torch._C.TensorBase)["data"].__get__
+_FORMS: dict[Any, Callable[..., Any]] = {
+    functional.affine_grid: _affine_grid,
+    functional.avg_pool1d: functools.partial(_pool, functional.avg_pool1d, torch.mean, 1),
+    functional.avg_pool2d: functools.partial(_pool, functional.avg_pool2d, torch.mean, 2),
+    functional.avg_pool3d: functools.partial(_pool, functional.avg_pool3d, torch.mean, 3),
+    functional.max_pool1d: functools.partial(_pool, _max_pool1d, torch.amax, 1),
+    functional.max_pool2d: functools.partial(_pool, functional.max_pool2d, torch.amax, 2),
+    functional.max_pool3d: functools.partial(_pool, functional.max_pool3d, torch.amax, 3),
+    torch.max_pool1d: functools.partial(_pool, _max_pool1d, torch.amax, 1),
+    torch.cdist: _cdist,
+    torch.linspace: _linspace,
+    torch.take_along_dim: _take_along_dim,
+    Tensor.take_along_dim: _take_along_dim,
+}
+
+
+class _Forms(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # in a branch or a loop
+            return func(*args, **kwargs)
+        if func == _READ_DATA:
+            func = Tensor.detach
+        elif func in _FORMS and "out" not in kwargs:
+            func = _FORMS[func] if any(map(_varies, pytree.tree_leaves((args, kwargs)))) else func
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def traceable_forms() -> Iterator[None]:
+    exact_root = math.sqrt
+
+    def root(number: Any) -> Any:
+        is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+        return number**0.5 if is_symbolic else exact_root(number)
+
+    def is_said_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+        return is_causal is True
+
+    with (
+        _Forms(),
+        mock.patch.object(math, "sqrt", root),
+        # These two branch on the data: one for speed, and one to check it.
+        mock.patch.object(transformer, "_detect_is_causal_mask", is_said_causal),
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
+    ):
+        yield

@@ -13,7 +13,7 @@ from delegate.ops.core.tensor import Tensor
 from delegate.ops.kernels.tiles import MOST_SPLIT_WAVES, Tile, choose, chunk_of
 from delegate.schema.dtypes import DType
 
-_MOST_VECTOR_STEPS = 4  # whose loads are in flight together
+_MOST_VECTOR_STEPS = 4  # whose loads are in flight together, for one row
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _tiled(
     sizes = {"batches": batches, "M": m, "N": n, "K": k, "chunk": chunk}
     options = {**asdict(tile), "ragged": not divides(tile.BK if tile.TM else 4, k)}
     if not tile.TM:
-        options["unrolled"] = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS))
+        options["unrolled"] = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS // tile.BM))
     return Launch(
         "matmul" if tile.TM else "matvec",
         tile.name + (" split" if y is not out else ""),

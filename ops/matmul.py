@@ -10,7 +10,7 @@ from delegate.ops.core.build import buffered, fill, pad
 from delegate.ops.core.layout import Layout, Shape, dense, pace
 from delegate.ops.core.primitives import Composite, Inline
 from delegate.ops.core.registry import op
-from delegate.ops.core.rules import Graph, rule, weight_serial
+from delegate.ops.core.rules import Graph, fellow_layers, rule
 from delegate.ops.core.sizes import divides, highest, product, round_up
 from delegate.ops.core.tensor import Scalar, Tensor
 from delegate.ops.core.tracing import current, need, need_equal, supported
@@ -95,11 +95,9 @@ def _share_launch(y: Tensor, graph: Graph) -> Tensor | None:
         same_dtype = weights[0].dtype is y.args[1].dtype
         return same_dtype and all(w.is_constant for w in weights) and divides(4, other.shape[2])
 
-    layers = [other for other in graph.readers(y.args[0]) if joins(other)]
-    layers.sort(key=lambda layer: weight_serial(layer.args[1]))
-    mine = [other.args[1:] == y.args[1:] for other in layers]
-    if len(layers) < 2 or not any(mine):
+    if not (found := fellow_layers(y, filter(joins, graph.readers(y.args[0])))):
         return None
+    layers, start = found
     biases = [
         widened(layer.args[2])
         if layer.args[2:]
@@ -108,7 +106,6 @@ def _share_launch(y: Tensor, graph: Graph) -> Tensor | None:
     ]
     bias = concatenate(biases, 2) if any(layer.args[2:] for layer in layers) else None
     joined = product_of(y.args[0], concatenate([layer.args[1] for layer in layers], 2), bias)
-    start = sum(layer.shape[2] for layer in layers[: mine.index(True)])
     return view.narrow(joined, 2, start, y.shape[2])
 
 

@@ -9,7 +9,7 @@ from delegate.ops.core import view
 from delegate.ops.core.build import fill, reinterpret
 from delegate.ops.core.layout import Layout, Shape, dense
 from delegate.ops.core.primitives import Composite, Expand, Pointwise, Reshape, Restride
-from delegate.ops.core.rules import Graph, operands_of, rule, weight_serial
+from delegate.ops.core.rules import Graph, fellow_layers, operands_of, rule
 from delegate.ops.core.sizes import divides, product
 from delegate.ops.core.tensor import Tensor
 from delegate.ops.core.tracing import current
@@ -132,18 +132,16 @@ def _gated(y: Tensor, graph: Graph) -> Tensor | None:
 def _share_launch(y: Tensor, graph: Graph) -> Tensor | None:
     """Layers on one input, such as Q, K and V, become one product and slices of its result."""
     kernel = _kernel_of(y)
-    layers = [other for other in graph.readers(y.args[0]) if kernel and _kernel_of(other) == kernel]
-    layers.sort(key=lambda layer: weight_serial(layer.args[1]))
-    mine = [other.args[1:] == y.args[1:] for other in layers]
-    if kernel is None or len(layers) < 2 or not any(mine):
+    alike = (other for other in graph.readers(y.args[0]) if _kernel_of(other) == kernel)
+    if kernel is None or not (found := fellow_layers(y, alike)):
         return None
+    layers, start = found
     biased = any(layer.args[3:] for layer in layers)
     biases = [(*layer.args[3:], fill(0.0, DType.FLOAT32, layer.shape[1:]))[0] for layer in layers]
     codes = concatenate([layer.args[1] for layer in layers], 0)
     bias = [concatenate(biases, 0)] if biased else []
     args = y.args[0], codes, concatenate(_joined_scales(layers), 1), *bias
     joined = Tensor(QuantizedProduct(kernel, biased), args, (y.shape[0], codes.shape[0]), y.dtype)
-    start = sum(layer.shape[1] for layer in layers[: mine.index(True)])
     return view.narrow(joined, 1, start, y.shape[1])
 
 

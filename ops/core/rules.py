@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from delegate.ops.core.primitives import Pointwise, Stored
+from delegate.ops.core.sizes import Size
 from delegate.ops.core.tensor import Primitive, Tensor
 
 Rule: TypeAlias = "Callable[[Tensor, Graph], Tensor | None]"
@@ -53,8 +54,19 @@ class Graph:
         return apply
 
 
-def weight_serial(x: Tensor) -> int:
-    """Orders layers that are joined, so that every plan of a program shares the joined weights."""
+def fellow_layers(y: Tensor, layers: Iterable[Tensor]) -> tuple[list[Tensor], Size] | None:
+    """Layers on `y`'s input to join, with the column at which `y` starts; None if it stays alone.
+
+    They come in the file's order, so that every plan of a program shares the joined weights.
+    """
+    ordered = sorted(layers, key=lambda layer: _weight_serial(layer.args[1]))
+    mine = [layer.args[1:] == y.args[1:] for layer in ordered]
+    if len(ordered) < 2 or not any(mine):
+        return None
+    return ordered, sum(layer.shape[-1] for layer in ordered[: mine.index(True)])
+
+
+def _weight_serial(x: Tensor) -> int:
     while x.args:
         x = x.args[0]
     return x.primitive.serial if isinstance(x.primitive, Stored) else -1

@@ -53,6 +53,10 @@ class Block:
         """At most."""
         return 16 * (16 * self.queries + 64 * (self.TX + 1) + self.TX * self.TY)
 
+    def loops(self, depth: int, value_depth: int) -> int:
+        """A step's iterations, at most: one for each slab, and one to leave each loop."""
+        return self.work(depth, value_depth) // 4 + (depth + value_depth) // 16 + 3
+
     def work(self, depth: int, value_depth: int) -> int:
         """A step's length, in the units of its cost. The softmax takes as long as 4 vectors."""
         return depth + -(-value_depth // self.TX) * self.TX + 4
@@ -151,7 +155,7 @@ def by_blocks(caps: Caps, whole: Launch) -> Iterator[Launch]:
                     options={**whole.options, **asdict(block), "partial": partial},
                     sizes={**sizes, "blocks": count, **({"chunk": chunk} if partial else {})},
                     when=runs,
-                    loops=chunk // block.keys * (block.work(depth, value_depth) // 2),
+                    loops=chunk // block.keys * block.loops(depth, value_depth),
                 )
     if (merged > 1) is not False:
         yield replace(

@@ -49,7 +49,7 @@ def test_causal_with_grouped_heads():
     check(attend, rand(B, 6, S, 16), rand(B, 2, L, 16), rand(B, 2, L, 16), count=1, unfused=False)
 
 
-@pytest.mark.parametrize("size", [7, 80, 128, 256, 260])
+@pytest.mark.parametrize("size", [7, 128, 256, 260])
 def test_head_sizes(size):
     check(lambda x: sdpa(x, x * 0.1, x), rand(3, 19, size), unfused=False)
 

@@ -1,6 +1,8 @@
 """The player's calls, checks, state and memory."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -253,6 +255,14 @@ def test_a_damaged_folder_is_refused(browser, lookup_file, pattern, change, mess
         path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(delegate.FormatError, match=f"could not load .*{pattern[:-1]}.*{message}"):
         browser.load(folder)
+
+
+def test_today_s_player_runs_a_folder_of_version_1(browser, lookup_file):
+    folder = browser.site(lookup_file)
+    shutil.copytree(Path(__file__).with_name("version_1"), folder, dirs_exist_ok=True)
+    x = torch.randn(3, 3)
+    with browser.load(folder) as program:
+        assert_matches(program.run([x]), [x * torch.arange(3) + 1])
 
 
 def test_a_lost_device_is_an_error(browser, lookup_file):

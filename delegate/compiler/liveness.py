@@ -4,11 +4,11 @@ Tensors share whole buffers, not ranges of one: a dispatch may not read and writ
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from itertools import count, groupby
 
 from delegate.compiler.plan import Dispatch, Plan
-from delegate.compiler.terms import Storage, storages
+from delegate.compiler.terms import Storage
 from delegate.ops.core.evaluation import evaluator
 from delegate.ops.core.sizes import highest
 
@@ -19,21 +19,23 @@ _SEARCHED_SLOTS = 64  # keeps planning linear in a graph with very many live ten
 def lifetimes(plan: Plan) -> dict[Storage, tuple[int, int]]:
     """The first and the last moment at which each transient storage holds something needed."""
     spans: dict[Storage, tuple[int, int]] = {}
-    moment = 0
+    moments = count(1)
+
+    def use(storages: Iterable[Storage | None]) -> None:
+        moment = next(moments)
+        for storage in storages:
+            if storage and not storage.is_lasting:
+                spans[storage] = spans.get(storage, (moment,))[0], moment
+
     for segment in plan.segments:
-        moments = [[s for s in segment.uploads if s]]
+        use(segment.uploads)
         for loop, dispatches in groupby(segment.dispatches, lambda dispatch: dispatch.loop):
-            run = [dispatch.reads + dispatch.writes for dispatch in dispatches]
-            if loop is not None:  # the next iteration needs these again
-                outside = storages(*filter(None, loop.body.outputs))
-                run.append(outside + [s for used in run for s in used if s.role == "carried"])
-            moments += run
-        moments.append([load.storage for _, load in segment.results if load and load.storage])
-        for used in moments:
-            moment += 1
-            for storage in used:
-                if not storage.is_lasting:
-                    spans[storage] = spans.get(storage, (moment,))[0], moment
+            uses = [dispatch.reads + dispatch.writes for dispatch in dispatches]
+            if loop is not None:  # the next iteration needs again what came from outside
+                uses.append([storage for used in uses for storage in used if storage in spans])
+            for used in uses:
+                use(used)
+        use(load and load.storage for _, load in segment.results)
     return spans
 
 

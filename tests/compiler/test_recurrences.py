@@ -90,20 +90,25 @@ def test_random_buffers(seed):
     check_calls(Stateful(recurrence(seed)))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_loops(seed):
-    advance = recurrence(seed)
+@pytest.mark.parametrize("seed", range(3))
+def test_random_loops_and_branches(seed):
+    before, advance, after = (recurrence(seed + offset) for offset in (1000, 0, 2000))
 
-    def looped(x, steps):
+    def side(step):
+        return lambda a, b, c, other, weight: tuple(step([a, b, c], other, weight)[:3])
+
+    def function(x, steps):
+        *first, other = before([x, x.sin(), x.cos()], x, WEIGHT)
         _, *last = while_loop(
             lambda i, *rest: i < rest[-1].shape[0] - 1,
-            lambda i, a, b, c, other, weight, _: (i + 1, *advance([a, b, c], other, weight)[:3]),
-            (torch.tensor(0), x.clone(), F.linear(x, WEIGHT.T), x.cos()),
-            (F.linear(x, WEIGHT), WEIGHT * 1, steps),
+            lambda i, *rest: (i + 1, *side(advance)(*rest[:-1])),
+            (torch.tensor(0), *first),
+            (other, WEIGHT * 1, steps),
         )
-        return *last, F.linear(last[0], WEIGHT)
+        chosen = cond(steps.sum() > 0, side(before), side(after), (*last, x, WEIGHT * 1))
+        return after(chosen, last[0], WEIGHT)
 
-    check(looped, rand(4, 4), rand(Dyn(1, 5)), wide=False)
+    check(function, rand(4, 4), rand(Dyn(1, 5)), wide=False)
 
 
 def counting(start, test, step, dtype=torch.int64):
@@ -205,3 +210,14 @@ def test_a_side_that_is_not_taken_demands_nothing():
         assert program(np.arange(9) + 1, True) == 6 and program([7, 8], False) == 7
         with pytest.raises(delegate.InputError, match="select_copy"):
             program([7, 8], True)
+
+
+def test_an_operand_that_was_updated_in_place_outlasts_the_loop():
+    def body(i, y, table):
+        return i + 1, (y @ table.T).cumsum(0).softmax(1).cumsum(1).softmax(0)
+
+    def function(x):
+        table = x.softmax(0).index_put([torch.arange(1)], x[1:2])
+        return while_loop(lambda i, *_: i < 3, body, (torch.tensor(0), x.cos()), (table,))
+
+    check(function, rand(4, 4), wide=False)

@@ -15,6 +15,8 @@ from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from delegate.schema.errors import UnsupportedError
+
 
 def _varies(value: Any) -> bool:
     sizes = value.shape if isinstance(value, Tensor) else (value,)
@@ -82,7 +84,7 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> T
     return torch._refs.take_along_dim(input, indices, dim)
 
 
-_READ_DATA = vars(torch._C.TensorBase)["data"].__get__
+_DATA = vars(torch._C.TensorBase)["data"]
 _FORMS: dict[Any, Callable[..., Any]] = {
     functional.affine_grid: _affine_grid,
     functional.avg_pool1d: functools.partial(_pool, functional.avg_pool1d, torch.mean, 1),
@@ -104,7 +106,9 @@ class _Forms(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # in a branch or a loop
             return func(*args, **kwargs)
-        if func == _READ_DATA:
+        if func == _DATA.__set__:  # the graph would not record it
+            raise UnsupportedError("it assigns to a tensor's .data; write to it with copy_ instead")
+        if func == _DATA.__get__:
             func = Tensor.detach
         elif func in _FORMS and "out" not in kwargs:
             func = _FORMS[func] if any(map(_varies, pytree.tree_leaves((args, kwargs)))) else func

@@ -24,7 +24,8 @@ def is_about_layout(expr: sympy.Basic, file: str, function: str) -> bool:
         return True
     if expr.lhs.is_Integer:
         expr = expr.reversed
-    if expr.rel_op == "!=" and expr.rhs != 0:  # a size is not 1, maybe said of two strides
+    if expr.rel_op == "!=" and expr.rhs.is_integer and not expr.rhs.is_nonpositive:
+        # That a size is not 1 may be said of two strides.
         ratio = sympy.factor_terms(expr.lhs) / sympy.factor_terms(expr.rhs)
         return 1 in sympy.fraction(ratio)
     return (expr.rel_op, expr.rhs) in ((">", 1), (">=", 2))

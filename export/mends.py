@@ -78,6 +78,20 @@ def _without_guards(original: _Fake) -> _Fake:
     return choose
 
 
+def _tolerant(original: _Fake) -> _Fake:
+    """Torch's solver for advice on dims fails where an equation holds over a whole range."""
+
+    def solve(constraints: Any) -> None:
+        try:
+            original(constraints)
+        except AssertionError as error:
+            if "Expected an equality constraint" not in str(error):
+                raise
+            solve(constraints)  # it has dropped that symbol
+
+    return solve
+
+
 @contextlib.contextmanager
 def mended_inference() -> Iterator[None]:
     mends = dict.fromkeys(_UNIQUES, _unique) | {
@@ -87,10 +101,12 @@ def mended_inference() -> Iterator[None]:
     }
     fakes = {op: mend(op_implementations_dict[op]) for op, mend in mends.items()}
     should_fold = _without_guards(decompositions.should_fold)
+    solve = _tolerant(symbolic_shapes.DimConstraints.solve)
     with (
         mock.patch.dict(op_implementations_dict, fakes),
         mock.patch.object(_meta_registrations, "pooling_output_shape_pad_lr", _pooled_size),
         mock.patch.object(decompositions, "should_fold", should_fold),
+        mock.patch.object(symbolic_shapes.DimConstraints, "solve", solve),
     ):
         yield
 

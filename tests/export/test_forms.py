@@ -6,6 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import Dyn, check, rand
+from modules import AUTO, assert_matches, module_of
+
+from delegate import UnsupportedError
+from delegate.export import export
 
 FUNCTIONS = {
     "max_pool1d": lambda x: (F.max_pool1d(x, 3, 2, 1), torch.max_pool1d(x, [2], [], 1, 1, True)),
@@ -52,3 +56,24 @@ def test_strides_that_are_equal_by_chance_fix_no_dim():
 
     check(project, rand(Dyn(1, 2), 3, 8), rand(4, 5), unfused=False)
     check(project, rand(Dyn(2, 5), 3, 8), rand(4, 5), unfused=False)
+
+
+def test_a_relative_shift_after_subsampling():
+    def shift(x, table):
+        n = x.size(0) // 4
+        scores = x[:n, None] * table[51 - n : 50 + n]
+        return F.pad(scores, (1, 0)).view(2 * n, n)[1:].view_as(scores)
+
+    model, table = module_of(shift), torch.randn(99)
+    program = export(model, (torch.ones(20), table), None, (({0: AUTO}, None),), fallback=False)
+    assert_matches(program, model, torch.randn(33), table)
+
+
+def test_an_assignment_to_data_is_refused():
+    def rebind(x):
+        y = x * 2
+        y.data = y.data + 1
+        return y
+
+    with pytest.raises(UnsupportedError, match=r"assigns to a tensor's \.data"):
+        export(module_of(rebind), (torch.ones(3),))

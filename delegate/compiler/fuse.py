@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from delegate.compiler import terms
+from delegate.compiler.ranges import beyond_half
 from delegate.compiler.schedule import binding_budget, bindings_for
 from delegate.compiler.steps import Job, Schedule, Step
 from delegate.compiler.terms import Load, Produced, Storage, Term
@@ -198,6 +199,6 @@ def narrow_storage(schedule: Schedule) -> None:
             narrowed.add(storage)
         elif job.node is not None:  # such a kernel may add to the storage in place
             narrowed.discard(storage)
-    for storage in narrowed:
+    for storage in narrowed - beyond_half(schedule.jobs()):
         if storage.dtype is DType.FLOAT32 and storage.role != "state" and not storage.exact:
             storage.dtype = DType.FLOAT16

@@ -35,7 +35,7 @@ def lifetimes(plan: Plan) -> dict[Storage, tuple[int, int]]:
                 uses.append([storage for used in uses for storage in used if storage in spans])
             for used in uses:
                 use(used)
-        use(load and load.storage for _, load in segment.results)
+        use(load.storage for _, load in segment.results if load)
     return spans
 
 

@@ -102,15 +102,27 @@ _FORMS: dict[Any, Callable[..., Any]] = {
 
 
 class _Forms(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._data: list[tuple[Tensor, Tensor]] = []  # each tensor with a `.data` that it gave
+
+    def _is_unchanged_by(self, x: Tensor, data: Tensor) -> bool:
+        """As after `x.data *= mask`, which wrote to `x` already."""
+        is_own = data is x or any(x is owner and data is given for owner, given in self._data)
+        return is_own and data.shape == x.shape and data.stride() == x.stride()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # in a branch or a loop
             return func(*args, **kwargs)
         if func == _DATA.__set__:  # the graph would not record it
+            if self._is_unchanged_by(*args):
+                return None
             raise UnsupportedError("it assigns to a tensor's .data; write to it with copy_ instead")
         if func == _DATA.__get__:
-            func = Tensor.detach
-        elif func in _FORMS and "out" not in kwargs:
+            self._data.append((args[0], args[0].detach()))
+            return self._data[-1][1]
+        if func in _FORMS and "out" not in kwargs:
             func = _FORMS[func] if any(map(_varies, pytree.tree_leaves((args, kwargs)))) else func
         return func(*args, **kwargs)
 

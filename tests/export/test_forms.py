@@ -33,6 +33,7 @@ FUNCTIONS = {
     "an inner size of one": lambda x: F.conv1d(F.avg_pool1d(x, 3, 2, 1), x[..., :1]).mT.flatten(1),
     "ceil_mode": lambda x: F.max_pool2d(x, 2, 3, (1, 0), ceil_mode=True),
     "data": lambda x: (y := x * 2, y.data.add_(x.data)),
+    "data in place": lambda x: (y := x * 2, setattr(y, "data", y.data.mul_(x)))[0],
     "distribution": lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x * 2),
     "in a branch": lambda x: torch.cond(x.sum() > 0, lambda x: x * math.sqrt(2), torch.cos, (x,)),
 }

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from delegate.ops.core.primitives import Expand, Fill, Pointwise, Reshape, Stored
-from delegate.ops.core.sizes import Expr, Size, highest, lowest, maximum
+from delegate.ops.core.sizes import Expr, Size, ceil_div, highest, lowest, maximum
 from delegate.ops.core.tensor import Tensor
 from delegate.schema.dtypes import DType
 
@@ -33,9 +33,8 @@ def iterations_of(
     if start is None or end is None or not isinstance(step, int):
         return None
     step *= _SIGNS[name] * direction
-    return (
-        maximum((direction * (end - start) + inclusive + step - 1) // step, 0) if step > 0 else None
-    )
+    distance = direction * (end - start) + inclusive
+    return maximum(ceil_div(distance, step), 0) if step > 0 else None
 
 
 def _pointwise(x: Tensor) -> tuple[str, list[Tensor]]:

@@ -47,10 +47,8 @@ def inline_branch(
     predicate: Any, blocks: Sequence[BlockTracer], operands: Sequence[Any]
 ) -> Sequence[Any] | None:
     """Each side is a body that runs once or never. Only the predicate goes to the host."""
-    is_flag = isinstance(predicate, Tensor) and (predicate.dtype, predicate.numel) == (
-        DType.BOOL,
-        1,
-    )
+    is_flag = isinstance(predicate, Tensor) and predicate.dtype is DType.BOOL
+    is_flag = is_flag and predicate.numel == 1
     if not is_flag and not isinstance(predicate, int | Expr):
         return None
     (one, given_one), (other, given_other) = (_stand_ins(operands, 0) for _ in blocks)

@@ -41,14 +41,10 @@ def _tilings(job: Job, order: tuple[int, ...]) -> Iterator[tuple[Shape, tuple[in
         # Threads that store single halves would share words.
         for split, along in [(written, read), (read, written)][: job.written.dtype.bits // 16]:
             if strip := _strip_of(job.shape[split], widest=split == written):
-                shape = (
-                    *job.shape[:split],
-                    job.shape[split] // strip,
-                    strip,
-                    *job.shape[split + 1 :],
-                )
+                shape = list(job.shape)
+                shape[split : split + 1] = shape[split] // strip, strip
                 walk = [dim + (dim > split) for dim in (*(d for d in order if d != along), along)]
-                yield shape, (*walk, split + 1)
+                yield tuple(shape), (*walk, split + 1)
 
 
 def _strip_of(size: Size, widest: bool) -> int:

@@ -14,7 +14,8 @@ from common import hold_clocks, one_op
 from tuning import fitted, nanoseconds
 
 from delegate.ops.kernels import matmul, tiles
-from delegate.ops.kernels.tiles import Choice, Cost, Tile
+from delegate.ops.kernels.costs import Cost
+from delegate.ops.kernels.tiles import Choice, Tile
 
 # Each is M, N, K; or for a 3x3 convolution the batch, the image's side and the channels.
 _LINEAR = [

@@ -12,13 +12,12 @@ from delegate.ops.core.sizes import (
     all_of,
     ceil_div,
     clamp,
-    equal,
     maximum,
     round_up,
     select,
 )
 from delegate.ops.kernels.attention_rows import chunk_results
-from delegate.ops.kernels.tiles import Cost, cheapest
+from delegate.ops.kernels.costs import Cost, best_split, fastest, split_options
 
 SPLIT = "attention/split"
 _MOST_SPLITS = 16
@@ -101,23 +100,19 @@ def usable_blocks(caps: Caps, value_depth: int) -> list[Block]:
 def choose(caps: Caps, problem: Problem, may_split: bool) -> list[tuple[Block, Condition, Size]]:
     """The blocks that may run, each with when it does and how many workgroups share the keys."""
     blocks = usable_blocks(caps, problem.value_depth)
-    timed = [_best_split(caps, block, problem, may_split) for block in blocks]
-    _, best = cheapest([(time, number) for number, (time, _) in enumerate(timed)])
-    choices = ((block, equal(best, i), timed[i][1]) for i, block in enumerate(blocks))
-    return [choice for choice in choices if choice[1] is not False]
+    return fastest({block: _best_split(caps, block, problem, may_split) for block in blocks})
 
 
 def _best_split(caps: Caps, block: Block, problem: Problem, may_split: bool) -> tuple[Size, Size]:
     count = maximum(problem.layers * ceil_div(problem.queries, block.queries), 1)
     most = clamp(problem.keys // (2 * block.keys), 1, _MOST_SPLITS) if may_split else 1
-    options = [1, *(clamp(wave * caps.cores // count, 1, most) for wave in _SPLIT_WAVES)]
     sums = problem.layers * problem.queries * problem.value_depth
-    timed = []
-    for splits in [3] if SPLIT in caps.forced_routes else dict.fromkeys(options):
-        merging = _MERGE_NANOSECONDS + splits * sums // _MERGED_PER_NANOSECOND
-        time = estimate(BLOCKS[block], caps.cores, block, problem, splits)
-        timed.append((time + select(splits > 1, merging, 0), splits))
-    return cheapest(timed)
+    options = split_options(caps.cores, _SPLIT_WAVES, count, most)
+    return best_split(
+        [3] if SPLIT in caps.forced_routes else options,
+        lambda splits: estimate(BLOCKS[block], caps.cores, block, problem, splits),
+        lambda splits: _MERGE_NANOSECONDS + splits * sums // _MERGED_PER_NANOSECOND,
+    )
 
 
 def by_blocks(caps: Caps, whole: Launch) -> Iterator[Launch]:
@@ -139,10 +134,8 @@ def by_blocks(caps: Caps, whole: Launch) -> Iterator[Launch]:
     }
     sizes = {**whole.sizes, "layers": problem.layers}
     for block, when, splits in choices:
-        count, chunk = (
-            ceil_div(queries, block.queries),
-            round_up(ceil_div(keys, splits), block.keys),
-        )
+        count = ceil_div(queries, block.queries)
+        chunk = round_up(ceil_div(keys, splits), block.keys)
         for partial, applies in ((False, splits <= 1), (True, splits > 1)):
             if (runs := all_of(whole.when, when, applies)) is not False:
                 yield replace(

@@ -1,9 +1,7 @@
 """The matmul's tiles, and the cost model that picks one for a shape."""
 
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 from delegate.ops.core.kernel import Caps
 from delegate.ops.core.sizes import (
@@ -11,14 +9,12 @@ from delegate.ops.core.sizes import (
     Size,
     ceil_div,
     clamp,
-    equal,
     highest,
     last_symbol,
     maximum,
-    minimum,
     round_up,
-    select,
 )
+from delegate.ops.kernels.costs import Cost, best_split, fastest, split_options
 
 _MOST_SPLITS = 16
 MOST_SPLIT_WAVES = 3  # K is split only until there are this many workgroups for each core
@@ -66,22 +62,7 @@ class Tile:
         return k // self.BK + 2 + vectors * (k * self.half + 2)
 
 
-class Cost(NamedTuple):
-    """A tile's time on one core, in nanoseconds. `benchmarks/tune_matmul.py` fits these."""
-
-    resident: int  # how many workgroups a core runs at once: a wave
-    wave: int
-    wave_step: int  # for each BK, the latency that a wave cannot hide
-    group: int
-    group_step: int
-
-    def of(self, groups: Size, steps: Size) -> Size:
-        waves = ceil_div(groups, self.resident)
-        return waves * (self.wave + steps * self.wave_step) + groups * (
-            self.group + steps * self.group_step
-        )
-
-
+# `benchmarks/tune_matmul.py` fits these, to steps of BK.
 TILES: dict[Tile, Cost] = {
     Tile(128, 128, 16, 16, 8, 1, flip=True): Cost(2, 2378, 2516, 1781, 327),
     Tile(128, 64, 16, 8, 8, 1, flip=True): Cost(3, 2666, 213, 417, 704),
@@ -145,10 +126,8 @@ def _candidates(caps: Caps, half: bool, varies: bool, k: Size) -> list[Tile]:
 def choose(caps: Caps, half: bool, batches: Size, m: Size, n: Size, k: Size) -> list[Choice]:
     """The tiles that may run, each with when it does and how many workgroups share K."""
     tiles = _candidates(caps, half, last_symbol([batches, m, n, k]) >= 0, k)
-    timed = [_best_split(caps, tile, batches, m, n, k) for tile in tiles]
-    _, best = cheapest([(time, number) for number, (time, _) in enumerate(timed)])
-    choices = (Choice(tile, equal(best, i), timed[i][1]) for i, tile in enumerate(tiles))
-    return [choice for choice in choices if choice.when is not False]
+    timed = {tile: _best_split(caps, tile, batches, m, n, k) for tile in tiles}
+    return [Choice(*choice) for choice in fastest(timed)]
 
 
 def estimate(cost: Cost, cores: int, tile: Tile, count: Size, k: Size, splits: Size) -> Size:
@@ -161,18 +140,9 @@ def _best_split(
 ) -> tuple[Size, Size]:
     count = maximum(batches * ceil_div(m, tile.BM) * ceil_div(n, tile.BN), 1)
     most = clamp(k // max(2 * tile.BK, 64), 1, _MOST_SPLITS)
-    waves = range(1, MOST_SPLIT_WAVES + 1)
-    options = [1, *(clamp(wave * caps.cores // count, 1, most) for wave in waves)]
-    timed = []
-    for splits in [3] if "matmul/split" in caps.forced_routes else dict.fromkeys(options):
-        adding = _SUM_NANOSECONDS + splits * batches * m * n // _SUMMED_PER_NANOSECOND
-        time = estimate(TILES[tile], caps.cores, tile, count, k, splits)
-        timed.append((time + select(splits > 1, adding, 0), splits))
-    return cheapest(timed)
-
-
-def cheapest(options: Sequence[tuple[Size, Size]]) -> tuple[Size, Size]:
-    least, best = options[0]
-    for time, option in options[1:]:
-        least, best = minimum(time, least), select(time < least, option, best)
-    return least, best
+    options = split_options(caps.cores, range(1, MOST_SPLIT_WAVES + 1), count, most)
+    return best_split(
+        [3] if "matmul/split" in caps.forced_routes else options,
+        lambda splits: estimate(TILES[tile], caps.cores, tile, count, k, splits),
+        lambda splits: _SUM_NANOSECONDS + splits * batches * m * n // _SUMMED_PER_NANOSECOND,
+    )

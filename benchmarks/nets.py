@@ -20,7 +20,7 @@ import peers
 from common import hold_clocks, median_ms
 
 from delegate.compiler.liveness import lifetimes
-from delegate.ops.core.sizes import highest
+from delegate.ops.ir.sizes import highest
 
 
 class Row(NamedTuple):

@@ -1,4 +1,4 @@
-"""Times every attention block over many shapes, and fits `ops/kernels/attention_blocks.py`'s costs.
+"""Times every attention block over many shapes, and fits `ops/kernels/blocks.py`'s costs.
 
 python benchmarks/tune_attention.py
 """
@@ -9,8 +9,8 @@ from unittest import mock
 from common import hold_clocks, one_op
 from tuning import fitted, nanoseconds
 
-from delegate.ops.kernels import attention_blocks
-from delegate.ops.kernels.attention_blocks import BLOCKS, Block, Problem, estimate, usable_blocks
+from delegate.ops.kernels.attention import blocks
+from delegate.ops.kernels.attention.blocks import BLOCKS, Block, Problem, estimate, usable_blocks
 
 # Each is the batch times the heads, the queries, the keys and the head size.
 _SHAPES = [

@@ -1,4 +1,4 @@
-"""Times every matmul tile over many shapes, and fits the costs in `ops/kernels/tiles.py`.
+"""Times every matmul tile over many shapes, and fits the costs in `ops/kernels/matmul/tiles.py`.
 
 python benchmarks/tune_matmul.py [--save FILE | --fit FILE]
 """
@@ -13,9 +13,9 @@ import numpy as np
 from common import hold_clocks, one_op
 from tuning import fitted, nanoseconds
 
-from delegate.ops.kernels import matmul, tiles
-from delegate.ops.kernels.costs import Cost
-from delegate.ops.kernels.tiles import Choice, Tile
+from delegate.ops.kernels.matmul import kernel, tiles
+from delegate.ops.kernels.matmul.tiles import Choice, Tile
+from delegate.ops.kernels.tuning.costs import Cost
 
 # Each is M, N, K; or for a 3x3 convolution the batch, the image's side and the channels.
 _LINEAR = [

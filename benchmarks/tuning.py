@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from delegate.compiler.plan import Dispatch
-from delegate.ops.kernels.costs import Cost
+from delegate.ops.kernels.tuning.costs import Cost
 from delegate.runtime.executor import Executor
 from delegate.runtime.gpu import Command
 

@@ -14,7 +14,7 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from delegate.export.guards import is_about_layout
 from delegate.export.size_one import NEVER_ONE
-from delegate.ops.core.sizes import INT64_MAX, INT64_MIN, LARGEST_SIZE
+from delegate.ops.ir.sizes import INT64_MAX, INT64_MIN, LARGEST_SIZE
 from delegate.schema.graph import Formula, Symbol
 from delegate.schema.limits import MAX_ELEMENTS
 

@@ -1,11 +1,18 @@
-"""The ops, one module for each family. Importing a family registers it."""
+"""The IR, the ops that are written in it, its rewrite rules and its kernels."""
 
 import importlib
 import pkgutil
 
-from delegate.ops.core.registry import OPS
+from delegate.ops import aten, executorch
+from delegate.ops.ir.registry import OPS
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+# Importing an op family registers its ops.
+for _family in (
+    *pkgutil.iter_modules(aten.__path__, f"{aten.__name__}."),
+    *pkgutil.iter_modules(executorch.__path__, f"{executorch.__name__}."),
+):
+    importlib.import_module(_family.name)
+for _rules in ("patterns", "picked_rows"):
+    importlib.import_module(f"{__name__}.rewrites.{_rules}")
 
 __all__ = ["OPS"]

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from delegate.ops.casts import cast
-from delegate.ops.core.build import compute, fill, require
-from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, wgsl_type
-from delegate.ops.core.layout import Shape
-from delegate.ops.core.registry import OPS
-from delegate.ops.core.sizes import Expr, Real, Size, all_of, ceil_div, product
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import need, supported
-from delegate.ops.core.view import reshape
+from delegate.ops.aten.casts import cast
+from delegate.ops.ir.build import compute, fill, require
+from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, wgsl_type
+from delegate.ops.ir.layout import Shape
+from delegate.ops.ir.registry import OPS
+from delegate.ops.ir.sizes import Expr, Real, Size, all_of, ceil_div, product
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import need, supported
+from delegate.ops.ir.view import reshape
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError
 

@@ -35,9 +35,9 @@ GIVEN = {
     "adding-an-op.md": """
 import torch
 from harness import Dyn, check, rand
-from delegate.ops.binary import add, mul
-from delegate.ops.core.registry import OPS, op
-from delegate.ops.core.tensor import Scalar, Tensor
+from delegate.ops.aten.binary import add, mul
+from delegate.ops.ir.registry import OPS, op
+from delegate.ops.ir.tensor import Scalar, Tensor
 OPS.pop("aten.addcmul.default", None)
 """,
     "executorch.md": CALLING,

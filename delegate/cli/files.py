@@ -11,7 +11,7 @@ from delegate.cli.terminal import progress
 from delegate.compiler.host import Branch, Loop
 from delegate.compiler.plan import Plan, make_plan
 from delegate.compiler.trace import Trace
-from delegate.ops.core.kernel import Caps
+from delegate.ops.ir.kernel import Caps
 from delegate.program import Program
 from delegate.schema.errors import InputError
 

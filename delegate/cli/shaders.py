@@ -13,7 +13,7 @@ from pathlib import Path
 from delegate.cli import files, folders
 from delegate.cli.terminal import Report, counted, progress, show
 from delegate.compiler import variants
-from delegate.ops.core.kernel import Caps
+from delegate.ops.ir.kernel import Caps
 from delegate.runtime.devices import open_device
 from delegate.schema.errors import InputError
 

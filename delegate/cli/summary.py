@@ -10,9 +10,9 @@ from delegate.cli.terminal import Report, counted, short_ops, size, table, tenso
 from delegate.compiler.liveness import assign_slots, lifetimes
 from delegate.compiler.plan import Dispatch, Plan
 from delegate.compiler.trace import Trace
-from delegate.ops.core.evaluation import evaluator, in_dependency_order
-from delegate.ops.core.sizes import LARGEST_SIZE, Expr, Real
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.evaluation import evaluator, in_dependency_order
+from delegate.ops.ir.sizes import LARGEST_SIZE, Expr, Real
+from delegate.ops.ir.tensor import Tensor
 from delegate.schema.container import byte_size
 from delegate.schema.graph import Block, Method, Node, TensorInfo
 from delegate.schema.walk import leaves

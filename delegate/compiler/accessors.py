@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from delegate.compiler import terms
 from delegate.compiler.plan import Port
 from delegate.compiler.terms import Apply, Load, Produced, Term, Uniform
-from delegate.ops.core.kernel import vector_type, wgsl_type
-from delegate.ops.core.layout import Runs
-from delegate.ops.core.primitives import Require
-from delegate.ops.core.sizes import Size, divides, product
+from delegate.ops.ir.kernel import vector_type, wgsl_type
+from delegate.ops.ir.layout import Runs
+from delegate.ops.ir.primitives import Require
+from delegate.ops.ir.sizes import Size, divides, product
 from delegate.schema.dtypes import DType
 
 if TYPE_CHECKING:

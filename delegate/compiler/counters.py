@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from delegate.ops.core.primitives import Expand, Fill, Pointwise, Reshape, Stored
-from delegate.ops.core.sizes import Expr, Size, ceil_div, highest, lowest, maximum
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.primitives import Expand, Fill, Pointwise, Reshape, Stored
+from delegate.ops.ir.sizes import Expr, Size, ceil_div, highest, lowest, maximum
+from delegate.ops.ir.tensor import Tensor
 from delegate.schema.dtypes import DType
 
 # For `counter OP bound`: the direction that ends the loop, and whether it still runs at the bound.

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from delegate.ops.core import sizes
-from delegate.ops.core.sizes import Condition, Expr, Size
-from delegate.ops.numbers import truth
+from delegate.ops.aten.numbers import truth
+from delegate.ops.ir import sizes
+from delegate.ops.ir.sizes import Condition, Expr, Size
 from delegate.schema.errors import FormatError
 from delegate.schema.graph import Formula
 

@@ -8,9 +8,9 @@ from delegate.compiler.ranges import beyond_half
 from delegate.compiler.schedule import binding_budget, bindings_for
 from delegate.compiler.steps import Job, Schedule, Step
 from delegate.compiler.terms import Load, Produced, Storage, Term
-from delegate.ops.core.kernel import Caps, Kernel
-from delegate.ops.core.layout import Layout, inverse, permuted, reshaped
-from delegate.ops.core.sizes import Size, product
+from delegate.ops.ir.kernel import Caps, Kernel
+from delegate.ops.ir.layout import Layout, inverse, permuted, reshaped
+from delegate.ops.ir.sizes import Size, product
 from delegate.schema.dtypes import DType
 
 _MOST_SIBLINGS = 4

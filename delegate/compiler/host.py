@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from delegate.ops.core.sizes import Expr, Number, Real, Size
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.sizes import Expr, Number, Real, Size
+from delegate.ops.ir.tensor import Tensor
 from delegate.schema.errors import InputError
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from delegate.compiler.counters import iterations_of
 from delegate.compiler.host import MOST_LOOP_ITERATIONS, Repeat
-from delegate.ops.core.build import fill, host_call, read_integer
-from delegate.ops.core.primitives import Stored
-from delegate.ops.core.sizes import Expr, Size, any_of, equal, lowest, select
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import Check, current, need
+from delegate.ops.ir.build import fill, host_call, read_integer
+from delegate.ops.ir.primitives import Stored
+from delegate.ops.ir.sizes import Expr, Size, any_of, equal, lowest, select
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import Check, current, need
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError, UnsupportedError
 

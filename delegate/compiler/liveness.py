@@ -9,8 +9,8 @@ from itertools import count, groupby
 
 from delegate.compiler.plan import Dispatch, Plan
 from delegate.compiler.terms import Storage
-from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.sizes import highest
+from delegate.ops.ir.evaluation import evaluator
+from delegate.ops.ir.sizes import highest
 
 _BATCH_BYTES = 32 << 20
 _SEARCHED_SLOTS = 64  # keeps planning linear in a graph with very many live tensors

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from delegate.ops.core.sizes import Number, Real
+from delegate.ops.ir.sizes import Number, Real
 from delegate.schema.dtypes import DType
 
 

@@ -14,11 +14,11 @@ from delegate.compiler.steps import HostStep, Job, LoopStep, Schedule
 from delegate.compiler.terms import Apply, Load, Storage, Term, check_count
 from delegate.compiler.trace import Trace
 from delegate.compiler.walks import flattened
-from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch
-from delegate.ops.core.layout import Shape, dense
-from delegate.ops.core.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import Check, HostCall, recording
+from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, Scratch
+from delegate.ops.ir.layout import Shape, dense
+from delegate.ops.ir.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import Check, HostCall, recording
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from delegate.ops.core import tracing
-from delegate.ops.core.primitives import Composite
-from delegate.ops.core.rules import RULES, Graph
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir import tracing
+from delegate.ops.ir.primitives import Composite
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.rewrites.rules import RULES, Graph
 
 # Tensors by what they compute. Methods share the one for constants, and so their memory.
 Canonical = dict[Any, Tensor]

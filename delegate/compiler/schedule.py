@@ -10,12 +10,12 @@ from delegate.compiler.host import Repeat
 from delegate.compiler.rewrite import in_order
 from delegate.compiler.steps import HostStep, Job, LoopStep, Schedule
 from delegate.compiler.terms import Apply, Load, Storage, Term, Uniform
-from delegate.ops.core import primitives
-from delegate.ops.core.kernel import Caps, Kernel
-from delegate.ops.core.layout import Layout, dense, restrided
-from delegate.ops.core.primitives import Pointwise, Stored
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import HostCall
+from delegate.ops.ir import primitives
+from delegate.ops.ir.kernel import Caps, Kernel
+from delegate.ops.ir.layout import Layout, dense, restrided
+from delegate.ops.ir.primitives import Pointwise, Stored
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import HostCall
 
 _MOST_FUSED_TERMS = 96
 _MOST_FUSED_STORAGES = 12

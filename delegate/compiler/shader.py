@@ -14,10 +14,10 @@ from delegate.compiler.bindings import Binding
 from delegate.compiler.parameters import Parameter, words_of
 from delegate.compiler.plan import Dispatch
 from delegate.compiler.terms import Apply, Load, Storage
-from delegate.ops.core.kernel import wgsl_type
-from delegate.ops.core.primitives import Require
-from delegate.ops.core.sizes import Expr, Real, Size, highest
-from delegate.ops.core.tensor import Scalar
+from delegate.ops.ir.kernel import wgsl_type
+from delegate.ops.ir.primitives import Require
+from delegate.ops.ir.sizes import Expr, Real, Size, highest
+from delegate.ops.ir.tensor import Scalar
 from delegate.schema.dtypes import DType
 from delegate.shaders.render import render, with_library
 

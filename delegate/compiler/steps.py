@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from delegate.compiler.terms import Load, Storage, Term, storages
-from delegate.ops.core.layout import Shape
-from delegate.ops.core.sizes import Size
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import HostCall
+from delegate.ops.ir.layout import Shape
+from delegate.ops.ir.sizes import Size
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import HostCall
 
 
 @dataclass(eq=False)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from delegate.ops.core.layout import Layout, Runs
-from delegate.ops.core.primitives import Pointwise, Require
-from delegate.ops.core.sizes import LARGEST_SIZE, Size, ceil_div, highest
-from delegate.ops.core.tensor import Scalar
+from delegate.ops.ir.layout import Layout, Runs
+from delegate.ops.ir.primitives import Pointwise, Require
+from delegate.ops.ir.sizes import LARGEST_SIZE, Size, ceil_div, highest
+from delegate.ops.ir.tensor import Scalar
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 

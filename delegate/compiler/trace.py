@@ -12,13 +12,14 @@ from delegate.compiler.host import Branch, HostOp, Loop
 from delegate.compiler.inlining import inline_branch, inline_loop
 from delegate.compiler.unify import Dim, Unifier
 from delegate.ops import OPS
-from delegate.ops.casts import cast
-from delegate.ops.core import arguments, view
-from delegate.ops.core.build import host_call
-from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.layout import Shape
-from delegate.ops.core.primitives import Stored
-from delegate.ops.core.sizes import (
+from delegate.ops.aten.casts import cast
+from delegate.ops.custom import CUSTOM_OPS
+from delegate.ops.ir import arguments, view
+from delegate.ops.ir.build import host_call
+from delegate.ops.ir.evaluation import evaluator
+from delegate.ops.ir.layout import Shape
+from delegate.ops.ir.primitives import Stored
+from delegate.ops.ir.sizes import (
     INT64_MAX,
     INT64_MIN,
     LARGEST_SIZE,
@@ -29,9 +30,8 @@ from delegate.ops.core.sizes import (
     highest,
     lowest,
 )
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import Tracing, Varies, need, recording, supported
-from delegate.ops.custom import CUSTOM_OPS
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import Tracing, Varies, need, recording, supported
 from delegate.schema.errors import FormatError, UnsupportedError
 from delegate.schema.graph import Argument, Block, Method, Node, NumberInfo, Ref, TensorInfo
 from delegate.schema.limits import MAX_BYTES

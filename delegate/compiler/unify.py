@@ -6,9 +6,9 @@ demand of them is then built into the next trace, so that such files fuse and ve
 
 from typing import NamedTuple
 
-from delegate.ops.core.evaluation import in_dependency_order
-from delegate.ops.core.sizes import Expr, Size, as_linear, exact_quotient
-from delegate.ops.core.tracing import Tracing
+from delegate.ops.ir.evaluation import in_dependency_order
+from delegate.ops.ir.sizes import Expr, Size, as_linear, exact_quotient
+from delegate.ops.ir.tracing import Tracing
 
 
 class Dim(NamedTuple):

@@ -17,15 +17,15 @@ from delegate.compiler.shader import Shader, write_shader
 from delegate.compiler.terms import Storage
 from delegate.compiler.trace import Trace
 from delegate.ops import OPS
-from delegate.ops.core import arguments, tracing
-from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.kernel import Caps
-from delegate.ops.core.primitives import Stored
-from delegate.ops.core.sizes import LARGEST_SIZE, Size
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.kernels import attention_rows
-from delegate.ops.kernels.attention_blocks import BLOCKS, SPLIT
-from delegate.ops.kernels.tiles import TILES
+from delegate.ops.ir import arguments, tracing
+from delegate.ops.ir.evaluation import evaluator
+from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.primitives import Stored
+from delegate.ops.ir.sizes import LARGEST_SIZE, Size
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.kernels.attention import decode
+from delegate.ops.kernels.attention.blocks import BLOCKS, SPLIT
+from delegate.ops.kernels.matmul.tiles import TILES
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import DelegateError
 from delegate.shaders.render import library
@@ -63,7 +63,7 @@ def every_variant(caps: Caps) -> list[Variant]:
         (_products, every_tile, True),
         *((_attention, frozenset([block.name]), False) for block in BLOCKS),
         (_attention, frozenset([SPLIT]), False),
-        (_attention, frozenset([attention_rows.ROUTE]), False),
+        (_attention, frozenset([decode.ROUTE]), False),
         *((_quantized, frozenset[str](), half_precision) for half_precision in (False, True)),
         (_storage, frozenset[str](), False),
         (_tensor_functions, frozenset[str](), False),

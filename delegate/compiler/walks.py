@@ -6,8 +6,8 @@ from functools import partial
 from delegate.compiler import terms
 from delegate.compiler.steps import Job
 from delegate.compiler.terms import Load, Term
-from delegate.ops.core.layout import Layout, Shape, memory_order, pace, permuted, reshaped
-from delegate.ops.core.sizes import Size, divides, highest, product
+from delegate.ops.ir.layout import Layout, Shape, memory_order, pace, permuted, reshaped
+from delegate.ops.ir.sizes import Size, divides, highest, product
 
 _LEAST_TILED = 1 << 16  # elements; fewer stay in the cache, in any order
 _STRIPS = (32, 16, 8)  # elements that fill whole lines of the cache

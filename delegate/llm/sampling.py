@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from delegate.compiler.trace import Trace
-from delegate.ops.addressing import take_at
-from delegate.ops.casts import cast
-from delegate.ops.core.build import compute, iota
-from delegate.ops.core.primitives import Stored
-from delegate.ops.core.sizes import LARGEST_SIZE
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import fixed, recording
-from delegate.ops.core.view import narrow, reshape
-from delegate.ops.reductions import reduce
-from delegate.ops.scans import cumsum
-from delegate.ops.sorting import topk
+from delegate.ops.aten.casts import cast
+from delegate.ops.aten.reductions import reduce
+from delegate.ops.aten.scans import cumsum
+from delegate.ops.aten.sorting import topk
+from delegate.ops.ir.addressing import take_at
+from delegate.ops.ir.build import compute, iota
+from delegate.ops.ir.primitives import Stored
+from delegate.ops.ir.sizes import LARGEST_SIZE
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import fixed, recording
+from delegate.ops.ir.view import narrow, reshape
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError
 

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from delegate.compiler.liveness import batches, constants_to_make
 from delegate.compiler.plan import Plan
 from delegate.compiler.terms import Storage
-from delegate.ops.core.sizes import highest
+from delegate.ops.ir.sizes import highest
 from delegate.runtime.linker import Linker
 from delegate.runtime.memory import Residents
 from delegate.runtime.resize import check_limits

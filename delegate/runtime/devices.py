@@ -12,7 +12,7 @@ from functools import cache
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from delegate.ops.core.kernel import Caps
+from delegate.ops.ir.kernel import Caps
 from delegate.schema.errors import DeviceError
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from delegate.compiler.plan import Plan, Segment, make_plan
 from delegate.compiler.rewrite import Canonical
 from delegate.compiler.terms import Load, Storage
 from delegate.compiler.trace import Trace
-from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.sizes import highest
+from delegate.ops.ir.evaluation import evaluator
+from delegate.ops.ir.sizes import highest
 from delegate.runtime import fallback
 from delegate.runtime.backlog import Backlog
 from delegate.runtime.constants import compute_constants

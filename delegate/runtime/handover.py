@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from delegate.compiler.trace import Trace
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.tensor import Tensor
 from delegate.runtime.devices import Device
 from delegate.runtime.gpu import Copy, Submission
 from delegate.runtime.memory import Block

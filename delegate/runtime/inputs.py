@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.sizes import Expr, Real, Size, as_linear, last_symbol
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.evaluation import evaluator
+from delegate.ops.ir.sizes import Expr, Real, Size, as_linear, last_symbol
+from delegate.ops.ir.tensor import Tensor
 from delegate.runtime.tensors import GpuTensor, dtype_of
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError

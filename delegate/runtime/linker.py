@@ -14,7 +14,7 @@ from delegate.compiler.parameters import Parameter, words_of
 from delegate.compiler.plan import Dispatch
 from delegate.compiler.shader import MOST_GROUPS_PER_AXIS, Shader, write_shader
 from delegate.compiler.terms import Storage
-from delegate.ops.core.evaluation import evaluator
+from delegate.ops.ir.evaluation import evaluator
 from delegate.runtime.devices import Device
 from delegate.runtime.gpu import Command, Copy, Pipeline, ShaderError, Source
 from delegate.runtime.memory import Block

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from delegate.compiler.plan import Dispatch
-from delegate.ops.core.evaluation import evaluator
+from delegate.ops.ir.evaluation import evaluator
 from delegate.schema.atomic import write_atomically
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from delegate.compiler.plan import Dispatch, Segment
 from delegate.compiler.terms import Storage, check_count
-from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.sizes import Expr, Number, Real, last_symbol
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import Check
+from delegate.ops.ir.evaluation import evaluator
+from delegate.ops.ir.sizes import Expr, Number, Real, last_symbol
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import Check
 from delegate.runtime.devices import Device
 from delegate.schema.errors import InputError, UnsupportedError
 

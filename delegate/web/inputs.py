@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from delegate.compiler.host import Branch, HostOp, Loop
 from delegate.compiler.plan import Plan, Segment
-from delegate.ops.core.sizes import Expr, Number, Real
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.sizes import Expr, Number, Real
+from delegate.ops.ir.tensor import Tensor
 from delegate.runtime.inputs import Binder
 from delegate.schema.errors import DelegateError, InputError
 from delegate.web.numbers import Numbers

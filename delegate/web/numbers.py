@@ -9,8 +9,8 @@ from string import Formatter
 from typing import Any
 
 from delegate.compiler.parameters import Parameter, words_of
-from delegate.ops.core.evaluation import in_dependency_order
-from delegate.ops.core.sizes import Expr, Number, Real
+from delegate.ops.ir.evaluation import in_dependency_order
+from delegate.ops.ir.sizes import Expr, Number, Real
 
 Row = str | tuple[str | int, ...]  # a constant, or an operator and the rows of its operands
 

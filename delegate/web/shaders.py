@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from delegate.compiler.plan import Dispatch
 from delegate.compiler.shader import Shader, write_shader
 from delegate.compiler.terms import Storage
-from delegate.ops.core.evaluation import evaluator
-from delegate.ops.core.kernel import Caps
-from delegate.ops.core.sizes import Condition, all_of, highest, lowest
+from delegate.ops.ir.evaluation import evaluator
+from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.sizes import Condition, all_of, highest, lowest
 
 
 def shaders_by_size(

@@ -15,9 +15,9 @@ from delegate.compiler.shader import Shader
 from delegate.compiler.steps import LoopStep
 from delegate.compiler.terms import Load, Storage
 from delegate.compiler.trace import Trace
-from delegate.ops.core.kernel import Caps
-from delegate.ops.core.sizes import Condition, Expr, Real, all_of, any_of, negate, select
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.sizes import Condition, Expr, Real, all_of, any_of, negate, select
+from delegate.ops.ir.tensor import Tensor
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 from delegate.web.inputs import Demand, bind_inputs, obstacles

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
-from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, first_of
-from delegate.ops.core.sizes import Condition, ceil_div
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, first_of
+from delegate.ops.ir.sizes import Condition, ceil_div
+from delegate.ops.ir.tensor import Tensor
 
 # A safe softmax gives zeros, not NaN, for a row that is all -inf.
 Kind: TypeAlias = Literal["softmax", "safe_softmax", "log_softmax", "layer", "rms"]

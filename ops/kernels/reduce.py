@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
-from delegate.ops.core.kernel import (
+from delegate.ops.ir.kernel import (
     Access,
     Caps,
     Kernel,
@@ -15,8 +15,8 @@ from delegate.ops.core.kernel import (
     vector_type,
     wgsl_type,
 )
-from delegate.ops.core.layout import pace
-from delegate.ops.core.sizes import (
+from delegate.ops.ir.layout import pace
+from delegate.ops.ir.sizes import (
     Condition,
     Size,
     all_of,
@@ -28,7 +28,7 @@ from delegate.ops.core.sizes import (
     minimum,
     round_up,
 )
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.tensor import Tensor
 from delegate.schema.dtypes import DType
 
 Kind: TypeAlias = Literal["sum", "prod", "max", "min", "argmax", "argmin"]

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from delegate.ops.core.build import in_memory_order
-from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch, first_of, wgsl_type
-from delegate.ops.core.sizes import all_of, any_of, ceil_div, clamp, round_up
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.view import merge, reshape
+from delegate.ops.ir.build import in_memory_order
+from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, Scratch, first_of, wgsl_type
+from delegate.ops.ir.sizes import all_of, any_of, ceil_div, clamp, round_up
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.view import merge, reshape
 
 _THREADS = 128
 _ITEMS = 4  # for each thread in a tile

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from delegate.ops.addressing import flat, integers
-from delegate.ops.core.build import iota
-from delegate.ops.core.kernel import Access, Caps, Kernel, Launch
-from delegate.ops.core.layout import Layout, Shape, dense
-from delegate.ops.core.sizes import ceil_div, product
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.view import expand, permute
+from delegate.ops.ir.addressing import flat, integers
+from delegate.ops.ir.build import iota
+from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch
+from delegate.ops.ir.layout import Layout, Shape, dense
+from delegate.ops.ir.sizes import ceil_div, product
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.view import expand, permute
 
 _THREADS = 64
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, wgsl_type
-from delegate.ops.core.sizes import ceil_div
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.view import reshape
+from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, wgsl_type
+from delegate.ops.ir.sizes import ceil_div
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.view import reshape
 from delegate.schema.dtypes import DType
 
 _THREADS = 64

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from delegate.ops.core.kernel import Access, Caps, Kernel, Launch, Scratch, wgsl_type
-from delegate.ops.core.sizes import LARGEST_SIZE, Size, all_of, ceil_div, highest, minimum
-from delegate.ops.core.tensor import Tensor
+from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, Scratch, wgsl_type
+from delegate.ops.ir.sizes import LARGEST_SIZE, Size, all_of, ceil_div, highest, minimum
+from delegate.ops.ir.tensor import Tensor
 from delegate.schema.dtypes import DType
 
 _THREADS = 64

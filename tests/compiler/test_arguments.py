@@ -8,7 +8,7 @@ import torch
 from delegate import FormatError
 from delegate.compiler.trace import trace
 from delegate.ops import OPS
-from delegate.ops.core.arguments import _signature
+from delegate.ops.ir.arguments import _signature
 from delegate.schema.dtypes import DType
 from delegate.schema.graph import Input, Method, Node, NumberInfo, Ref, TensorInfo
 

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from delegate.ops.core import layout, sizes
-from delegate.ops.core.evaluation import evaluator
+from delegate.ops.ir import layout, sizes
+from delegate.ops.ir.evaluation import evaluator
 
 quick = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 RANGES = [(1, 64), (0, 9), (-20, 20)]

@@ -5,12 +5,12 @@ from delegate.compiler.plan import make_plan
 from delegate.compiler.shader import write_shader
 from delegate.compiler.trace import trace
 from delegate.ops import OPS
-from delegate.ops.core import arguments
-from delegate.ops.core.kernel import Caps
-from delegate.ops.core.primitives import Stored
-from delegate.ops.core.sizes import highest
-from delegate.ops.core.tensor import Tensor
-from delegate.ops.core.tracing import Tracing, recording
+from delegate.ops.ir import arguments
+from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.primitives import Stored
+from delegate.ops.ir.sizes import highest
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import Tracing, recording
 from delegate.schema.dtypes import DType
 from delegate.schema.graph import Input, Method, Node, NumberInfo, Ref, Symbol, TensorInfo
 

@@ -5,7 +5,7 @@ import torch
 from harness import Dyn, check, rand
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from delegate.ops.kernels.attention_blocks import BLOCKS, SPLIT
+from delegate.ops.kernels.attention.blocks import BLOCKS, SPLIT
 
 B, S, L = Dyn(1, 2), Dyn(1, 67), Dyn(1, 131)
 SMALLEST = [*BLOCKS][-1].name

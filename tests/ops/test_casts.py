@@ -5,9 +5,9 @@ import torch
 from edges import FLOATS, INTEGERS, any_bits, check_edges, edge_values, name_of
 
 from delegate.export.names import dtype_of
-from delegate.ops.core import tracing
-from delegate.ops.core.build import fill
-from delegate.ops.promotion import result_dtype
+from delegate.ops.aten.promotion import result_dtype
+from delegate.ops.ir import tracing
+from delegate.ops.ir.build import fill
 
 DTYPES = [torch.bool, *INTEGERS, *FLOATS, torch.float64, torch.complex64, torch.complex128]
 

@@ -6,7 +6,7 @@ from harness import Dyn, check, dispatches, exported, load, rand
 from torch import nn
 from torch.nn import functional as F
 
-from delegate.ops.kernels.tiles import TILES
+from delegate.ops.kernels.matmul.tiles import TILES
 from delegate.runtime.devices import open_device
 
 N, M = Dyn(1, 9), Dyn(1, 70)

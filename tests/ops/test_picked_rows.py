@@ -3,7 +3,7 @@ import torch
 from harness import Dyn, check, dispatches, draw, exported, load, rand
 from torch import nn
 
-from delegate.ops.core.evaluation import evaluator
+from delegate.ops.ir.evaluation import evaluator
 
 SPEC = rand(Dyn(1, 3), Dyn(3, 9), 16)
 

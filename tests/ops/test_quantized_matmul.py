@@ -9,7 +9,7 @@ from harness import Dyn, check, dispatches, draw, exported, load, poison, rand, 
 from torch import nn
 
 import delegate
-from delegate.ops.kernels.quantized_matmul import TILES
+from delegate.ops.kernels.matmul.quantized import TILES
 
 ROWS = Dyn(1, 70)
 

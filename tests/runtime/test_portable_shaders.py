@@ -6,8 +6,8 @@ from pathlib import Path
 
 from delegate import shaders
 from delegate.compiler.variants import every_variant
-from delegate.ops.kernels.attention_blocks import BLOCKS
-from delegate.ops.kernels.tiles import TILES
+from delegate.ops.kernels.attention.blocks import BLOCKS
+from delegate.ops.kernels.matmul.tiles import TILES
 from delegate.runtime.devices import open_device
 from delegate.runtime.linker import source_of
 

@@ -11,8 +11,8 @@ import pytest
 
 import delegate.web
 from delegate.compiler.parameters import words_of
-from delegate.ops.core.evaluation import OPERATORS, evaluator
-from delegate.ops.core.sizes import Real, symbol
+from delegate.ops.ir.evaluation import OPERATORS, evaluator
+from delegate.ops.ir.sizes import Real, symbol
 from delegate.schema.dtypes import DType
 from delegate.web.numbers import Numbers, spelled
 

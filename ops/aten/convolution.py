@@ -1,0 +1,133 @@
+"""Convolution, as an implicit matmul over windows of a channels-last tensor.
+
+The result is channels-last too, and pointwise ops keep their input's order, so a network stays in
+that layout from its first convolution on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from delegate.ops.aten import binary
+from delegate.ops.aten.casts import cast
+from delegate.ops.aten.matmul import addmm, product_of
+from delegate.ops.aten.reductions import reduce, widened
+from delegate.ops.aten.windows import per_axis
+from delegate.ops.ir import view
+from delegate.ops.ir.build import buffered, pad
+from delegate.ops.ir.layout import Layout, Shape, dense, pace
+from delegate.ops.ir.primitives import Composite
+from delegate.ops.ir.sizes import Size, divides, product
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import fixed, need, need_equal, supported
+
+
+@dataclass(frozen=True)
+class Convolution(Composite):
+    """x[N, C, ...] with weight[O, C / groups, ...], plus a bias[O], in 32 bits or more."""
+
+    stride: tuple[int, ...]
+    padding: tuple[tuple[Size, Size], ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
+        return dense(shape, (0, *range(2, len(shape)), 1))
+
+    def expand(self, result: Tensor, *args: Tensor) -> Tensor:
+        x, weight = (view.move(arg, 1, -1) for arg in args[:2])
+        bias = args[2] if args[2:] else None
+        shape = view.move(result, 1, -1).shape
+        is_narrow = self.groups > 1 or shape[-1] in (1, 2, 3)  # such as a filter of an image
+        route = self._depthwise if weight.shape[-1] == 1 and is_narrow else self._product
+        return view.move(view.reshape(route(x, weight, bias, shape), shape), -1, 1)
+
+    def _windows(self, x: Tensor, kernel: Shape, shape: Shape) -> Tensor:
+        """x[N, ..., C], padded already, as [N, positions..., taps..., C]."""
+        for axis in reversed(range(len(kernel))):
+            positions = shape[1 + axis], self.stride[axis]
+            if kernel[axis] == 1:  # no element is shown twice, so pointwise work may stay lazy
+                x = view.unsqueeze(view.restride(x, 1 + axis, 0, positions), 2 + axis)
+            else:
+                x = view.restride(x, 1 + axis, 0, positions, (kernel[axis], self.dilation[axis]))
+        return view.permute(x, [0, *range(1, x.rank - 1, 2), *range(2, x.rank - 1, 2), x.rank - 1])
+
+    def _depthwise(self, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape) -> Tensor:
+        kernel = weight.shape[1:-1]
+        x = pad(_channels_last(x), [(0, 0), *self.padding, (0, 0)])
+        windows = view.unsqueeze(self._windows(x, kernel, shape), -1)
+        weight = buffered(view.move(weight, 0, -1), narrow=True)
+        weight = view.reshape(weight, (*kernel, self.groups, shape[-1] // self.groups))
+        taps = range(1 + len(kernel), 1 + 2 * len(kernel))
+        y = view.reshape(reduce(binary.mul(widened(windows), widened(weight)), taps, "sum"), shape)
+        return y if bias is None else binary.add(y, widened(bias))
+
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape) -> Tensor:
+        kernel, channels, rank = weight.shape[1:-1], weight.shape[-1], x.rank - 2
+        margins = [(0, 0), *self.padding]
+        patches = self._reads_rows(x, kernel)
+        is_stem = self.groups == 1 and product(kernel) != 1 and not divides(4, channels)
+        if is_stem and not patches:
+            # One copy makes every load an aligned vector with no bounds to check.
+            extra = (0, -channels % 4)
+            x = buffered(pad(x, [*margins, extra]), narrow=True)
+            weight = pad(weight, [*[(0, 0)] * (rank + 1), extra])
+        elif not patches:
+            x = pad(_channels_last(x), [*margins, (0, 0)])
+        windows = self._windows(x, kernel, shape)
+        windows = view.reshape(windows, (*windows.shape[:-1], self.groups, weight.shape[-1]))
+        windows = view.move(windows, -2, 0)
+        if patches:
+            windows, weight = view.move(windows, -1, 2 + rank), view.move(weight, -1, 1)
+        a = view.merge(windows, 1, 1 + rank, 1 + rank)
+        b = view.reshape(weight, (self.groups, shape[-1] // self.groups, a.shape[2]))
+        if not a.dtype.is_float:
+            bias = bias and view.reshape(bias, (self.groups, 1, b.shape[1]))
+            return view.move(addmm(bias, widened(a), view.move(widened(b), 1, 2)), 0, 1)
+        return view.move(product_of(a, view.move(b, 1, 2), bias), 0, 1)
+
+    def _reads_rows(self, x: Tensor, kernel: Shape) -> bool:
+        """Whether a channels-first `x` is best read as it lies, as for a patch embedding."""
+        unpadded = all(margins == (0, 0) for margins in self.padding)
+        aligned = all(divides(4, n) for n in (kernel[-1], self.stride[-1], x.shape[-2]))
+        return unpadded and aligned and self.dilation[-1] == 1 and pace(x.layout.dims[-2]) == 1
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x if pace(x.layout.dims[-1]) <= 1 else buffered(x, narrow=True)
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[Size | tuple[Size, Size]],
+    dilation: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """An ordinary convolution over any number of axes, with or without a batch dim."""
+    rank = weight.rank - 2
+    need(rank > 0 and x.rank - rank in (1, 2), "cannot convolve {} with {}", x, weight)
+    if x.rank == rank + 1:
+        y = convolve(view.unsqueeze(x, 0), weight, bias, stride, padding, dilation, groups)
+        return view.reshape(y, y.shape[1:])
+    floats = all(t.dtype.is_float and t.dtype.bits <= 32 for t in (x, weight))
+    integers = x.dtype.is_integer and weight.dtype is x.dtype
+    supported(floats or integers, f"a convolution of {x.dtype} values is not computed")
+    stride = tuple(per_axis(stride, rank, "stride"))
+    dilation = tuple(per_axis(dilation, rank, "dilation"))
+    need(len(padding) in (1, rank), "argument 'padding' needs 1 or {} items", rank)
+    margins = tuple(p if isinstance(p, tuple) else (p, p) for p in padding) * (rank // len(padding))
+    need(min(*stride, *dilation, groups) > 0, "stride, dilation and groups must be positive")
+    outputs, channels = (fixed(size, "the number of channels") for size in weight.shape[:2])
+    need(outputs % groups == 0, "{} channels do not make {} groups", outputs, groups)
+    need_equal(x.shape[1], channels * groups, "the channels of the input and of the weight")
+    x = view.reshape(x, (x.shape[0], channels * groups, *x.shape[2:]))
+    shape: list[Size] = [x.shape[0], outputs]
+    for axis, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:])):
+        room, reach = size + sum(margins[axis]), dilation[axis] * (taps - 1) + 1
+        need(room >= reach, "the padded input ({}) is smaller than the kernel ({})", room, reach)
+        shape.append((room - reach) // stride[axis] + 1)
+    args = (x, weight) if bias is None else (x, weight, view.expand(bias, (outputs,)))
+    y = Tensor(Convolution(stride, margins, dilation, groups), args, tuple(shape), widened(x).dtype)
+    return cast(y, x.dtype)

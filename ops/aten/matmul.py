@@ -1,0 +1,166 @@
+"""Matrix products and linear layers."""
+
+import math
+from dataclasses import dataclass
+
+from delegate.ops.aten import binary
+from delegate.ops.aten.casts import cast
+from delegate.ops.aten.reductions import reduce, widened
+from delegate.ops.aten.views import concatenate
+from delegate.ops.ir import view
+from delegate.ops.ir.build import buffered, fill, pad
+from delegate.ops.ir.layout import Layout, Shape, dense, pace
+from delegate.ops.ir.primitives import Composite, Inline
+from delegate.ops.ir.registry import op
+from delegate.ops.ir.sizes import divides, highest, product, round_up
+from delegate.ops.ir.tensor import Scalar, Tensor
+from delegate.ops.ir.tracing import current, need, need_equal, supported
+from delegate.ops.kernels.matmul.kernel import Matmul
+from delegate.ops.rewrites.rules import Graph, fellow_layers, rule
+from delegate.schema.dtypes import DType
+
+PANEL = 32  # columns of a packed weight that lie together, for all of K
+_FEW_ROWS = 16  # of `a`, which is then transposed in the place of a large `b`
+
+
+@dataclass(frozen=True)
+class Product(Composite):
+    """a[batch, M, K] @ b[batch, K, N], plus a bias[batch, 1, N] if there is one, in float32."""
+
+    def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
+        return dense(shape)
+
+    def expand(self, result: Tensor, *args: Tensor) -> Tensor:
+        a, b, *bias = args
+        batches, m, n = result.shape
+        if b.is_constant and not a.is_constant:
+            half = current().half_precision and _is_half_weight(b)
+            y = Tensor(Matmul(half), (_along_rows(a), _packed(b)), result.shape, DType.FLOAT32)
+        elif _lies_across(b) and highest(m) <= _FEW_ROWS < highest(n):
+            operands = view.move(b, 1, 2), buffered(view.move(a, 1, 2))
+            y = view.move(Tensor(Matmul(), operands, (batches, n, m), DType.FLOAT32), 1, 2)
+        else:
+            y = Tensor(Matmul(), (_along_rows(a), _along_rows(b)), result.shape, DType.FLOAT32)
+        return binary.add(y, widened(bias[0])) if bias else y
+
+
+def product_of(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """See `Product`; the caller vouches for the shapes."""
+    shape = (a.shape[0], a.shape[1], b.shape[2])
+    args = (a, b) if bias is None else (a, b, view.reshape(bias, (shape[0], 1, shape[2])))
+    return Tensor(Product(), args, shape, DType.FLOAT32)
+
+
+def _is_half_weight(x: Tensor) -> bool:
+    """Whether `x` is made of a float16 weight, as other factors, such as angles, are not."""
+    pending = [x] if x.is_constant else []
+    seen: set[Tensor] = set()
+    while pending:
+        x = pending.pop()
+        if x.dtype is DType.FLOAT16:
+            return True
+        pending += [arg for arg in x.args if arg not in seen]
+        seen.update(x.args)
+    return False
+
+
+def _lies_across(x: Tensor) -> bool:
+    _, down, along = map(pace, x.layout.dims)
+    return down == 1 and along > 1 and not isinstance(view.unviewed(x).primitive, Inline)
+
+
+def _along_rows(x: Tensor) -> Tensor:
+    """Tiles are loaded along the last dim, so an operand that lies the other way is copied."""
+    return buffered(x) if _lies_across(x) else x
+
+
+def _packed(weight: Tensor) -> Tensor:
+    batches, k, n = weight.shape
+    assert isinstance(n, int)
+    panel = min(PANEL, n + -n % 4) or PANEL
+    columns = round_up(n, panel)
+    weight = pad(weight, [(0, 0), (0, 0), (0, columns - n)])
+    panels = view.reshape(weight, (batches, k, columns // panel, panel))
+    return view.reshape(buffered(panels, (0, 2, 1, 3), narrow=True), (batches, k, columns))
+
+
+@rule(Product, stage=2)
+def _share_launch(y: Tensor, graph: Graph) -> Tensor | None:
+    """Layers on one input, such as Q, K and V, become one product and slices of its result."""
+
+    def joins(other: Tensor) -> bool:
+        if not isinstance(other.primitive, Product) or other.is_constant:
+            return False
+        weights = other.args[1:]
+        same_dtype = weights[0].dtype is y.args[1].dtype
+        return same_dtype and all(w.is_constant for w in weights) and divides(4, other.shape[2])
+
+    if not (found := fellow_layers(y, filter(joins, graph.readers(y.args[0])))):
+        return None
+    layers, start = found
+    biases = [
+        widened(layer.args[2])
+        if layer.args[2:]
+        else fill(0.0, DType.FLOAT32, (y.shape[0], 1, layer.shape[2]))
+        for layer in layers
+    ]
+    bias = concatenate(biases, 2) if any(layer.args[2:] for layer in layers) else None
+    joined = product_of(y.args[0], concatenate([layer.args[1] for layer in layers], 2), bias)
+    return view.narrow(joined, 2, start, y.shape[2])
+
+
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With PyTorch's broadcasting; floats give float32. A bias is [N]."""
+    need(a.rank > 0 and b.rank > 0, "cannot multiply scalars as matrices")
+    kept = (*a.shape[-2:-1], *b.shape[1:][-1:])
+    a = view.unsqueeze(a, 0) if a.rank == 1 else a
+    b = view.unsqueeze(b, 1) if b.rank == 1 else b
+    m, n = a.shape[-2], b.shape[-1]
+    k = need_equal(a.shape[-1], b.shape[-2], "the inner sizes")
+    batch = view.broadcast_shape(a.shape[:-2], b.shape[:-2])
+    if not (a.dtype.is_float and b.dtype.is_float):
+        y = reduce(binary.mul(view.unsqueeze(a, -1), view.unsqueeze(b, -3)), [-2], "sum")
+        return view.reshape(y if bias is None else binary.add(y, bias), (*batch, *kept))
+    supported(max(a.dtype.bits, b.dtype.bits) <= 32, "float64 products are not computed")
+    a = view.expand(a, (*batch, m, k))
+    b = view.expand(b, (*b.shape[:-2], k, n))
+    if product(b.shape[:-2]) == 1:  # one matrix serves the whole batch
+        a, b = view.reshape(a, (1, product(batch) * m, k)), view.reshape(b, (1, k, n))
+    else:
+        a, b = (view.merge(x, len(batch), 1, 1) for x in (a, view.expand(b, (*batch, k, n))))
+    bias = bias and view.expand(bias, (a.shape[0], 1, n))
+    return view.reshape(product_of(a, b, bias), (*batch, *kept))
+
+
+@op(
+    "aten.matmul.default",
+    "aten.mm.default",
+    "aten.bmm.default",
+    "aten.mv.default",
+    "aten.dot.default",
+)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return cast(_matmul(a, b), a.dtype)
+
+
+@op("aten.linear.default")
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    need(weight.rank in (1, 2), "the weight must have 1 or 2 dims, but it is {}", weight)
+    return addmm(bias, x, view.move(weight, 0, -1))
+
+
+@op("aten.addmm.default", "aten.baddbmm.default")
+def addmm(bias: Tensor | None, a: Tensor, b: Tensor, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    if beta == 0:  # then not even a NaN in the bias counts
+        bias = None
+    if bias and alpha == 1 and beta == 1 and b.rank > 1 and bias.shape == b.shape[-1:]:
+        return cast(_matmul(a, b, bias), a.dtype)
+    y = _matmul(a, b)
+    if not y.dtype.is_float and not y.dtype.is_complex:
+        is_finite = all(math.isfinite(n) for n in (alpha, beta) if isinstance(n, float))
+        need(is_finite, "alpha and beta must be finite for integers")
+        alpha, beta = (int(n) if isinstance(n, float) else n for n in (alpha, beta))
+    y = y if alpha == 1 else binary.mul(y, alpha)
+    if bias is not None:
+        y = binary.add(y, view.expand(cast(bias, y.dtype), y.shape), beta)
+    return cast(y, a.dtype)

@@ -1,0 +1,66 @@
+"""Lazy tensors: the nodes of the graph of primitives that every op is composed of."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from delegate.ops.ir import tracing
+from delegate.ops.ir.layout import Layout, Shape, dense, memory_order
+from delegate.ops.ir.sizes import Expr, Real, Size, product
+from delegate.schema.dtypes import DType
+
+Scalar: TypeAlias = bool | int | float | complex | Expr | Real
+
+
+@dataclass(frozen=True)
+class Primitive:
+    """What computes a tensor. Equal primitives on the same arguments are computed once."""
+
+    def is_fixed(self) -> bool:
+        """Whether fixed arguments give the same result on every call."""
+        return True
+
+    def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
+        """How the result would lie in memory; row-major unless another order is cheaper."""
+        return dense(shape)
+
+
+class Tensor:
+    __slots__ = ("args", "dtype", "is_constant", "layout", "primitive", "shape", "source")
+
+    def __init__(
+        self, primitive: Primitive, args: tuple[Tensor, ...], shape: Shape, dtype: DType
+    ) -> None:
+        self.primitive = primitive
+        self.args = args
+        self.shape = shape
+        self.dtype = dtype
+        self.source = tracing.current().source
+        # A forecast that steers memory orders and routes. No result depends on it.
+        self.layout: Layout = primitive.layout(shape, args)
+        # Constants are computed once, at load.
+        self.is_constant: bool = (
+            primitive.is_fixed()
+            and all(arg.is_constant for arg in args)
+            and all(isinstance(size, int) for size in shape)
+        )
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The dims from outermost to innermost in memory."""
+        return memory_order(self.layout)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+Operand: TypeAlias = Tensor | Scalar

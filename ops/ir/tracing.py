@@ -1,0 +1,132 @@
+"""What ops record, besides tensors, while a graph is traced: checks, symbols and host calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from delegate.ops.ir.sizes import Condition, Expr, Number, Real, Size, equal, symbol
+from delegate.schema.errors import FormatError, UnsupportedError
+
+if TYPE_CHECKING:
+    from delegate.ops.ir.tensor import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """A condition that every call must meet. `message` has a {} for each of `values`."""
+
+    condition: Expr
+    source: str
+    message: str
+    values: tuple[Any, ...]
+
+
+@dataclass(eq=False)
+class HostCall:
+    """Python code that runs between two GPU segments, on values read back."""
+
+    # Takes the tensors as arrays, then the numbers; or is one of `delegate.compiler.host`.
+    function: Any
+    tensors: tuple[Tensor, ...]
+    numbers: tuple[Number, ...]
+    source: str
+    results: tuple[Tensor | Number, ...] = ()
+    symbols_after: int = 0  # how many symbols are bound once it has run
+
+
+class Mark(NamedTuple):
+    checks: int
+    calls: int
+
+
+@dataclass
+class Tracing:
+    half_precision: bool = False
+    source: str = ""  # the op being traced
+    checks: dict[Expr, Check] = field(default_factory=dict)
+    host_calls: list[HostCall] = field(default_factory=list)
+    # For each symbol, the value to plan memory for.
+    planning_values: list[int | float] = field(default_factory=list)
+    seed: Size | None = None  # drawn anew for each call; bound with the inputs
+    random_ops: int = 0
+
+    def mark(self) -> Mark:
+        return Mark(len(self.checks), len(self.host_calls))
+
+    def undo(self, mark: Mark) -> list[Check]:
+        """Forgets the host calls and the checks that were recorded since, and returns those."""
+        del self.host_calls[mark.calls :]
+        return [self.checks.popitem()[1] for _ in range(len(self.checks) - mark.checks)][::-1]
+
+    def new_symbol(self, low: int, high: int, planning_value: int) -> Size:
+        self.planning_values.append(planning_value)
+        return symbol(len(self.planning_values) - 1, low, high)
+
+    def new_real(self) -> Real:
+        self.planning_values.append(1.0)
+        return Real("symbol", (len(self.planning_values) - 1,))
+
+
+_current: ContextVar[Tracing] = ContextVar("tracing")
+current = _current.get
+
+
+@contextmanager
+def recording(tracing: Tracing) -> Iterator[None]:
+    token = _current.set(tracing)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def need(condition: Condition, message: str, *values: Any) -> None:
+    """States what PyTorch itself demands; `message` has a {} for each value.
+
+    If it is provably false the file is at fault. If it depends on sizes, each call checks it.
+    """
+    if isinstance(condition, Expr):
+        tracing = current()
+        if condition not in tracing.checks:
+            tracing.checks[condition] = Check(condition, tracing.source, message, values)
+    elif not condition:
+        raise FormatError(message.format(*values))
+
+
+def need_equal(a: Size, b: Size, what: str) -> Size:
+    """Demands that two sizes agree, and returns the better known one."""
+    need(equal(a, b), what + " must agree, but they are {} and {}", a, b)
+    return b if isinstance(b, int) else a
+
+
+def supported(condition: bool, reason: str) -> None:
+    """Declines a form that is valid in PyTorch but that this op cannot run."""
+    if not condition:
+        raise UnsupportedError(reason)
+
+
+class Varies(UnsupportedError):
+    """A size varies between calls where an op needs a fixed one."""
+
+    size: Size
+
+
+def fixed(size: Size, what: str) -> int:
+    """Declines a size that varies between calls."""
+    if isinstance(size, Expr):
+        error = Varies(f"{what} must not vary between calls")
+        error.size = size
+        raise error
+    return size
+
+
+def random_stream() -> tuple[Size, int]:
+    """A seed below 2^31 that differs for each call, and a number that differs for each op."""
+    tracing = current()
+    assert tracing.seed is not None
+    tracing.random_ops += 1
+    return tracing.seed, tracing.random_ops

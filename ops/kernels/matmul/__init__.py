@@ -1,0 +1,1 @@
+"""Matmul kernels, for float and for quantized weights."""

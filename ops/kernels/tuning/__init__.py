@@ -1,0 +1,1 @@
+"""The cost model by which every kernel chooses its route."""

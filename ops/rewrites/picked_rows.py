@@ -1,0 +1,75 @@
+"""Where only one position is read, as the last token's or a class token's is, the layers before
+it are computed for that position alone."""
+
+from dataclasses import replace
+
+from delegate.ops.aten.matmul import Product, product_of
+from delegate.ops.aten.norms import Normalized
+from delegate.ops.executorch.quantized_matmul import QuantizedProduct
+from delegate.ops.ir import view
+from delegate.ops.ir.primitives import Pointwise, Reshape, Restride
+from delegate.ops.ir.sizes import product
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import current
+from delegate.ops.rewrites.rules import Graph, rule
+
+_MOST_TENSORS = 200  # that one search visits; a transformer's layer has a few dozen
+
+
+def _row_arguments(x: Tensor) -> tuple[Tensor, ...]:
+    """The arguments whose rows, along the last dim, each make the same row of `x` and no other."""
+    step = x.primitive
+    if isinstance(step, QuantizedProduct) or (isinstance(step, Product) and x.shape[0] == 1):
+        return x.args[:1]
+    keeps_rows = isinstance(step, Reshape) and x.args[0].shape[-1:] == x.shape[-1:]
+    is_by_rows = isinstance(step, Normalized) and step.dims == (x.rank - 1,)
+    return x.args if type(step) is Pointwise or keeps_rows or is_by_rows else ()
+
+
+def _only_for(root: Tensor, graph: Graph) -> list[Tensor]:
+    """The tensors that work by rows and lead only to `root`, each before its arguments."""
+    found, readers = [root], dict.fromkeys(root.args, 0)
+    for reader in found:
+        for x in dict.fromkeys(root.args if reader is root else _row_arguments(reader)):
+            readers[x] = readers.get(x, 0) + 1
+            is_free = graph.is_private(x, readers[x]) and not x.is_constant
+            if is_free and _row_arguments(x) and len(found) < _MOST_TENSORS:
+                found.append(x)
+    return found[1:]
+
+
+@rule(Restride, stage=4)
+def _one_position(y: Tensor, graph: Graph) -> Tensor | None:
+    pick, (whole,) = y.primitive, y.args
+    assert isinstance(pick, Restride)
+    if (
+        pick.repeats()
+        or pick.dim == whole.rank - 1
+        or y.rank != whole.rank
+        or y.shape[pick.dim] != 1
+    ):
+        return None
+    inner = _only_for(y, graph)
+    if not any(isinstance(x.primitive, Product | QuantizedProduct) for x in inner):
+        return None
+    count = product(y.shape[:-1])
+    picked: dict[Tensor, Tensor] = {}
+
+    def rows(x: Tensor) -> Tensor:
+        if x not in picked:
+            spread = view.reshape(x, (*whole.shape[:-1], x.shape[-1]))
+            part = Tensor(pick, (spread,), (*y.shape[:-1], x.shape[-1]), x.dtype)
+            picked[x] = view.reshape(part, (count, x.shape[-1]))
+        return picked[x]
+
+    for x in reversed(inner):
+        step, shape, current().source = x.primitive, (count, x.shape[-1]), x.source
+        args = tuple(map(rows, _row_arguments(x)))
+        if isinstance(step, Product):
+            args = (product_of(view.unsqueeze(args[0], 0), *x.args[1:]),)
+        if isinstance(step, Product | Reshape):
+            picked[x] = view.reshape(args[0], shape)
+        else:
+            step = replace(step, dims=(1,)) if isinstance(step, Normalized) else step
+            picked[x] = Tensor(step, args + x.args[len(args) :], shape, x.dtype)
+    return view.reshape(picked[whole], y.shape)

@@ -19,7 +19,7 @@ import numpy as np
 import peers
 from common import hold_clocks, median_ms
 
-from delegate.compiler.liveness import lifetimes
+from delegate.compiler.passes.liveness import lifetimes
 from delegate.ops.ir.sizes import highest
 
 
@@ -83,7 +83,7 @@ def export_peer(row: Row, folder: Path) -> None:
 
 
 def time_ours(row: Row, folder: Path, profiles: Path | None) -> dict[str, float]:
-    import delegate.runtime.gpu  # imports are not timed, for either side
+    import delegate.runtime.backends.wgpu  # imports are not timed, for either side
 
     data = np.load(folder / f"{row.name}.npz")
     x, want = data["x"], data["y"]

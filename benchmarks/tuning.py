@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from delegate.compiler.plan import Dispatch
+from delegate.compiler.ir.plan import Dispatch
 from delegate.ops.kernels.tuning.costs import Cost
+from delegate.runtime.backends.wgpu import Command
 from delegate.runtime.executor import Executor
-from delegate.runtime.gpu import Command
 
 _CACHE_BYTES = 120_000_000
 _LAUNCH_NANOSECONDS = 2000  # the same for every variant, so no part of the choice

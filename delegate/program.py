@@ -13,7 +13,7 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from delegate import trees
-from delegate.compiler.trace import Trace, trace
+from delegate.compiler.frontend.trace import Trace, trace
 from delegate.runtime import devices, fallback
 from delegate.runtime.inputs import as_array
 from delegate.runtime.profile import Profile
@@ -26,7 +26,7 @@ from delegate.schema.reader import read_methods
 
 if TYPE_CHECKING:
     from delegate.runtime.executor import Executor, Shared
-    from delegate.runtime.handover import OnGpu
+    from delegate.runtime.io_binding import OnGpu
 
 
 class Program:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.export import ExportedProgram
 
-from delegate.compiler.trace import trace
+from delegate.compiler.frontend.trace import trace
 from delegate.export.convert import Converter, where
 from delegate.export.decompose import Expansions, expand_further
 from delegate.export.folding import fold

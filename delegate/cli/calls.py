@@ -10,7 +10,7 @@ import numpy as np
 
 from delegate.cli import files
 from delegate.cli.terminal import Report, tensor_type
-from delegate.compiler import formulas
+from delegate.compiler.frontend import formulas
 from delegate.schema.errors import InputError
 from delegate.schema.graph import Formula, Method, NumberInfo, Ref, Tree
 

@@ -12,8 +12,8 @@ import jinja2
 
 from delegate.cli import summary
 from delegate.cli.terminal import Report, plain, short_ops, tensor_type
-from delegate.compiler.plan import Plan
-from delegate.compiler.terms import Storage
+from delegate.compiler.ir.expressions import Storage
+from delegate.compiler.ir.plan import Plan
 from delegate.ops.ir.evaluation import evaluator
 from delegate.schema.graph import Argument, Block, Method, Ref, TensorInfo
 from delegate.schema.walk import leaves, refs

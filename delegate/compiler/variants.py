@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from delegate.compiler.plan import Plan, make_plan
-from delegate.compiler.shader import Shader, write_shader
-from delegate.compiler.terms import Storage
-from delegate.compiler.trace import Trace
+from delegate.compiler.codegen.shader import Shader, write_shader
+from delegate.compiler.frontend.trace import Trace
+from delegate.compiler.ir.expressions import Storage
+from delegate.compiler.ir.plan import Plan, make_plan
 from delegate.ops import OPS
 from delegate.ops.ir import arguments, tracing
 from delegate.ops.ir.evaluation import evaluator

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from delegate.compiler.liveness import batches, constants_to_make
-from delegate.compiler.plan import Plan
-from delegate.compiler.terms import Storage
+from delegate.compiler.ir.expressions import Storage
+from delegate.compiler.ir.plan import Plan
+from delegate.compiler.passes.liveness import batches, constants_to_make
 from delegate.ops.ir.sizes import highest
 from delegate.runtime.linker import Linker
 from delegate.runtime.memory import Residents

@@ -16,7 +16,7 @@ from delegate.ops.ir.kernel import Caps
 from delegate.schema.errors import DeviceError
 
 if TYPE_CHECKING:
-    from delegate.runtime.gpu import Gpu, WgpuDevice
+    from delegate.runtime.backends.wgpu import Gpu, WgpuDevice
 
 Choice: TypeAlias = "str | int | WgpuDevice | None"
 
@@ -109,7 +109,7 @@ def _after_fork() -> None:
     if _in_use or _adapters.cache_info().currsize or _lock.locked():
         _forked.set()
     if _in_use:
-        from delegate.runtime.gpu import abandon_objects
+        from delegate.runtime.backends.wgpu import abandon_objects
 
         abandon_objects()
 
@@ -120,9 +120,9 @@ if hasattr(os, "register_at_fork"):  # cheaper than asking for the process's id 
 
 @cache
 def _adapters() -> list[Any]:
-    from delegate.runtime import gpu  # importing wgpu takes a while
+    from delegate.runtime.backends import wgpu
 
-    return gpu.adapters()
+    return wgpu.adapters()
 
 
 @cache
@@ -150,7 +150,7 @@ def _choose(choice: Choice) -> int:
 
 
 def _open(index: int, portable: bool) -> Device:
-    from delegate.runtime.gpu import request_device
+    from delegate.runtime.backends.wgpu import request_device
 
     adapter = _adapters()[index]
     features = [] if portable else [f for f in _WANTED_FEATURES if f in adapter.features]
@@ -159,7 +159,7 @@ def _open(index: int, portable: bool) -> Device:
 
 
 def _borrow(device: WgpuDevice) -> Device:
-    from delegate.runtime.gpu import is_device
+    from delegate.runtime.backends.wgpu import is_device
 
     if not is_device(device):
         raise DeviceError(
@@ -177,7 +177,7 @@ def _borrow(device: WgpuDevice) -> Device:
 
 
 def _described(device: WgpuDevice, borrowed: bool, portable: bool) -> Device:
-    from delegate.runtime.gpu import Gpu
+    from delegate.runtime.backends.wgpu import Gpu
 
     name, kind = device.adapter.info["device"], device.adapter.info["adapter_type"]
     limits = device.limits

@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from delegate.compiler.host import Branch, HostOp, Loop, count_iterations
-from delegate.compiler.plan import Plan, Segment, make_plan
-from delegate.compiler.rewrite import Canonical
-from delegate.compiler.terms import Load, Storage
-from delegate.compiler.trace import Trace
+from delegate.compiler.frontend.trace import Trace
+from delegate.compiler.ir.expressions import Load, Storage
+from delegate.compiler.ir.host import Branch, HostOp, Loop, count_iterations
+from delegate.compiler.ir.plan import Plan, Segment, make_plan
+from delegate.compiler.passes.rewrite import Canonical
 from delegate.ops.ir.evaluation import evaluator
 from delegate.ops.ir.sizes import highest
 from delegate.runtime import fallback
-from delegate.runtime.backlog import Backlog
+from delegate.runtime.backends.wgpu import Copy
 from delegate.runtime.constants import compute_constants
 from delegate.runtime.devices import Device
-from delegate.runtime.gpu import Copy
-from delegate.runtime.handover import Handover, OnGpu
+from delegate.runtime.in_flight import Backlog
 from delegate.runtime.inputs import Binder
+from delegate.runtime.io_binding import Handover, OnGpu
 from delegate.runtime.linker import FAILURE_BYTES, Linker, ParameterImage
 from delegate.runtime.memory import Block, Pool, Residents
 from delegate.runtime.profile import Profile, describe

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from delegate.compiler.parameters import Parameter, words_of
-from delegate.compiler.plan import Dispatch
-from delegate.compiler.shader import MOST_GROUPS_PER_AXIS, Shader, write_shader
-from delegate.compiler.terms import Storage
+from delegate.compiler.codegen.parameters import Parameter, words_of
+from delegate.compiler.codegen.shader import MOST_GROUPS_PER_AXIS, Shader, write_shader
+from delegate.compiler.ir.expressions import Storage
+from delegate.compiler.ir.plan import Dispatch
 from delegate.ops.ir.evaluation import evaluator
+from delegate.runtime.backends.wgpu import Command, Copy, Pipeline, ShaderError, Source
 from delegate.runtime.devices import Device
-from delegate.runtime.gpu import Command, Copy, Pipeline, ShaderError, Source
 from delegate.runtime.memory import Block
 from delegate.schema.errors import DeviceError, UnsupportedError
 

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from delegate.compiler.liveness import planned_slots
-from delegate.compiler.plan import Plan
-from delegate.compiler.terms import Storage
+from delegate.compiler.ir.expressions import Storage
+from delegate.compiler.ir.plan import Plan
+from delegate.compiler.passes.liveness import planned_slots
 from delegate.runtime.devices import Device
 from delegate.schema.errors import DeviceError, UnsupportedError
 from delegate.schema.limits import MAX_BYTES
 
 if TYPE_CHECKING:
-    from delegate.runtime.gpu import Buffer, Copy
+    from delegate.runtime.backends.wgpu import Buffer, Copy
 
 _PADDING = 64  # the last vector of a tensor may reach past its end
 _MOST_PLANNED_BYTES = 4 << 30

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from delegate.compiler.plan import Dispatch
+from delegate.compiler.ir.plan import Dispatch
 from delegate.ops.ir.evaluation import evaluator
 from delegate.schema.atomic import write_atomically
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeVar
 
-from delegate.compiler.plan import Dispatch, Segment
-from delegate.compiler.terms import Storage, check_count
+from delegate.compiler.ir.expressions import Storage, check_count
+from delegate.compiler.ir.plan import Dispatch, Segment
 from delegate.ops.ir.evaluation import evaluator
 from delegate.ops.ir.sizes import Expr, Number, Real, last_symbol
 from delegate.ops.ir.tensor import Tensor

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, final
 import numpy as np
 
 from delegate.runtime import devices
-from delegate.runtime.receipts import Receipt
+from delegate.runtime.futures import Receipt
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
-    from delegate.runtime.gpu import Buffer, Submission
+    from delegate.runtime.backends.wgpu import Buffer, Submission
 
 _USAGE = "STORAGE|VERTEX|COPY_SRC|COPY_DST"
 _LARGEST_SPARE = 16 << 20
@@ -37,7 +37,7 @@ class GpuTensor:
     _submission: Submission = None
 
     def __init__(self, buffer: Buffer, shape: Sequence[int], dtype: Any, offset: int = 0) -> None:
-        from delegate.runtime.gpu import device_of  # importing wgpu takes a while
+        from delegate.runtime.backends.wgpu import device_of  # importing wgpu takes a while
 
         device = device_of(buffer)
         if device is None:

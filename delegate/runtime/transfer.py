@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from delegate.runtime.gpu import (
+from delegate.runtime.backends.wgpu import (
     Buffer,
     Command,
     Copy,

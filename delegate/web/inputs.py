@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from delegate.compiler.host import Branch, HostOp, Loop
-from delegate.compiler.plan import Plan, Segment
+from delegate.compiler.ir.host import Branch, HostOp, Loop
+from delegate.compiler.ir.plan import Plan, Segment
 from delegate.ops.ir.sizes import Expr, Number, Real
 from delegate.ops.ir.tensor import Tensor
 from delegate.runtime.inputs import Binder

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from string import Formatter
 from typing import Any
 
-from delegate.compiler.parameters import Parameter, words_of
+from delegate.compiler.codegen.parameters import Parameter, words_of
 from delegate.ops.ir.evaluation import in_dependency_order
 from delegate.ops.ir.sizes import Expr, Number, Real
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from delegate.compiler.liveness import batches, constants_to_make, planned_slots
-from delegate.compiler.plan import Dispatch, Plan, make_plan
-from delegate.compiler.rewrite import Canonical
-from delegate.compiler.shader import Shader
-from delegate.compiler.steps import LoopStep
-from delegate.compiler.terms import Load, Storage
-from delegate.compiler.trace import Trace
+from delegate.compiler.codegen.shader import Shader
+from delegate.compiler.frontend.trace import Trace
+from delegate.compiler.ir.expressions import Load, Storage
+from delegate.compiler.ir.plan import Dispatch, Plan, make_plan
+from delegate.compiler.ir.steps import LoopStep
+from delegate.compiler.passes.liveness import batches, constants_to_make, planned_slots
+from delegate.compiler.passes.rewrite import Canonical
 from delegate.ops.ir.kernel import Caps
 from delegate.ops.ir.sizes import Condition, Expr, Real, all_of, any_of, negate, select
 from delegate.ops.ir.tensor import Tensor

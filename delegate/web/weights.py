@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from delegate.compiler.terms import Storage
+from delegate.compiler.ir.expressions import Storage
 from delegate.ops.ir.sizes import highest
 
 CHUNK_BYTES = 16 << 20  # some static hosts refuse files over 25 MiB

@@ -29,7 +29,7 @@ class Check:
 class HostCall:
     """Python code that runs between two GPU segments, on values read back."""
 
-    # Takes the tensors as arrays, then the numbers; or is one of `delegate.compiler.host`.
+    # Takes the tensors as arrays, then the numbers; or is one of `delegate.compiler.ir.host`.
     function: Any
     tensors: tuple[Tensor, ...]
     numbers: tuple[Number, ...]

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import delegate
-from delegate.compiler import host
+from delegate.compiler.ir import host
 from delegate.schema.graph import Block, Input, Method, Node, NumberInfo, Ref, Symbol, TensorInfo
 
 # torch.cond and torch.while_loop take seconds to trace.

@@ -9,7 +9,7 @@ import torch
 from modules import AUTO, Holder, module_of
 
 import delegate
-from delegate.compiler import fuse
+from delegate.compiler.passes import fuse
 from delegate.export import verify
 from delegate.ops import OPS
 

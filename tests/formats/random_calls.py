@@ -1,9 +1,9 @@
 """Methods of one call with random arguments of the right kinds. They reach every op, which
 damaged copies of a few files do not."""
 
-from delegate.compiler.plan import make_plan
-from delegate.compiler.shader import write_shader
-from delegate.compiler.trace import trace
+from delegate.compiler.codegen.shader import write_shader
+from delegate.compiler.frontend.trace import trace
+from delegate.compiler.ir.plan import make_plan
 from delegate.ops import OPS
 from delegate.ops.ir import arguments
 from delegate.ops.ir.kernel import Caps

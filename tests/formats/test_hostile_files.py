@@ -10,7 +10,7 @@ from formats.sample_methods import F32, chain, constant, step_method, to_bytes
 from fuzz_files import damaged_file, random_call, try_each
 
 import delegate
-from delegate.compiler import host
+from delegate.compiler.ir import host
 from delegate.schema.dtypes import DType
 from delegate.schema.graph import Block, Input, Method, Node, NumberInfo, Ref, TensorInfo
 

@@ -18,7 +18,7 @@ from delegate import InputError, UnsupportedError
 from delegate.cli import main
 from delegate.export import export, export_llm
 from delegate.llm.signature import Signature
-from delegate.runtime.gpu import Gpu, Staging
+from delegate.runtime.backends.wgpu import Gpu, Staging
 
 PROMPT = [1, 15, 7, 200, 31]
 HELLO = [{"role": "user", "content": "Hi"}]

@@ -9,7 +9,7 @@ from torch.export import Dim
 from torch.nn import functional as F
 
 import delegate
-from delegate.compiler import shader
+from delegate.compiler.codegen import shader
 from delegate.export import export
 from delegate.ops.ir.kernel import Caps
 from delegate.runtime import linker

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import delegate.web
-from delegate.compiler.parameters import words_of
+from delegate.compiler.codegen.parameters import words_of
 from delegate.ops.ir.evaluation import OPERATORS, evaluator
 from delegate.ops.ir.sizes import Real, symbol
 from delegate.schema.dtypes import DType

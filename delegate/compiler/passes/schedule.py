@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from delegate.compiler import terms
-from delegate.compiler.host import Repeat
-from delegate.compiler.rewrite import in_order
-from delegate.compiler.steps import HostStep, Job, LoopStep, Schedule
-from delegate.compiler.terms import Apply, Load, Storage, Term, Uniform
+from delegate.compiler.ir import expressions
+from delegate.compiler.ir.expressions import Apply, Load, Storage, Term, Uniform
+from delegate.compiler.ir.host import Repeat
+from delegate.compiler.ir.steps import HostStep, Job, LoopStep, Schedule
+from delegate.compiler.passes.rewrite import in_order
 from delegate.ops.ir import primitives
 from delegate.ops.ir.kernel import Caps, Kernel
 from delegate.ops.ir.layout import Layout, dense, restrided
@@ -113,7 +113,7 @@ class _Scheduler:
         for stand_in, tensor in zip(loop.others, tensors[len(loop.carried) :]):
             self.settle(tensor)
             term = self.terms[stand_in] = self.terms[tensor]
-            inner.result.outputs += [t for t in terms.walk(term) if isinstance(t, Load)]
+            inner.result.outputs += [t for t in expressions.walk(term) if isinstance(t, Load)]
         inner.compute(loop.updates)
         inner.update(zip(loop.carried, loop.updates), call.source)
         self.result.at_load += inner.result.at_load
@@ -131,12 +131,12 @@ class _Scheduler:
     def settle(self, node: Tensor) -> None:
         """Makes the tensor cheap to read again."""
         term = self.terms[node]
-        if not terms.is_cheap(term) and not self._feeds_inline(node):
+        if not expressions.is_cheap(term) and not self._feeds_inline(node):
             self.terms[node] = self.in_memory(node, node.order)
 
     def in_memory(self, node: Tensor, order: tuple[int, ...] | None, narrow: bool = False) -> Load:
         term, layout = self.terms[node], dense(node.shape, order)
-        if isinstance(term, Load) and terms.is_plain(term) and term.layout == layout:
+        if isinstance(term, Load) and expressions.is_plain(term) and term.layout == layout:
             return term
         if (node, layout) not in self.copies:
             self.copies[node, layout] = self._copy(node, layout, narrow)
@@ -226,12 +226,12 @@ class _Scheduler:
         """The terms of the arguments, once enough of them are in memory to fit in one shader."""
 
         def load(arg: Tensor) -> tuple[int, int]:
-            found = list(terms.walk(self.terms[arg]))
-            return len(terms.storages(*found)), len(found)
+            found = list(expressions.walk(self.terms[arg]))
+            return len(expressions.storages(*found)), len(found)
 
         def fits() -> bool:
-            found = list(terms.walk(*(self.terms[arg] for arg in node.args)))
-            bindings = bindings_for(terms.storages(*found), self.caps)
+            found = list(expressions.walk(*(self.terms[arg] for arg in node.args)))
+            bindings = bindings_for(expressions.storages(*found), self.caps)
             return len(found) <= _MOST_FUSED_TERMS and bindings <= binding_budget(self.caps)
 
         if not fits():
@@ -247,11 +247,13 @@ class _Scheduler:
             reader and isinstance(reader.primitive, primitives.Take) and reader.args[0] is not node
             for reader in self.readers[node]
         )
-        if view.repeats() and not (picks_rows and len(terms.storages(self.terms[arg])) <= 1):
+        if view.repeats() and not (picks_rows and len(expressions.storages(self.terms[arg])) <= 1):
             self.settle(arg)
-        term = terms.viewed(self.terms[arg], lambda layout: view.apply(layout, node.shape))
+        term = expressions.viewed(self.terms[arg], lambda layout: view.apply(layout, node.shape))
         if term is None:
-            term = terms.viewed(self.in_memory(arg, None), lambda old: view.apply(old, node.shape))
+            term = expressions.viewed(
+                self.in_memory(arg, None), lambda old: view.apply(old, node.shape)
+            )
         assert term is not None
         return term
 
@@ -265,9 +267,9 @@ class _Scheduler:
             load.layout = Layout(rest, load.layout.offset)
             return load
 
-        term = terms.transformed(source, pick)
+        term = expressions.transformed(source, pick)
         assert term is not None
-        if any(terms.can_fail(index) for index in indices) and not terms.can_fail(term):
+        if any(expressions.can_fail(index) for index in indices) and not expressions.can_fail(term):
             # The value does not depend on the index, which must be checked all the same.
             term = Apply(Pointwise("a"), (term, *indices), node.dtype, node.source)
         return term

@@ -14,7 +14,7 @@ from delegate.ops.ir.tensor import Tensor
 from delegate.schema.errors import InputError
 
 if TYPE_CHECKING:
-    from delegate.compiler.trace import Trace
+    from delegate.compiler.frontend.trace import Trace
 
 Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 

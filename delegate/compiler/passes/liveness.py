@@ -7,8 +7,8 @@ from bisect import bisect_left, insort
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from itertools import count, groupby
 
-from delegate.compiler.plan import Dispatch, Plan
-from delegate.compiler.terms import Storage
+from delegate.compiler.ir.expressions import Storage
+from delegate.compiler.ir.plan import Dispatch, Plan
 from delegate.ops.ir.evaluation import evaluator
 from delegate.ops.ir.sizes import highest
 

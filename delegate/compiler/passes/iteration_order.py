@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-from delegate.compiler import terms
-from delegate.compiler.steps import Job
-from delegate.compiler.terms import Load, Term
+from delegate.compiler.ir import expressions
+from delegate.compiler.ir.expressions import Load, Term
+from delegate.compiler.ir.steps import Job
 from delegate.ops.ir.layout import Layout, Shape, memory_order, pace, permuted, reshaped
 from delegate.ops.ir.sizes import Size, divides, highest, product
 
@@ -22,7 +22,9 @@ def flattened(job: Job) -> tuple[Term, Load]:
         return split and reshaped(permuted(split, order), (count,))
 
     for walk in (*_tilings(job, order), (job.shape, order)):
-        term, target = (terms.viewed(t, partial(flat, *walk)) for t in (*job.operands, job.target))
+        term, target = (
+            expressions.viewed(t, partial(flat, *walk)) for t in (*job.operands, job.target)
+        )
         if term is not None and isinstance(target, Load):
             return term, target
     raise AssertionError("any layout can be flattened")
@@ -35,7 +37,7 @@ def _tilings(job: Job, order: tuple[int, ...]) -> Iterator[tuple[Shape, tuple[in
     if len(dims) < 2 or highest(product(job.shape)) < _LEAST_TILED or job.written.dtype.bits < 16:
         return
     written = dims[-1]
-    loads = (t for t in terms.walk(*job.operands) if isinstance(t, Load) and t.storage)
+    loads = (t for t in expressions.walk(*job.operands) if isinstance(t, Load) and t.storage)
     across = [t.layout.dims for t in loads if pace(t.layout.dims[written]) >= min(_STRIPS)]
     for read in (dim for dim in dims[:-1] if any(pace(each[dim]) == 1 for each in across)):
         # Threads that store single halves would share words.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from delegate.compiler.steps import Job
-from delegate.compiler.terms import Apply, Load, Storage, Term, Uniform
+from delegate.compiler.ir.expressions import Apply, Load, Storage, Term, Uniform
+from delegate.compiler.ir.steps import Job
 from delegate.ops.kernels.reduce import Reduce
 from delegate.schema.dtypes import DType
 

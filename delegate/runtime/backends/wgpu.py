@@ -26,7 +26,7 @@ import numpy as np
 import wgpu
 from wgpu.backends.wgpu_native import _api, extras
 
-from delegate.runtime.cffi_types import shortcut_type_parsing
+from delegate.runtime.backends.cffi_types import shortcut_type_parsing
 from delegate.schema.errors import DeviceError
 
 Buffer: TypeAlias = Any

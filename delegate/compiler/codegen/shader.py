@@ -8,12 +8,12 @@ from functools import lru_cache
 from string import ascii_lowercase
 from typing import Any
 
-from delegate.compiler import terms
-from delegate.compiler.accessors import accessor
-from delegate.compiler.bindings import Binding
-from delegate.compiler.parameters import Parameter, words_of
-from delegate.compiler.plan import Dispatch
-from delegate.compiler.terms import Apply, Load, Storage
+from delegate.compiler.codegen.accessors import accessor
+from delegate.compiler.codegen.bindings import Binding
+from delegate.compiler.codegen.parameters import Parameter, words_of
+from delegate.compiler.ir import expressions
+from delegate.compiler.ir.expressions import Apply, Load, Storage
+from delegate.compiler.ir.plan import Dispatch
 from delegate.ops.ir.kernel import wgsl_type
 from delegate.ops.ir.primitives import Require
 from delegate.ops.ir.sizes import Expr, Real, Size, highest
@@ -136,7 +136,7 @@ class ShaderWriter:
 
     def failure_code(self, term: Apply) -> str:
         assert isinstance(term.primitive, Require)
-        names = [s.name for s in terms.storages(term.children[0]) if s.role == "input"]
+        names = [s.name for s in expressions.storages(term.children[0]) if s.role == "input"]
         culprits = "".join(f"input '{name}': " for name in names)
         message = f"{culprits}{term.source}: {term.primitive.message}"
         if message not in self.failures:

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from delegate.compiler import terms
-from delegate.compiler.ranges import beyond_half
-from delegate.compiler.schedule import binding_budget, bindings_for
-from delegate.compiler.steps import Job, Schedule, Step
-from delegate.compiler.terms import Load, Produced, Storage, Term
+from delegate.compiler.ir import expressions
+from delegate.compiler.ir.expressions import Load, Produced, Storage, Term
+from delegate.compiler.ir.steps import Job, Schedule, Step
+from delegate.compiler.passes.half_range import beyond_half
+from delegate.compiler.passes.schedule import binding_budget, bindings_for
 from delegate.ops.ir.kernel import Caps, Kernel
 from delegate.ops.ir.layout import Layout, inverse, permuted, reshaped
 from delegate.ops.ir.sizes import Size, product
@@ -17,7 +17,7 @@ _MOST_SIBLINGS = 4
 
 
 def _outputs(schedule: Schedule) -> list[Storage]:
-    return terms.storages(*filter(None, schedule.outputs))
+    return expressions.storages(*filter(None, schedule.outputs))
 
 
 def fuse_epilogues(schedule: Schedule, caps: Caps) -> None:
@@ -51,7 +51,7 @@ def fuse_epilogues(schedule: Schedule, caps: Caps) -> None:
 def _joined(producer: Job, consumer: Job) -> Job | None:
     storage = producer.written
     (term,) = consumer.operands
-    loads = [t for t in terms.walk(term) if isinstance(t, Load) and t.storage is storage]
+    loads = [t for t in expressions.walk(term) if isinstance(t, Load) and t.storage is storage]
     if any(t.picks or t.reinterpreted or t.layout != loads[0].layout for t in loads):
         return None
     view = _view_back(loads[0].layout, producer)
@@ -67,7 +67,7 @@ def _joined(producer: Job, consumer: Job) -> Job | None:
         load.layout = moved or load.layout
         return load if moved else None
 
-    epilogue = terms.transformed(term, change)
+    epilogue = expressions.transformed(term, change)
     if epilogue is None:
         return None
     target = Load(consumer.written, layout, consumer.target.dtype)
@@ -167,7 +167,7 @@ def update_in_place(schedule: Schedule) -> None:
     schedule.steps = [step for step in schedule.steps if step not in dropped]
     roots: list[Term] = [term for step in schedule.steps for term in step.terms]
     roots += [step.target for step in schedule.steps if isinstance(step, Job)]
-    for term in terms.walk(*roots, *filter(None, schedule.outputs)) if merged else ():
+    for term in expressions.walk(*roots, *filter(None, schedule.outputs)) if merged else ():
         if isinstance(term, Load) and term.storage:
             term.storage = final(term.storage)
 

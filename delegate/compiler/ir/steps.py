@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from delegate.compiler.terms import Load, Storage, Term, storages
+from delegate.compiler.ir.expressions import Load, Storage, Term, storages
 from delegate.ops.ir.layout import Shape
 from delegate.ops.ir.sizes import Size
 from delegate.ops.ir.tensor import Tensor

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from delegate.schema.errors import InputError
 
 if TYPE_CHECKING:
-    from delegate.runtime.gpu import Staging, Submission
+    from delegate.runtime.backends.wgpu import Staging, Submission
 
 
 class Receipt:

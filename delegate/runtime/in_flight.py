@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from delegate.runtime.gpu import Copy, Gpu, Staging
-from delegate.runtime.receipts import Receipt
+from delegate.runtime.backends.wgpu import Copy, Gpu, Staging
+from delegate.runtime.futures import Receipt
 from delegate.runtime.transfer import Trip, copies, fill
 
 _DEPTH = 4  # calls in flight; one more waits for the oldest

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from delegate.compiler import formulas
-from delegate.compiler.host import Branch, HostOp, Loop
-from delegate.compiler.inlining import inline_branch, inline_loop
-from delegate.compiler.unify import Dim, Unifier
+from delegate.compiler.frontend import formulas
+from delegate.compiler.frontend.inlining import inline_branch, inline_loop
+from delegate.compiler.frontend.unify import Dim, Unifier
+from delegate.compiler.ir.host import Branch, HostOp, Loop
 from delegate.ops import OPS
 from delegate.ops.aten.casts import cast
 from delegate.ops.custom import CUSTOM_OPS

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from delegate.compiler.terms import Storage
+from delegate.compiler.ir.expressions import Storage
 from delegate.ops.ir.kernel import wgsl_type
 from delegate.schema.dtypes import DType
 from delegate.shaders.render import render

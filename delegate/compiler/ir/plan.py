@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from delegate.compiler import fuse, terms
-from delegate.compiler.host import Repeat
-from delegate.compiler.rewrite import Canonical, rewrite
-from delegate.compiler.schedule import schedule, stored_key
-from delegate.compiler.steps import HostStep, Job, LoopStep, Schedule
-from delegate.compiler.terms import Apply, Load, Storage, Term, check_count
-from delegate.compiler.trace import Trace
-from delegate.compiler.walks import flattened
+from delegate.compiler.frontend.trace import Trace
+from delegate.compiler.ir import expressions
+from delegate.compiler.ir.expressions import Apply, Load, Storage, Term, check_count
+from delegate.compiler.ir.host import Repeat
+from delegate.compiler.ir.steps import HostStep, Job, LoopStep, Schedule
+from delegate.compiler.passes import fuse
+from delegate.compiler.passes.iteration_order import flattened
+from delegate.compiler.passes.rewrite import Canonical, rewrite
+from delegate.compiler.passes.schedule import schedule, stored_key
 from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, Scratch
 from delegate.ops.ir.layout import Shape, dense
 from delegate.ops.ir.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
@@ -48,7 +49,7 @@ class Dispatch:
     def ops(self) -> list[str]:
         """The ops that this dispatch does the work of."""
         roots = [port.term for port in self.ports.values() if port.term]
-        fused = [term.source for term in terms.walk(*roots) if isinstance(term, Apply)]
+        fused = [term.source for term in expressions.walk(*roots) if isinstance(term, Apply)]
         joined = "+".join([self.source, *reversed(fused)])  # a rule joins its sources so too
         return list(dict.fromkeys(joined.split("+")))
 
@@ -195,6 +196,6 @@ def _flat_ports(job: Job) -> tuple[Port, Port]:
 
 
 def _dispatch(launch: Launch, when: Condition, ports: dict[str, Port], source: str) -> Dispatch:
-    reads = terms.storages(*(port.term for port in ports.values() if port.term))
-    writes = terms.storages(*(port.target for port in ports.values() if port.target))
+    reads = expressions.storages(*(port.term for port in ports.values() if port.term))
+    writes = expressions.storages(*(port.target for port in ports.values() if port.target))
     return Dispatch(launch, when, ports, source, reads, writes)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from delegate.compiler import terms
-from delegate.compiler.plan import Port
-from delegate.compiler.terms import Apply, Load, Produced, Term, Uniform
+from delegate.compiler.ir import expressions
+from delegate.compiler.ir.expressions import Apply, Load, Produced, Term, Uniform
+from delegate.compiler.ir.plan import Port
 from delegate.ops.ir.kernel import vector_type, wgsl_type
 from delegate.ops.ir.layout import Runs
 from delegate.ops.ir.primitives import Require
@@ -14,7 +14,7 @@ from delegate.ops.ir.sizes import Size, divides, product
 from delegate.schema.dtypes import DType
 
 if TYPE_CHECKING:
-    from delegate.compiler.shader import ShaderWriter
+    from delegate.compiler.codegen.shader import ShaderWriter
 
 _LANES = 4
 
@@ -63,10 +63,12 @@ class _Function:
         self.extent: Size = _LANES if self.axis is None else port.shape[self.axis]
         self.ragged = not divides(_LANES, self.extent)
         # Lanes past the end may hold anything, unless a check would look at them.
-        self.may_overread = port.term is None or not terms.can_fail(port.term)
+        self.may_overread = port.term is None or not expressions.can_fail(port.term)
         # In a staged load, whatever uses memory's contents is late; what it needs of the rest is
         # held. An address that itself comes from memory leaves nothing to put off.
-        picked = port.term and any(isinstance(t, Load) and t.picks for t in terms.walk(port.term))
+        picked = port.term and any(
+            isinstance(t, Load) and t.picks for t in expressions.walk(port.term)
+        )
         self.defers = port.access.staged and not picked
         self.late_lines: list[str] = []
         self.late: set[str] = set()

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from delegate.compiler.trace import Trace
+from delegate.compiler.frontend.trace import Trace
 from delegate.ops.ir.tensor import Tensor
+from delegate.runtime.backends.wgpu import Copy, Submission
 from delegate.runtime.devices import Device
-from delegate.runtime.gpu import Copy, Submission
+from delegate.runtime.futures import Receipt
 from delegate.runtime.memory import Block
-from delegate.runtime.receipts import Receipt
 from delegate.runtime.tensors import GpuTensor, Spares
 from delegate.schema.errors import InputError
 

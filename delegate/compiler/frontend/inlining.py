@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from delegate.compiler.counters import iterations_of
-from delegate.compiler.host import MOST_LOOP_ITERATIONS, Repeat
+from delegate.compiler.frontend.counters import iterations_of
+from delegate.compiler.ir.host import MOST_LOOP_ITERATIONS, Repeat
 from delegate.ops.ir.build import fill, host_call, read_integer
 from delegate.ops.ir.primitives import Stored
 from delegate.ops.ir.sizes import Expr, Size, any_of, equal, lowest, select

@@ -1,0 +1,1 @@
+"""Traces a method's ops into the graph of primitives."""

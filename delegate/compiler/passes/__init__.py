@@ -1,0 +1,1 @@
+"""The passes that `delegate.compiler.pipeline` runs, and memory planning."""

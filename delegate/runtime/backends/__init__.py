@@ -1,0 +1,1 @@
+"""The WebGPU libraries, behind one interface."""

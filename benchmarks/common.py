@@ -9,7 +9,7 @@ import numpy as np
 from delegate import Program
 from delegate.schema.dtypes import DType
 from delegate.schema.graph import Input, Method, Node, Ref, TensorInfo
-from delegate.schema.writer import write_methods
+from delegate.schema.native.writer import write_methods
 
 _kept: list[Any] = []
 

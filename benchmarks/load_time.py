@@ -19,7 +19,7 @@ import numpy as np
 import delegate
 from delegate.schema.dtypes import DType
 from delegate.schema.graph import Argument, Input, Method, Node, Ref, Symbol, TensorInfo
-from delegate.schema.writer import write_methods
+from delegate.schema.native.writer import write_methods
 
 WIDTH = 8
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from delegate.export.llm_calibration import column_importance
-from delegate.export.quantize import GROUP, quantize
+from delegate.export.llm.calibration import column_importance
+from delegate.export.quantization.rounding import GROUP, quantize
 
 WINDOW = 512  # tokens
 

@@ -10,8 +10,8 @@ if importlib.util.find_spec("torch") is None:
     )
 
 from delegate.export.api import export
-from delegate.export.compiled import backend
-from delegate.export.llm import export_llm
+from delegate.export.dynamo.backend import backend
+from delegate.export.llm.api import export_llm
 from delegate.export.verify import verify
 
 __all__ = ["backend", "export", "export_llm", "verify"]

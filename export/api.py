@@ -8,14 +8,14 @@ import torch
 from torch.export import ExportedProgram
 
 from delegate.export.capture import capture
-from delegate.export.decompose import decompose
-from delegate.export.mends import mended_inference
-from delegate.export.partition import partition
-from delegate.export.trees import argument_names
+from delegate.export.lowering.decompose import decompose
+from delegate.export.lowering.partition import partition
+from delegate.export.lowering.trees import argument_names
+from delegate.export.torch_compat.patches import mended_inference
 from delegate.export.weights import Weights
 from delegate.program import Program
 from delegate.schema.errors import InputError, UnsupportedError
-from delegate.schema.writer import write_methods
+from delegate.schema.native.writer import write_methods
 
 
 def export(

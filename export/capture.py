@@ -14,11 +14,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from delegate.export.forms import traceable_forms
-from delegate.export.guards import without_layout_checks
-from delegate.export.mends import refuse_unmended
-from delegate.export.recurrent import any_length
-from delegate.export.size_one import NEVER_ONE, symbols_wrong_at_one, watch_branches
+from delegate.export.torch_compat.forms import traceable_forms
+from delegate.export.torch_compat.guards import without_layout_checks
+from delegate.export.torch_compat.patches import refuse_unmended
+from delegate.export.torch_compat.recurrent import any_length
+from delegate.export.torch_compat.size_one import NEVER_ONE, symbols_wrong_at_one, watch_branches
 from delegate.schema.errors import InputError, UnsupportedError
 
 

@@ -19,15 +19,15 @@ from torch.utils import _pytree as pytree
 
 from delegate.export.api import check_choice
 from delegate.export.capture import capture
-from delegate.export.convert import where
-from delegate.export.decompose import Expansions, decompose
-from delegate.export.mends import mended_inference
-from delegate.export.partition import partition
+from delegate.export.lowering.convert import where
+from delegate.export.lowering.decompose import Expansions, decompose
+from delegate.export.lowering.partition import partition
+from delegate.export.torch_compat.patches import mended_inference
 from delegate.export.weights import Weights, stored_tensor
 from delegate.loading import run
 from delegate.program import Program
 from delegate.schema.errors import InputError
-from delegate.schema.writer import write_methods
+from delegate.schema.native.writer import write_methods
 
 _TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 3e-2
 # An intermediate result below this may be all rounding noise, like the mean of centred values.

@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from delegate.export.names import dtype_of
-from delegate.export.quantize import GROUP, Quantized, quantize
+from delegate.export.quantization.rounding import GROUP, Quantized, quantize
 from delegate.schema.errors import InputError, UnsupportedError
 from delegate.schema.graph import TensorInfo
 

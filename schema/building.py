@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from delegate.schema.container import NAMED, VK_DATATYPES, Weights
+from delegate.schema.binary.container import NAMED, VK_DATATYPES, Weights
+from delegate.schema.binary.flat import Table
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError, UnsupportedError
-from delegate.schema.flat import Table
 from delegate.schema.graph import Argument, Arguments, Method, Node, NumberInfo, Ref, TensorInfo
 from delegate.schema.limits import (
     MAX_NODES,

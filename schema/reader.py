@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
+from delegate.schema.binary.container import Container, Weights, read_graph
 from delegate.schema.building import located
-from delegate.schema.container import Container, Weights, read_graph
 from delegate.schema.errors import FormatError
+from delegate.schema.executorch.plan_reader import PlanReader, check_backends
+from delegate.schema.executorch.vk_reader import read_bare_graph
 from delegate.schema.graph import Method, TensorInfo
 from delegate.schema.limits import Budget
-from delegate.schema.own_reader import OwnMethodReader, is_ours, verified_record
-from delegate.schema.plan_reader import PlanReader, check_backends
+from delegate.schema.native.reader import OwnMethodReader, is_ours, verified_record
 from delegate.schema.recognise import explain_foreign_file
-from delegate.schema.vk_reader import read_bare_graph
 from delegate.schema.walk import check_order
 
 

@@ -16,7 +16,7 @@ from delegate.cli.terminal import Report, progress, show, size, table
 from delegate.runtime import devices
 from delegate.schema.dtypes import DType
 from delegate.schema.graph import Input, Method, Node, Ref, TensorInfo
-from delegate.schema.writer import write_methods
+from delegate.schema.native.writer import write_methods
 
 _PASSED = "passed"
 _NOTABLE_FEATURES = ("shader-f16", "subgroup", "timestamp-query")

@@ -13,7 +13,7 @@ from delegate.compiler.passes.liveness import assign_slots, lifetimes
 from delegate.ops.ir.evaluation import evaluator, in_dependency_order
 from delegate.ops.ir.sizes import LARGEST_SIZE, Expr, Real
 from delegate.ops.ir.tensor import Tensor
-from delegate.schema.container import byte_size
+from delegate.schema.binary.container import byte_size
 from delegate.schema.graph import Block, Method, Node, TensorInfo
 from delegate.schema.walk import leaves
 

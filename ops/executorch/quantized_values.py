@@ -15,7 +15,7 @@ from delegate.ops.ir.sizes import Size, equal, product
 from delegate.ops.ir.tensor import Operand, Tensor
 from delegate.ops.ir.tracing import fixed, need, need_equal, supported
 from delegate.ops.ir.view import axis, expand, reshape
-from delegate.schema.container import SCALAR_TYPES
+from delegate.schema.binary.container import SCALAR_TYPES
 from delegate.schema.dtypes import DType
 
 F32 = DType.FLOAT32

@@ -14,8 +14,8 @@ from harness import exported, rand
 
 import delegate
 from delegate.cli import COMMANDS
+from delegate.schema.native.writer import write_methods
 from delegate.schema.reader import read_methods
-from delegate.schema.writer import write_methods
 
 ROOT = Path(__file__).parents[2]
 UPSTREAM_FILES = ROOT / "tests" / "executorch_files" / "files"

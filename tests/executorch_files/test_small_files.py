@@ -10,7 +10,7 @@ from formats.damage import edited, executorch_file, first_blob, first_graph
 from run_corpus import read_cases, run_case
 
 import delegate
-from delegate.schema.flat import VK
+from delegate.schema.binary.flat import VK
 
 CASES = {case["name"]: case for case in read_cases(FILES)}
 

@@ -8,7 +8,7 @@ from modules import AUTO, Holder, assert_matches, content
 from torch import nn
 
 from delegate.export import export
-from delegate.export.quantize import quantize
+from delegate.export.quantization.rounding import quantize
 
 
 def dequantized(weight, bits):

@@ -6,10 +6,16 @@ import json
 import math
 from pathlib import Path
 
-from delegate.schema import record
-from delegate.schema.container import Container, Weights, pack_graph, pack_program, read_graph
+from delegate.schema.binary.container import (
+    Container,
+    Weights,
+    pack_graph,
+    pack_program,
+    read_graph,
+)
+from delegate.schema.binary.flat import PTE
 from delegate.schema.errors import FormatError
-from delegate.schema.flat import PTE
+from delegate.schema.native import record
 
 EXECUTORCH_FILES = Path(__file__).parents[1] / "executorch_files" / "files"
 EDGE_VALUES = [0, 1, 2, 3, 4, 5, 8, 11, 127, 128, 255, 2**16 - 1, 2**31 - 1, 2**31, 2**32 - 1]

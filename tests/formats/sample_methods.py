@@ -18,8 +18,8 @@ from delegate.schema.graph import (
     TensorInfo,
     Tree,
 )
+from delegate.schema.native.writer import write_methods
 from delegate.schema.reader import read_methods
-from delegate.schema.writer import write_methods
 
 F32 = DType.FLOAT32
 LEAF = Tree("leaf")

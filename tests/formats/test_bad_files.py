@@ -16,9 +16,9 @@ from formats.damage import (
 from formats.sample_methods import F32, chain, exotic_method, from_bytes, step_method, to_bytes
 
 from delegate.loading import read_program
-from delegate.schema.container import pack_graph
+from delegate.schema.binary.container import pack_graph
+from delegate.schema.binary.flat import PTE, VK
 from delegate.schema.errors import DelegateError, FormatError, MissingData, UnsupportedError
-from delegate.schema.flat import PTE, VK
 from delegate.schema.graph import Block, Node, Ref
 from delegate.schema.limits import MAX_NODES
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from delegate.schema.dtypes import DType
-from delegate.schema.kernels import functional_call
+from delegate.schema.executorch.kernels import functional_call
 
 OPTIONS = ("dtype", "layout", "device", "pin_memory")
 

@@ -7,7 +7,7 @@ import pytest
 from formats.sample_methods import canonical, exotic_method, from_bytes, step_by_hand
 
 import delegate
-from delegate.schema.record import FORMAT_VERSION
+from delegate.schema.native.record import FORMAT_VERSION
 
 FOLDER = Path(__file__).with_name("versions")
 VERSIONS = range(1, FORMAT_VERSION + 1)

@@ -1,8 +1,8 @@
 import torch
 from families import tiny
 
-from delegate.export.llm_calibration import column_importance
-from delegate.export.quantize import quantize
+from delegate.export.llm.calibration import column_importance
+from delegate.export.quantization.rounding import quantize
 
 
 def test_columns_with_large_inputs_are_rounded_more_finely():

@@ -40,7 +40,7 @@ def folder(model, tmp_path_factory):
 def file(folder, tmp_path_factory):
     path = tmp_path_factory.mktemp("file") / "chat.pte"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("delegate.export.llm._TOKENS_PER_CALL", 12)  # so that prompts need chunks
+        patch.setattr("delegate.export.llm.api._TOKENS_PER_CALL", 12)  # so that prompts need chunks
         export_llm(folder, CONTEXT, None, "fp32", tokenizer=byte_tokenizer()).save(path)
     return path
 

@@ -3,7 +3,8 @@
 import hashlib
 from typing import Any
 
-from delegate.schema import record
+from delegate.schema.binary.container import SCALAR_TYPES, Container, byte_size
+from delegate.schema.binary.flat import Table
 from delegate.schema.building import (
     MethodBuilder,
     ValueTable,
@@ -12,9 +13,7 @@ from delegate.schema.building import (
     located,
     relocate,
 )
-from delegate.schema.container import SCALAR_TYPES, Container, byte_size
 from delegate.schema.errors import FormatError
-from delegate.schema.flat import Table
 from delegate.schema.graph import (
     Argument,
     Block,
@@ -27,7 +26,8 @@ from delegate.schema.graph import (
     TensorInfo,
 )
 from delegate.schema.limits import Budget, check_depth, check_shape, pick
-from delegate.schema.record import choice, entry, expect
+from delegate.schema.native import record
+from delegate.schema.native.record import choice, entry, expect
 from delegate.schema.trees import are_arguments_of, count_leaves, is_call_tree
 
 

@@ -15,8 +15,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from delegate.export import strides
-from delegate.export.arithmetic import Arithmetic, Kind
+from delegate.export.lowering import strides
+from delegate.export.lowering.arithmetic import Arithmetic, Kind
+from delegate.export.lowering.symbols import Symbols
+from delegate.export.lowering.trees import input_names, tree_of
 from delegate.export.names import (
     ANNOTATIONS,
     IDENTITIES,
@@ -26,9 +28,7 @@ from delegate.export.names import (
     dtype_of,
     op_name,
 )
-from delegate.export.quantized_layers import already_packed, as_layer, emit_layer
-from delegate.export.symbols import Symbols
-from delegate.export.trees import input_names, tree_of
+from delegate.export.quantization.layers import already_packed, as_layer, emit_layer
 from delegate.export.weights import Packed, Weights, constant, identity, stored_tensor
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError

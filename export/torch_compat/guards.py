@@ -9,8 +9,8 @@ from unittest import mock
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 
-from delegate.export import forms
 from delegate.export.names import TORCH_FOLDER
+from delegate.export.torch_compat import forms
 
 
 def is_about_layout(expr: sympy.Basic, file: str, function: str) -> bool:

@@ -7,9 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from delegate.schema import record
-from delegate.schema.building import is_zero
-from delegate.schema.container import (
+from delegate.schema.binary.container import (
     ALIGNMENT,
     NAMED,
     SCALAR_TYPES,
@@ -18,10 +16,12 @@ from delegate.schema.container import (
     pack_graph,
     pack_program,
 )
+from delegate.schema.binary.flat import PTE, VK, Schema, Table
+from delegate.schema.building import is_zero
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
-from delegate.schema.flat import PTE, VK, Schema, Table
 from delegate.schema.graph import Argument, Block, Method, Node, NumberInfo, Ref, TensorInfo
+from delegate.schema.native import record
 from delegate.schema.walk import leaves, refs
 
 _SCALAR_TYPE_CODES = {dtype: code for code, dtype in SCALAR_TYPES.items()}

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from delegate.schema.binary.container import VK_DATATYPES, Weights, byte_size
+from delegate.schema.binary.flat import Table
 from delegate.schema.building import (
     MethodBuilder,
     ValueTable,
@@ -13,12 +15,10 @@ from delegate.schema.building import (
     is_zero,
     relocate,
 )
-from delegate.schema.container import VK_DATATYPES, Weights, byte_size
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError
-from delegate.schema.flat import Table
+from delegate.schema.executorch.kernels import mutated_positions
 from delegate.schema.graph import Argument, Input, Method, Node, NumberInfo, Ref, State, TensorInfo
-from delegate.schema.kernels import mutated_positions
 from delegate.schema.limits import Budget, check_shape
 
 _PREPACK = "et_vk.prepack.default"

@@ -2,7 +2,7 @@
 
 import re
 
-from delegate.schema.container import SCALAR_TYPES
+from delegate.schema.binary.container import SCALAR_TYPES
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError, UnsupportedError
 from delegate.schema.graph import Argument, Arguments

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Literal
 
-from delegate.schema import record
+from delegate.schema.binary.container import Container
+from delegate.schema.binary.flat import Table
 from delegate.schema.building import MethodBuilder, located
-from delegate.schema.container import Container
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError, OtherBackend
-from delegate.schema.flat import Table
+from delegate.schema.executorch.kernels import functional_call, mutated_positions
+from delegate.schema.executorch.plan_jumps import Jumps
+from delegate.schema.executorch.plan_values import PlanValues
+from delegate.schema.executorch.vk_reader import GraphReader
 from delegate.schema.graph import (
     Argument,
     Input,
@@ -20,12 +23,9 @@ from delegate.schema.graph import (
     Symbol,
     TensorInfo,
 )
-from delegate.schema.kernels import functional_call, mutated_positions
 from delegate.schema.limits import Budget, pick
-from delegate.schema.plan_jumps import Jumps
-from delegate.schema.plan_values import PlanValues
+from delegate.schema.native import record
 from delegate.schema.trees import count_leaves, input_names, is_call_tree, parse_pytree
-from delegate.schema.vk_reader import GraphReader
 from delegate.schema.walk import refs
 
 _OTHER_BACKENDS = {"XnnpackBackend": "XNNPACK", "CoreMLBackend": "Core ML", "QnnBackend": "QNN"}

@@ -9,11 +9,11 @@ import torch
 from torch import fx
 
 import delegate
-from delegate.export.aliases import EagerLayout, overlap
 from delegate.export.api import export
 from delegate.export.capture import capture
-from delegate.export.decompose import decompose
-from delegate.export.mends import mended_inference
+from delegate.export.dynamo.aliases import EagerLayout, overlap
+from delegate.export.lowering.decompose import decompose
+from delegate.export.torch_compat.patches import mended_inference
 from delegate.runtime.fallback import to_torch
 from delegate.schema.errors import InputError, UnsupportedError
 

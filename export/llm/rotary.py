@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from delegate.export.llm_attention import STEP
+from delegate.export.llm.attention import STEP
 from delegate.export.names import aten
 from delegate.schema.errors import UnsupportedError
 

@@ -4,9 +4,9 @@ import math
 import struct
 from collections.abc import Sequence
 
+from delegate.schema.binary.flat import PTD, PTE, VK, Table
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError, MissingData
-from delegate.schema.flat import PTD, PTE, VK, Table
 from delegate.schema.limits import cut, pick
 from delegate.schema.recognise import HEAD_BYTES, explain_failed_download, is_data_file
 

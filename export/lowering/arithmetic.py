@@ -9,7 +9,7 @@ from typing import Any, Literal
 import sympy
 import torch
 
-from delegate.export.symbols import OPERATORS
+from delegate.export.lowering.symbols import OPERATORS
 from delegate.schema.errors import UnsupportedError
 from delegate.schema.graph import Argument
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from delegate.export.llm_attention import IMPLEMENTATION, STEP, Step
-from delegate.export.llm_calibration import column_importance
-from delegate.export.llm_rotary import RotaryTables, is_rotary
+from delegate.export.llm.attention import IMPLEMENTATION, STEP, Step
+from delegate.export.llm.calibration import column_importance
+from delegate.export.llm.rotary import RotaryTables, is_rotary
 from delegate.schema.errors import UnsupportedError
 
 _PROBE_CHUNKS = (4, 2, 1)  # tokens

@@ -8,9 +8,9 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from delegate.compiler.frontend.trace import trace
-from delegate.export.convert import Converter, where
-from delegate.export.decompose import Expansions, expand_further
-from delegate.export.folding import fold
+from delegate.export.lowering.convert import Converter, where
+from delegate.export.lowering.decompose import Expansions, expand_further
+from delegate.export.lowering.folding import fold
 from delegate.export.weights import Weights
 from delegate.schema.graph import Block, Method, Node
 

@@ -7,12 +7,12 @@ from typing import TypeAlias
 
 import numpy as np
 
+from delegate.schema.binary.container import Container, byte_size
+from delegate.schema.binary.flat import Table
 from delegate.schema.building import MethodBuilder, ValueTable, is_zero
-from delegate.schema.container import Container, byte_size
 from delegate.schema.errors import FormatError
-from delegate.schema.flat import Table
+from delegate.schema.executorch.kernels import scalar_type
 from delegate.schema.graph import Argument, Ref, State, TensorInfo
-from delegate.schema.kernels import scalar_type
 from delegate.schema.limits import check_shape
 
 Address: TypeAlias = tuple[int, int]  # arena, offset

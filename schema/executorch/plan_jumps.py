@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from delegate.schema.binary.flat import Table
 from delegate.schema.building import located
 from delegate.schema.errors import FormatError
-from delegate.schema.flat import Table
+from delegate.schema.executorch.plan_values import Address, PlanValues
 from delegate.schema.graph import Argument, Block, Node, NumberInfo, Ref, TensorInfo
 from delegate.schema.limits import check_depth, pick
-from delegate.schema.plan_values import Address, PlanValues
 from delegate.schema.walk import refs
 
 _STACK_ROW = "executorch_prim::et_copy_index"

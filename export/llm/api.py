@@ -11,15 +11,15 @@ import torch
 
 from delegate.export.api import check_choice
 from delegate.export.capture import capture
-from delegate.export.decompose import decompose
-from delegate.export.partition import partition
-from delegate.export.quantized_layers import as_layer
+from delegate.export.lowering.decompose import decompose
+from delegate.export.lowering.partition import partition
+from delegate.export.quantization.layers import as_layer
 from delegate.export.weights import Weights, stored_tensor
 from delegate.llm.text import Text
 from delegate.program import Program
 from delegate.schema.errors import InputError, UnsupportedError
 from delegate.schema.graph import Argument, Method
-from delegate.schema.writer import write_methods
+from delegate.schema.native.writer import write_methods
 
 _TOKENS_PER_CALL = 512
 
@@ -56,8 +56,8 @@ def export_llm(
     # These import transformers, which takes seconds and which `export` does without.
     from tqdm import tqdm
 
-    from delegate.export.llm_attention import STAND_INS, with_caches
-    from delegate.export.llm_sources import load_model, load_tokenizer, stop_ids
+    from delegate.export.llm.attention import STAND_INS, with_caches
+    from delegate.export.llm.sources import load_model, load_tokenizer, stop_ids
 
     loaded = load_model(model)
     tokenizer = load_tokenizer(tokenizer, loaded)
@@ -97,8 +97,8 @@ def _trace(
     model: Any, max_context: int, precision: str, calibrate: bool
 ) -> tuple[torch.export.ExportedProgram, int, dict[int, torch.Tensor]]:
     """The graph, how many tokens its cache holds, and the importance of the weights' columns."""
-    from delegate.export.llm_decoder import Decoder
-    from delegate.export.llm_rotary import join_rotations
+    from delegate.export.llm.decoder import Decoder
+    from delegate.export.llm.rotary import join_rotations
 
     name = type(model).__name__
     try:

@@ -12,8 +12,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from delegate.export.guards import is_about_layout
-from delegate.export.size_one import NEVER_ONE
+from delegate.export.torch_compat.guards import is_about_layout
+from delegate.export.torch_compat.size_one import NEVER_ONE
 from delegate.ops.ir.sizes import INT64_MAX, INT64_MIN, LARGEST_SIZE
 from delegate.schema.graph import Formula, Symbol
 from delegate.schema.limits import MAX_ELEMENTS

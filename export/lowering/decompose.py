@@ -24,11 +24,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from delegate.export import strides
 from delegate.export.capture import quietly
+from delegate.export.lowering import strides
+from delegate.export.lowering.prims import PRIMS
 from delegate.export.names import aten, is_native
-from delegate.export.prims import PRIMS
-from delegate.export.recurrent import RECURRENT, any_length
+from delegate.export.torch_compat.recurrent import RECURRENT, any_length
 from delegate.schema.errors import UnsupportedError
 
 Rule = Callable[..., Any]

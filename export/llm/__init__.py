@@ -1,0 +1,1 @@
+"""Exports causal language models of transformers."""

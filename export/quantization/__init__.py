@@ -1,0 +1,1 @@
+"""Rounds weights, and rewrites the layers that read them."""

@@ -1,0 +1,1 @@
+"""Everything that depends on torch's internals or patches them."""

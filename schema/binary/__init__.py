@@ -1,0 +1,1 @@
+"""FlatBuffers and the containers around them, which both kinds of file share."""

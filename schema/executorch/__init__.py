@@ -1,0 +1,1 @@
+"""Reads the .pte files that ExecuTorch writes."""

@@ -1,4 +1,4 @@
-"""Times every attention block over many shapes, and fits `ops/kernels/blocks.py`'s costs.
+"""Times every attention block over many shapes, and fits `ops/kernels/attention/blocks.py`'s costs.
 
 python benchmarks/tune_attention.py
 """
@@ -40,7 +40,7 @@ def measure(layers: int, queries: int, keys: int, size: int) -> list[Sample]:
         for block in usable_blocks(caps, size // 4)
         if splits == 1 or keys >= 2 * splits * block.keys
     ]
-    with program, mock.patch.object(attention_blocks, "choose", lambda *args: choices):
+    with program, mock.patch.object(blocks, "choose", lambda *args: choices):
         executor = program._executor("forward")
         dispatches = executor.plan.segments[0].dispatches
         times = nanoseconds(

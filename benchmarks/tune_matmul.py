@@ -65,7 +65,7 @@ def measure(case: tuple[int, int, int], convolves: bool, half: bool) -> list[Sam
             options = {min(max(wave * caps.cores // count, 1), 16) for wave in range(4)}
             choices += [Choice(tile, True, s) for s in options if s == 1 or k // s >= 2 * tile.BK]
     choices.sort(key=lambda choice: choice.splits)  # the last one sizes the partial sums
-    with program, mock.patch.object(matmul, "choose", lambda *args: choices):
+    with program, mock.patch.object(kernel, "choose", lambda *args: choices):
         executor = program._executor("forward")
         dispatches = executor.plan.segments[0].dispatches
         dispatches = [d for d in dispatches if d.launch.template in ("matmul", "matvec")]

@@ -60,7 +60,7 @@ def test_the_command_line_imports_the_exporter_lazily():
     assert [path.name for path in files("cli") if "export" in layers_used(path, True)] == []
 
 
-@pytest.mark.parametrize("package, only", [("wgpu", "gpu.py"), ("torch", "fallback.py")])
+@pytest.mark.parametrize("package, only", [("wgpu", "wgpu.py"), ("torch", "fallback.py")])
 def test_one_module_outside_the_exporter_imports(package, only):
     paths = [path for layer in ALLOWED.keys() - {"export"} for path in files(layer)]
     assert [p.name for p in paths if any(name[0] == package for name in imports(p))] == [only]

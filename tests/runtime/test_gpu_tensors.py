@@ -12,7 +12,7 @@ from torch import nn
 import delegate
 from delegate import DeviceError, GpuTensor, InputError
 from delegate.export import export
-from delegate.runtime.backends import wgpu
+from delegate.runtime.backends.wgpu import Gpu, Staging
 
 TABLE = torch.arange(24.0).view(6, 4)
 COPIES = "COPY_SRC|COPY_DST"
@@ -71,8 +71,8 @@ def ones(rows):
 
 @pytest.mark.parametrize("rows", [3, 500])  # with a copy in the receipt, and without
 def test_two_chained_programs_make_no_read_back(lookup, double, monkeypatch, rows):
-    ids, views, view = np.arange(rows) % 6, [], wgpu.Staging.view
-    monkeypatch.setattr(wgpu.Staging, "view", lambda s, *a: views.append(s._upload) or view(s, *a))
+    ids, views, view = np.arange(rows) % 6, [], Staging.view
+    monkeypatch.setattr(Staging, "view", lambda s, *a: views.append(s._upload) or view(s, *a))
     lookup.warm_up(), double.warm_up()
     result = kept(double, kept(lookup, ids))
     assert views and all(views), "something was mapped for reading"
@@ -98,7 +98,7 @@ def test_a_steady_loop_creates_nothing_and_reads_without_a_submit(double, device
     loop(ones(2))
     created = device.gpu.objects_created
     earlier = loop(ones(2))
-    monkeypatch.delattr(wgpu.Gpu, "submit")  # which would queue behind the last call
+    monkeypatch.delattr(Gpu, "submit")  # which would queue behind the last call
     np.testing.assert_array_equal(earlier, ones(2) * 2**7)
     assert device.gpu.objects_created == created
 
@@ -272,6 +272,6 @@ def test_warming_up_without_inputs_compiles_for_every_shape(monkeypatch):
     rows = torch.export.Dim("rows", min=1, max=300)
     program = export(model, (torch.ones(2, 40),), dynamic_shapes=({0: rows},))
     program.warm_up()
-    monkeypatch.delattr(wgpu.Gpu, "pipelines")
+    monkeypatch.delattr(Gpu, "pipelines")
     for x in (torch.randn(1, 40), torch.randn(300, 40)):
         assert_matches([program(x)], [model(x)])

@@ -15,7 +15,7 @@ from harness import Dyn, exported, rand
 from wgpu.backends.wgpu_native._helpers import generate_report
 
 import delegate
-from delegate.runtime.backends import wgpu
+from delegate.runtime.backends.wgpu import Gpu, Staging
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +45,9 @@ def test_many_threads_on_several_programs(path):
 @pytest.mark.parametrize(
     "owner, name",
     [
-        (wgpu.Gpu, "submit"),
-        (wgpu.Gpu, "record"),
-        *((wgpu.Staging, name) for name in ("view", "release", "request")),
+        (Gpu, "submit"),
+        (Gpu, "record"),
+        *((Staging, name) for name in ("view", "release", "request")),
     ],
 )
 def test_an_interrupt_leaves_the_program_usable(path, monkeypatch, owner, name):
@@ -97,7 +97,7 @@ def test_a_signal_at_any_moment_leaves_the_program_usable(path, on_gpu):
 
 
 def test_a_signal_handler_that_uses_the_program_does_not_hang(path, monkeypatch):
-    program, submit = delegate.load(path), wgpu.Gpu.submit
+    program, submit = delegate.load(path), Gpu.submit
 
     def handled(*args):
         with pytest.raises(delegate.DelegateError, match="middle of its own call"):
@@ -105,7 +105,7 @@ def test_a_signal_handler_that_uses_the_program_does_not_hang(path, monkeypatch)
         program.close()
         return submit(*args)
 
-    monkeypatch.setattr(wgpu.Gpu, "submit", handled)
+    monkeypatch.setattr(Gpu, "submit", handled)
     assert program([1.0]) == [2]
     with pytest.raises(delegate.DelegateError, match="closed"):
         program([1.0])
@@ -264,7 +264,7 @@ def test_without_an_adapter_the_error_says_what_to_install(path):
     # Metal and Direct3D cannot be hidden this way, so there the search itself is emptied.
     code = """
 import sys, delegate
-from delegate.runtime import gpu
+from delegate.runtime.backends import wgpu
 if sys.platform != "linux":
     wgpu.adapters = list
 delegate.load(sys.argv[1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
@@ -13,7 +13,8 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from delegate import trees
-from delegate.compiler.frontend.trace import Trace, trace
+from delegate.compiler.frontend.tracer import trace
+from delegate.compiler.ir.trace import Trace
 from delegate.runtime import devices, fallback
 from delegate.runtime.inputs import as_array
 from delegate.runtime.profile import Profile
@@ -213,6 +214,12 @@ class Program:
 
             self._shared = Shared(device, self._custom_ops)
         return self._shared
+
+    def _derived_method(self, name: str, base: str, derive: Callable[[Trace], Trace]) -> str:
+        """Adds a private method, traced on top of `base`, unless one of that name exists."""
+        if name not in self._traces:
+            self._traces[name] = derive(self._traces[base])
+        return name
 
     def _executor(self, method: str, outputs: tuple[int, ...] | None = None) -> Executor:
         if self._closed or (method, outputs) not in self._executors:

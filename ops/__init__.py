@@ -12,7 +12,5 @@ for _family in (
     *pkgutil.iter_modules(executorch.__path__, f"{executorch.__name__}."),
 ):
     importlib.import_module(_family.name)
-for _rules in ("patterns", "picked_rows"):
-    importlib.import_module(f"{__name__}.rewrites.{_rules}")
 
 __all__ = ["OPS"]

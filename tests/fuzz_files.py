@@ -35,7 +35,7 @@ HANG_SECONDS = 20  # of CPU, so that a busy machine makes no findings
 @contextlib.contextmanager
 def refusals_ignored():
     """Lets through what is not ours, even where the tracer has made it ours."""
-    from delegate.compiler.frontend.trace import UNFORESEEN
+    from delegate.compiler.frontend.tracer import UNFORESEEN
     from delegate.schema.errors import DelegateError
 
     try:
@@ -97,7 +97,7 @@ def guided(target, seconds, findings):
     import atheris
 
     with atheris.instrument_imports(include=["delegate"]):
-        from delegate.compiler.frontend.trace import trace
+        from delegate.compiler.frontend.tracer import trace
         from delegate.schema.reader import read_methods
     from formats.damage import executorch_file, mutated, resealed
 

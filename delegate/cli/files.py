@@ -8,9 +8,10 @@ from typing import Any
 
 from delegate import loading
 from delegate.cli.terminal import progress
-from delegate.compiler.frontend.trace import Trace
 from delegate.compiler.ir.host import Branch, Loop
-from delegate.compiler.ir.plan import Plan, make_plan
+from delegate.compiler.ir.plan import Plan
+from delegate.compiler.ir.trace import Trace
+from delegate.compiler.pipeline import make_plan
 from delegate.ops.ir.kernel import Caps
 from delegate.program import Program
 from delegate.schema.errors import InputError

@@ -13,6 +13,7 @@ from pathlib import Path
 from delegate.cli import files, folders
 from delegate.cli.terminal import Report, counted, progress, show
 from delegate.compiler import variants
+from delegate.compiler.codegen.listing import of_plans
 from delegate.ops.ir.kernel import Caps
 from delegate.runtime.devices import open_device
 from delegate.schema.errors import InputError
@@ -36,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
     progress("Writing shaders")
     if program:
         plans = (plan for trace in program._traces.values() for plan in files.plans(trace, caps))
-        found = variants.of_plans(plans, caps)
+        found = of_plans(plans, caps)
     else:
         found = variants.every_variant(caps)
     entries = [

@@ -7,8 +7,8 @@ from typing import Any
 
 from delegate.cli.calls import output_names
 from delegate.cli.terminal import Report, counted, short_ops, size, table, tensor_type
-from delegate.compiler.frontend.trace import Trace
 from delegate.compiler.ir.plan import Dispatch, Plan
+from delegate.compiler.ir.trace import Trace
 from delegate.compiler.passes.liveness import assign_slots, lifetimes
 from delegate.ops.ir.evaluation import evaluator, in_dependency_order
 from delegate.ops.ir.sizes import LARGEST_SIZE, Expr, Real

@@ -1,4 +1,4 @@
-"""Lists shaders without running anything: those of a plan, or every variant that there is.
+"""Lists every variant of every shader, from sample calls, without running anything.
 
 Fusion composes shaders freely, so "every" means each template on each of its routes, each dtype's
 storage, the expression of each op that takes only tensors, and the whole maths library.
@@ -9,16 +9,15 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-from delegate.compiler.codegen.shader import Shader, write_shader
-from delegate.compiler.frontend.trace import Trace
-from delegate.compiler.ir.expressions import Storage
-from delegate.compiler.ir.plan import Plan, make_plan
+from delegate.compiler.codegen.listing import Variant, of_plans
+from delegate.compiler.codegen.shader import Shader
+from delegate.compiler.ir.trace import Trace
+from delegate.compiler.pipeline import make_plan
 from delegate.ops import OPS
 from delegate.ops.ir import arguments, tracing
-from delegate.ops.ir.evaluation import evaluator
 from delegate.ops.ir.kernel import Caps
 from delegate.ops.ir.primitives import Stored
 from delegate.ops.ir.sizes import LARGEST_SIZE, Size
@@ -32,26 +31,6 @@ from delegate.shaders.render import library
 
 F32, F16, I64 = DType.FLOAT32, DType.FLOAT16, DType.INT64
 _ONE_OF_EACH_KIND = (F32, DType.INT32, I64, DType.BOOL, DType.COMPLEX64)
-
-
-@dataclass(frozen=True)
-class Variant:
-    shader: Shader
-    template: str
-    route: str
-    threads: int
-    at_load: bool
-    ops: tuple[str, ...]
-
-
-def of_plans(plans: Iterable[Plan], caps: Caps) -> list[Variant]:
-    """Each distinct shader that the plans can run, at any size."""
-    found: dict[str, Variant] = {}
-    for variant in (variant for plan in plans for variant in _of_plan(plan, caps)):
-        first = found.get(variant.shader.code, variant)
-        ops = tuple(dict.fromkeys(first.ops + variant.ops))
-        found[variant.shader.code] = replace(first, ops=ops)
-    return list(found.values())
 
 
 def every_variant(caps: Caps) -> list[Variant]:
@@ -75,20 +54,6 @@ def every_variant(caps: Caps) -> list[Variant]:
     entry = "@compute @workgroup_size(1)\nfn main() {}\n"
     whole = Shader("\n".join([*library().values(), entry]), (), (), False)
     return [*of_plans(plans, caps), Variant(whole, "library", "library", 1, False, ())]
-
-
-def _of_plan(plan: Plan, caps: Caps) -> Iterator[Variant]:
-    def parts(storage: Storage) -> int:
-        (nbytes,) = evaluator([storage.nbytes])(plan.trace.tracing.planning_values)
-        return max(1, -(-int(nbytes) // caps.binding_bytes))
-
-    in_calls = [dispatch for segment in plan.segments for dispatch in segment.dispatches]
-    failures: list[str] = []
-    for at_load, dispatches in ((True, plan.at_load), (False, in_calls)):
-        for dispatch in dispatches:
-            shader = write_shader(dispatch, parts, caps.binding_bytes, failures, not at_load)
-            launch, ops = dispatch.launch, tuple(dispatch.ops)
-            yield Variant(shader, launch.template, launch.route, launch.threads, at_load, ops)
 
 
 def _traced(sample: Callable[[Size, Size], Iterable[Any]], half_precision: bool) -> Trace:

@@ -1,6 +1,7 @@
 """Feeds a program the tokens that its cache lacks, and gets the next one."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 from delegate.llm.sampling import Sampler, with_choice
@@ -64,10 +65,8 @@ class Decoder:
         program, signature = self._program, self._signature
         # Each form has memory of its own, so all that rank the whole vocabulary are one.
         form = sampler.form._replace(ranked=min(sampler.form.ranked, signature.logits.shape[-1]))
-        name = f"forward, then {form}"
-        if name not in program._traces:
-            forward = program._traces["forward"]
-            program._traces[name] = with_choice(forward, form, signature.tokens.dtype)
+        derive = partial(with_choice, form=form, dtype=signature.tokens.dtype)
+        name = program._derived_method(f"forward, then {form}", "forward", derive)
         return _Choice(*program._run_in_turn(inputs + sampler.inputs(position), name, on_gpu=True))
 
     def _reusable(self, tokens: list[int]) -> int:

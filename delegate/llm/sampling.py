@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from delegate.compiler.frontend.trace import Trace
+from delegate.compiler.ir.trace import Trace
 from delegate.ops.aten.casts import cast
 from delegate.ops.aten.reductions import reduce
 from delegate.ops.aten.scans import cumsum

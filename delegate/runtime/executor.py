@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from delegate.compiler.frontend.trace import Trace
 from delegate.compiler.ir.expressions import Load, Storage
 from delegate.compiler.ir.host import Branch, HostOp, Loop, count_iterations
-from delegate.compiler.ir.plan import Plan, Segment, make_plan
+from delegate.compiler.ir.plan import Plan, Segment
+from delegate.compiler.ir.trace import Trace
 from delegate.compiler.passes.rewrite import Canonical
+from delegate.compiler.pipeline import make_plan
 from delegate.ops.ir.evaluation import evaluator
 from delegate.ops.ir.sizes import highest
 from delegate.runtime import fallback

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from delegate.compiler.frontend.trace import Trace
+from delegate.compiler.ir.trace import Trace
 from delegate.ops.ir.tensor import Tensor
 from delegate.runtime.backends.wgpu import Copy, Submission
 from delegate.runtime.devices import Device

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from delegate.compiler.frontend.trace import Trace
+from delegate.compiler.ir.trace import Trace
 from delegate.ops.ir.kernel import Caps
 from delegate.web.tier import Data, Tier
 from delegate.web.weights import Weights

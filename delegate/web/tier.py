@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from delegate.compiler.codegen.shader import Shader
-from delegate.compiler.frontend.trace import Trace
 from delegate.compiler.ir.expressions import Load, Storage
-from delegate.compiler.ir.plan import Dispatch, Plan, make_plan
-from delegate.compiler.ir.steps import LoopStep
+from delegate.compiler.ir.plan import Dispatch, Plan
+from delegate.compiler.ir.schedule import LoopStep
+from delegate.compiler.ir.trace import Trace
 from delegate.compiler.passes.liveness import batches, constants_to_make, planned_slots
 from delegate.compiler.passes.rewrite import Canonical
+from delegate.compiler.pipeline import make_plan
 from delegate.ops.ir.kernel import Caps
 from delegate.ops.ir.sizes import Condition, Expr, Real, all_of, any_of, negate, select
 from delegate.ops.ir.tensor import Tensor

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.export import ExportedProgram
 
-from delegate.compiler.frontend.trace import trace
+from delegate.compiler.frontend.tracer import trace
 from delegate.export.lowering.convert import Converter, where
 from delegate.export.lowering.decompose import Expansions, expand_further
 from delegate.export.lowering.folding import fold

@@ -55,7 +55,7 @@ class Convolution(Composite):
         kernel = weight.shape[1:-1]
         x = pad(_channels_last(x), [(0, 0), *self.padding, (0, 0)])
         windows = view.unsqueeze(self._windows(x, kernel, shape), -1)
-        weight = buffered(view.move(weight, 0, -1), narrow=True)
+        weight = buffered(view.move(weight, 0, -1), half_storage=True)
         weight = view.reshape(weight, (*kernel, self.groups, shape[-1] // self.groups))
         taps = range(1 + len(kernel), 1 + 2 * len(kernel))
         y = view.reshape(reduce(binary.mul(widened(windows), widened(weight)), taps, "sum"), shape)
@@ -69,7 +69,7 @@ class Convolution(Composite):
         if is_stem and not patches:
             # One copy makes every load an aligned vector with no bounds to check.
             extra = (0, -channels % 4)
-            x = buffered(pad(x, [*margins, extra]), narrow=True)
+            x = buffered(pad(x, [*margins, extra]), half_storage=True)
             weight = pad(weight, [*[(0, 0)] * (rank + 1), extra])
         elif not patches:
             x = pad(_channels_last(x), [*margins, (0, 0)])
@@ -93,7 +93,7 @@ class Convolution(Composite):
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    return x if pace(x.layout.dims[-1]) <= 1 else buffered(x, narrow=True)
+    return x if pace(x.layout.dims[-1]) <= 1 else buffered(x, half_storage=True)
 
 
 def convolve(

@@ -54,7 +54,7 @@ def grouped_matmul(
     group = buffered(clamped(owners(block_ends, count_up(blocks)), groups))
     first = integers("a * b - c", count_up(blocks), height, take_at(shift, 0, group))
     source = clamped(integers("a + b", trailed(first, 1), count_up(height)), rows)
-    matrices = inline(take_at(buffered(weight, narrow=True), 0, group))
+    matrices = inline(take_at(buffered(weight, half_storage=True), 0, group))
     products = merge(product_of(buffered(take_at(x, 0, source)), matrices), 2, 1)
 
     run = owners(ends, count_up(rows))

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from delegate.ops.aten import binary
 from delegate.ops.aten.casts import cast
 from delegate.ops.aten.reductions import reduce, widened
-from delegate.ops.aten.views import concatenate
 from delegate.ops.ir import view
-from delegate.ops.ir.build import buffered, fill, pad
+from delegate.ops.ir.build import buffered, pad
 from delegate.ops.ir.layout import Layout, Shape, dense, pace
 from delegate.ops.ir.primitives import Composite, Inline
 from delegate.ops.ir.registry import op
-from delegate.ops.ir.sizes import divides, highest, product, round_up
+from delegate.ops.ir.sizes import highest, product, round_up
 from delegate.ops.ir.tensor import Scalar, Tensor
 from delegate.ops.ir.tracing import current, need, need_equal, supported
 from delegate.ops.kernels.matmul.kernel import Matmul
-from delegate.ops.rewrites.rules import Graph, fellow_layers, rule
 from delegate.schema.dtypes import DType
 
 PANEL = 32  # columns of a packed weight that lie together, for all of K
@@ -81,32 +79,7 @@ def _packed(weight: Tensor) -> Tensor:
     columns = round_up(n, panel)
     weight = pad(weight, [(0, 0), (0, 0), (0, columns - n)])
     panels = view.reshape(weight, (batches, k, columns // panel, panel))
-    return view.reshape(buffered(panels, (0, 2, 1, 3), narrow=True), (batches, k, columns))
-
-
-@rule(Product, stage=2)
-def _share_launch(y: Tensor, graph: Graph) -> Tensor | None:
-    """Layers on one input, such as Q, K and V, become one product and slices of its result."""
-
-    def joins(other: Tensor) -> bool:
-        if not isinstance(other.primitive, Product) or other.is_constant:
-            return False
-        weights = other.args[1:]
-        same_dtype = weights[0].dtype is y.args[1].dtype
-        return same_dtype and all(w.is_constant for w in weights) and divides(4, other.shape[2])
-
-    if not (found := fellow_layers(y, filter(joins, graph.readers(y.args[0])))):
-        return None
-    layers, start = found
-    biases = [
-        widened(layer.args[2])
-        if layer.args[2:]
-        else fill(0.0, DType.FLOAT32, (y.shape[0], 1, layer.shape[2]))
-        for layer in layers
-    ]
-    bias = concatenate(biases, 2) if any(layer.args[2:] for layer in layers) else None
-    joined = product_of(y.args[0], concatenate([layer.args[1] for layer in layers], 2), bias)
-    return view.narrow(joined, 2, start, y.shape[2])
+    return view.reshape(buffered(panels, (0, 2, 1, 3), half_storage=True), (batches, k, columns))
 
 
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:

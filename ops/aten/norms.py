@@ -8,7 +8,6 @@ import numpy as np
 
 from delegate.ops.aten import binary
 from delegate.ops.aten.casts import cast
-from delegate.ops.aten.convolution import Convolution
 from delegate.ops.aten.reductions import as_rows, average, axes, moments, reduce, widened
 from delegate.ops.ir import view
 from delegate.ops.ir.arguments import Ignored, ResultDType, UnusedIntegers
@@ -18,9 +17,8 @@ from delegate.ops.ir.primitives import Composite
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import Size, equal, lowest
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.ir.tracing import current, need, need_equal, supported
+from delegate.ops.ir.tracing import need, need_equal, supported
 from delegate.ops.kernels.normalize import LONGEST_HELD_ROW, Kind, Normalize
-from delegate.ops.rewrites.rules import Graph, rule
 from delegate.schema.dtypes import DType
 
 _FEW_ROWS = 64
@@ -191,20 +189,6 @@ class ChannelScale(Composite):
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
         x, *parameters = args
         return compute("a * b + c", x, *(view.reshape(p, _channel_shape(x)) for p in parameters))
-
-
-@rule(ChannelScale)
-def _fold_into_weights(y: Tensor, graph: Graph) -> Tensor | None:
-    x, scale, shift = y.args
-    if not isinstance(x.primitive, Convolution) or not graph.is_private(x):
-        return None
-    if not all(t.is_constant for t in (scale, shift, *x.args[1:])):
-        return None
-    source, weight, *bias = x.args
-    current().source = f"{x.source}+{y.source}"
-    weight = binary.mul(widened(weight), view.reshape(scale, (*scale.shape, *[1] * (x.rank - 1))))
-    shift = compute("a * b + c", widened(bias[0]), scale, shift) if bias else shift
-    return Tensor(x.primitive, (source, weight, shift), x.shape, x.dtype)
 
 
 @op("aten._native_batch_norm_legit_no_training.default")

@@ -78,7 +78,7 @@ def _in_panels(x: Tensor, count: int) -> Tensor:
     if x.dtype is DType.UINT4:  # stored by whole bytes, so that each thread owns its words
         panels = reinterpret(to_bytes(panels), DType.UINT4, panels.shape)
     else:
-        panels = buffered(panels, narrow=True)
+        panels = buffered(panels, half_storage=True)
     return merge(permute(panels, (1, 0, 2)), 1, 2)
 
 

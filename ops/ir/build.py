@@ -97,10 +97,10 @@ def assemble(shape: Shape, pieces: Sequence[tuple[Tensor, dict[int, tuple[Size, 
     return Tensor(primitives.Assemble(places), args, shape, args[0].dtype)
 
 
-def buffered(x: Tensor, order: Sequence[int] | None = None, narrow: bool = False) -> Tensor:
+def buffered(x: Tensor, order: Sequence[int] | None = None, half_storage: bool = False) -> Tensor:
     """`x` in memory, row-major or with its dims in `order`; no copy if it is so already."""
     order = tuple(range(x.rank) if order is None else order)
-    return Tensor(primitives.Buffered(order, narrow), (x,), x.shape, x.dtype)
+    return Tensor(primitives.Buffered(order, half_storage), (x,), x.shape, x.dtype)
 
 
 def inline(x: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ class Kernel(Primitive):
     # Stores each result exactly once, so pointwise work is fused into its store.
     stores_once: ClassVar[bool] = True
     # Its float32 result may be kept as f16, if the program's precision allows.
-    narrow: ClassVar[bool] = False
+    half_storage: ClassVar[bool] = False
     # The result starts as the first argument, which the kernel updates and does not read.
     updates_first: ClassVar[bool] = False
 

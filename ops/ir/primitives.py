@@ -135,7 +135,7 @@ class Buffered(Primitive):
     """Its argument, in memory, with the dims in this order."""
 
     order: tuple[int, ...]
-    narrow: bool = False  # may be kept as f16, if the program's precision allows
+    half_storage: bool = False  # may be kept as f16, if the program's precision allows
 
     def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
         return dense(shape, self.order)

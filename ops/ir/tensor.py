@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from delegate.ops.ir import tracing
+from delegate.ops.ir import provenance
 from delegate.ops.ir.layout import Layout, Shape, dense, memory_order
 from delegate.ops.ir.sizes import Expr, Real, Size, product
 from delegate.schema.dtypes import DType
@@ -36,7 +36,7 @@ class Tensor:
         self.args = args
         self.shape = shape
         self.dtype = dtype
-        self.source = tracing.current().source
+        self.source = provenance.active.get().source
         # A forecast that steers memory orders and routes. No result depends on it.
         self.layout: Layout = primitive.layout(shape, args)
         # Constants are computed once, at load.

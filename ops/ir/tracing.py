@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from delegate.ops.ir.provenance import Provenance, active
 from delegate.ops.ir.sizes import Condition, Expr, Number, Real, Size, equal, symbol
+from delegate.ops.ir.tensor import Tensor
 from delegate.schema.errors import FormatError, UnsupportedError
-
-if TYPE_CHECKING:
-    from delegate.ops.ir.tensor import Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,9 +42,8 @@ class Mark(NamedTuple):
 
 
 @dataclass
-class Tracing:
+class Tracing(Provenance):
     half_precision: bool = False
-    source: str = ""  # the op being traced
     checks: dict[Expr, Check] = field(default_factory=dict)
     host_calls: list[HostCall] = field(default_factory=list)
     # For each symbol, the value to plan memory for.
@@ -71,17 +68,16 @@ class Tracing:
         return Real("symbol", (len(self.planning_values) - 1,))
 
 
-_current: ContextVar[Tracing] = ContextVar("tracing")
-current = _current.get
+current = cast(Callable[[], Tracing], active.get)
 
 
 @contextmanager
 def recording(tracing: Tracing) -> Iterator[None]:
-    token = _current.set(tracing)
+    token = active.set(tracing)
     try:
         yield
     finally:
-        _current.reset(token)
+        active.reset(token)
 
 
 def need(condition: Condition, message: str, *values: Any) -> None:

@@ -21,7 +21,7 @@ _STREAMED = "normalize/streamed"
 class Normalize(Kernel):
     kind: Kind
     epsilon: float = 0.0
-    narrow: ClassVar[bool] = True
+    half_storage: ClassVar[bool] = True
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
         (x,) = args

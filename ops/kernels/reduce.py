@@ -176,4 +176,4 @@ class Reduce(Kernel):
 class ReduceWindow(Reduce):
     """A reduction over a few neighbours, whose result is an activation like its input."""
 
-    narrow: ClassVar[bool] = True
+    half_storage: ClassVar[bool] = True

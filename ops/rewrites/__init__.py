@@ -1,1 +1,1 @@
-"""Rewrite rules."""
+"""Rewrite rules on the graph of primitives. `delegate.compiler.pipeline` gives their order."""

@@ -1,30 +1,30 @@
-"""Fusion rules: each recognises a pattern of primitives and gives an equal, faster tensor."""
+"""What a rewrite rule is, and the helpers with which rules match patterns."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
-from delegate.ops.ir.primitives import Pointwise, Stored
-from delegate.ops.ir.sizes import Size
+from delegate.ops.ir.build import filled_with
+from delegate.ops.ir.primitives import Expand, Pointwise
 from delegate.ops.ir.tensor import Primitive, Tensor
 
-Rule: TypeAlias = "Callable[[Tensor, Graph], Tensor | None]"
-
-# By stage, then by the primitive at the pattern's root. A stage sees the work of those before it.
-RULES: dict[int, dict[type[Primitive], list[Rule]]] = {}
+Replace: TypeAlias = "Callable[[Tensor, Uses], Tensor | None]"
 
 
-def rule(root: type[Primitive], stage: int = 0) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.setdefault(stage, {}).setdefault(root, []).append(function)
-        return function
+class Rule(NamedTuple):
+    """`replace` sees each tensor that one of the `roots` computes, and may give an equal one."""
 
-    return register
+    roots: tuple[type[Primitive], ...]
+    replace: Replace
 
 
-class Graph:
-    """Who reads what, for rules that must not leave work to be done twice."""
+def rule(*roots: type[Primitive]) -> Callable[[Replace], Rule]:
+    return lambda replace: Rule(roots, replace)
+
+
+class Uses:
+    """The readers of each tensor. A rule must not fuse what another reader would compute again."""
 
     def __init__(self, nodes: Sequence[Tensor], roots: Sequence[Tensor]) -> None:
         self._readers: dict[Tensor, list[Tensor | None]] = {root: [None] for root in roots}
@@ -35,43 +35,47 @@ class Graph:
     def readers(self, x: Tensor) -> list[Tensor]:
         return [reader for reader in self._readers.get(x, ()) if reader is not None]
 
-    def is_private(self, x: Tensor, readers: int = 1) -> bool:
-        """Whether `x` has only the pattern's readers, so that it dies with the pattern."""
-        return len(self._readers.get(x, ())) == readers
+    def count(self, x: Tensor) -> int:
+        """The number of readers. Being a result of the graph counts as one."""
+        return len(self._readers.get(x, ()))
 
-    def applier(
-        self, rules: dict[type[Primitive], list[Rule]]
-    ) -> Callable[[Tensor, Tensor], Tensor | None]:
-        def apply(old: Tensor, new: Tensor) -> Tensor | None:
-            self._readers[new] = self._readers[old]
-            for candidate in rules.get(type(new.primitive), ()):
-                replacement = candidate(new, self)
-                if replacement is not None:
-                    self._readers.setdefault(replacement, self._readers[old])
-                    return replacement
-            return None
+    def is_single(self, x: Tensor) -> bool:
+        return self.count(x) == 1
 
-        return apply
-
-
-def fellow_layers(y: Tensor, layers: Iterable[Tensor]) -> tuple[list[Tensor], Size] | None:
-    """Layers on `y`'s input to join, with the column at which `y` starts; None if it stays alone.
-
-    They come in the file's order, so that every plan of a program shares the joined weights.
-    """
-    ordered = sorted(layers, key=lambda layer: _weight_serial(layer.args[1]))
-    mine = [layer.args[1:] == y.args[1:] for layer in ordered]
-    if len(ordered) < 2 or not any(mine):
+    def apply(self, rules: Sequence[Rule], old: Tensor, new: Tensor) -> Tensor | None:
+        """The first replacement for `new`, which is `old` on arguments already rewritten."""
+        self._readers[new] = self._readers[old]
+        for roots, replace in rules:
+            if type(new.primitive) in roots and (replacement := replace(new, self)) is not None:
+                self._readers.setdefault(replacement, self._readers[old])
+                return replacement
         return None
-    return ordered, sum(layer.shape[-1] for layer in ordered[: mine.index(True)])
-
-
-def _weight_serial(x: Tensor) -> int:
-    while x.args:
-        x = x.args[0]
-    return x.primitive.serial if isinstance(x.primitive, Stored) else -1
 
 
 def operands_of(x: Tensor, name: str) -> tuple[Tensor, ...]:
     """The arguments of `x` if it is the pointwise op of that name, or else none."""
     return x.args if isinstance(x.primitive, Pointwise) and x.primitive.name == name else ()
+
+
+def operand_of(x: Tensor, name: str) -> Tensor | None:
+    """The argument of `x`, if it is the unary op of that name."""
+    return next(iter(operands_of(x, name)), None)
+
+
+def unexpanded(x: Tensor) -> Tensor:
+    return x.args[0] if isinstance(x.primitive, Expand) else x
+
+
+def number_in(x: Tensor) -> float | None:
+    """The real number that fills `x`, if there is one."""
+    value = filled_with(x)
+    return float(value) if isinstance(value, int | float) else None
+
+
+def beside_number(x: Tensor, name: str) -> tuple[Tensor, float] | None:
+    """(t, c), if `x` is the commutative op of that name on a tensor t and a number c."""
+    operands = operands_of(x, name)
+    for tensor, other in (operands, operands[::-1]) if len(operands) == 2 else ():
+        if (value := number_in(other)) is not None:
+            return tensor, value
+    return None

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from delegate import FormatError
-from delegate.compiler.frontend.trace import trace
+from delegate.compiler.frontend.tracer import trace
 from delegate.ops import OPS
 from delegate.ops.ir.arguments import _signature
 from delegate.schema.dtypes import DType

@@ -9,7 +9,7 @@ import torch
 from modules import AUTO, Holder, module_of
 
 import delegate
-from delegate.compiler.passes import fuse
+from delegate.compiler.passes import epilogue_fusion
 from delegate.export import verify
 from delegate.ops import OPS
 
@@ -55,13 +55,13 @@ def test_wrong_integers_and_nans_are_infinitely_wrong(monkeypatch, function, op,
 
 
 def test_it_finds_a_fault_that_only_fusion_shows(monkeypatch):
-    joined = fuse._joined
+    joined = epilogue_fusion._joined
 
     def without_epilogue(producer, consumer):
         job = joined(producer, consumer)
         return job and dataclasses.replace(job, epilogue=None)
 
-    monkeypatch.setattr(fuse, "_joined", without_epilogue)
+    monkeypatch.setattr(epilogue_fusion, "_joined", without_epilogue)
     model = module_of(lambda x: ((x.cos() @ x).tanh() @ x).sin())
     assert verify(model, torch.randn(8, 8)).first.op == "aten.tanh.default"
 

@@ -2,8 +2,8 @@
 damaged copies of a few files do not."""
 
 from delegate.compiler.codegen.shader import write_shader
-from delegate.compiler.frontend.trace import trace
-from delegate.compiler.ir.plan import make_plan
+from delegate.compiler.frontend.tracer import trace
+from delegate.compiler.pipeline import make_plan
 from delegate.ops import OPS
 from delegate.ops.ir import arguments
 from delegate.ops.ir.kernel import Caps

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from delegate.compiler.codegen.writer import ShaderWriter
 from delegate.compiler.ir import expressions
-from delegate.compiler.ir.expressions import Apply, Load, Produced, Term, Uniform
+from delegate.compiler.ir.expressions import Apply, FusedExpr, Load, Produced, Uniform
 from delegate.compiler.ir.plan import Port
 from delegate.ops.ir.kernel import vector_type, wgsl_type
 from delegate.ops.ir.layout import Runs
 from delegate.ops.ir.primitives import Require
 from delegate.ops.ir.sizes import Size, divides, product
 from delegate.schema.dtypes import DType
-
-if TYPE_CHECKING:
-    from delegate.compiler.codegen.shader import ShaderWriter
 
 _LANES = 4
 
@@ -63,11 +59,11 @@ class _Function:
         self.extent: Size = _LANES if self.axis is None else port.shape[self.axis]
         self.ragged = not divides(_LANES, self.extent)
         # Lanes past the end may hold anything, unless a check would look at them.
-        self.may_overread = port.term is None or not expressions.can_fail(port.term)
+        self.may_overread = port.expr is None or not expressions.can_fail(port.expr)
         # In a staged load, whatever uses memory's contents is late; what it needs of the rest is
         # held. An address that itself comes from memory leaves nothing to put off.
-        picked = port.term and any(
-            isinstance(t, Load) and t.picks for t in expressions.walk(port.term)
+        picked = port.expr and any(
+            isinstance(t, Load) and t.picks for t in expressions.walk(port.expr)
         )
         self.defers = port.access.staged and not picked
         self.late_lines: list[str] = []
@@ -75,8 +71,8 @@ class _Function:
         self.held: dict[str, str] = {}
 
     def load(self) -> str:
-        assert self.port.term is not None
-        lanes, dtype = self._value(self.port.term), self.port.access.tensor.dtype
+        assert self.port.expr is not None
+        lanes, dtype = self._value(self.port.expr), self.port.access.tensor.dtype
         if self.axis is None:
             return lanes[0]
         self.defers = self.port.access.staged
@@ -89,7 +85,7 @@ class _Function:
 
     def store(self, target: Load) -> None:
         assert target.storage is not None
-        lanes = self._value(self.port.term or Produced(target.dtype))
+        lanes = self._value(self.port.expr or Produced(target.dtype))
         binding = self.writer.binding(target, writable=True)
         binding.update = self.port.access.update
         # A last vector may spill into the padding behind the storage, but nowhere else.
@@ -122,40 +118,40 @@ class _Function:
             self.held[name] = type_
         return name
 
-    def _value(self, term: Term) -> list[str]:
-        if id(term) not in self.values:
-            match term:
+    def _value(self, expr: FusedExpr) -> list[str]:
+        if id(expr) not in self.values:
+            match expr:
                 case Uniform():
-                    lanes = [self.writer.literal(term.value, term.dtype)]
+                    lanes = [self.writer.literal(expr.value, expr.dtype)]
                 case Produced():
                     lanes = ["value"] if self.axis is None else [f"value[{n}]" for n in range(4)]
                 case Apply():
-                    lanes = self._apply(term)
+                    lanes = self._apply(expr)
                 case Load():
-                    lanes = self._load(term)
-            self.values[id(term)] = lanes
-        return self.values[id(term)]
+                    lanes = self._load(expr)
+            self.values[id(expr)] = lanes
+        return self.values[id(expr)]
 
-    def _apply(self, term: Apply) -> list[str]:
-        numbers = [child for child in term.children if isinstance(child, Uniform)]
-        if len(numbers) == len(term.children):
+    def _apply(self, expr: Apply) -> list[str]:
+        numbers = [child for child in expr.children if isinstance(child, Uniform)]
+        if len(numbers) == len(expr.children):
             args = [[self.writer.literal(x.value, x.dtype, hidden=True)] for x in numbers]
         else:
-            args = [self._value(child) for child in term.children]
+            args = [self._value(child) for child in expr.children]
         lanes = list(zip(*map(_spread, args)))[: max(map(len, args))]
-        if isinstance(term.primitive, Require):
-            code = self.writer.failure_code(term)
+        if isinstance(expr.primitive, Require):
+            code = self.writer.failure_code(expr)
             for value, valid in lanes:
                 found = "vec2u()"
-                if term.dtype is DType.INT64:
+                if expr.dtype is DType.INT64:
                     found = value
-                elif term.dtype.is_integer:
+                elif expr.dtype.is_integer:
                     found = f"bitcast<vec2u>(vec2i({value}, {value} >> 31u))"
                 self.lines.append(f"if (!{valid}) {{ failure = vec4u({found}, {code}, 0u); }}")
             return args[0]
-        function = self.writer.function(term)
+        function = self.writer.function(expr)
         late = any(name in self.late for names in args for name in names)
-        for child, names in zip(term.children, args) if late else ():
+        for child, names in zip(expr.children, args) if late else ():
             for name in names:
                 self._hold(name, wgsl_type(child.dtype))
         return [self._let(f"{function}({', '.join(lane)})", late) for lane in lanes]

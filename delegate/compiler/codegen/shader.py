@@ -5,19 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from string import ascii_lowercase
 from typing import Any
 
 from delegate.compiler.codegen.accessors import accessor
-from delegate.compiler.codegen.bindings import Binding
-from delegate.compiler.codegen.parameters import Parameter, words_of
-from delegate.compiler.ir import expressions
-from delegate.compiler.ir.expressions import Apply, Load, Storage
+from delegate.compiler.codegen.parameters import Parameter
+from delegate.compiler.codegen.writer import ShaderWriter
+from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Dispatch
-from delegate.ops.ir.kernel import wgsl_type
-from delegate.ops.ir.primitives import Require
-from delegate.ops.ir.sizes import Expr, Real, Size, highest
-from delegate.ops.ir.tensor import Scalar
+from delegate.ops.ir.sizes import highest
 from delegate.schema.dtypes import DType
 from delegate.shaders.render import render, with_library
 
@@ -77,75 +72,3 @@ def write_shader(
 
 
 _completed = lru_cache(maxsize=256)(with_library)  # a model's layers repeat their shaders
-
-
-class ShaderWriter:
-    """Collects what the generated functions of one shader share."""
-
-    def __init__(self, failures: list[str], specialise: bool) -> None:
-        self.failures = failures
-        self.specialise = specialise
-        self.parameters: list[Parameter] = []
-        self.bindings: dict[tuple[Storage | None, DType, bool], Binding] = {}
-        self.functions: dict[str, str] = {}
-        self.can_fail = False
-        self.hides = False
-
-    def size(self, size: Size) -> str:
-        # A literal 0 could make a constant expression that does not compile, such as n / 0u.
-        if isinstance(size, int) and self.specialise and size != 0:
-            return f"{size & 0xFFFFFFFF}u"
-        return self._parameter(Parameter(size))
-
-    def literal(self, value: Scalar, dtype: DType, hidden: bool = False) -> str:
-        """Floats are always parameters: compilers fold x * 0.0 and the like, NaN or not.
-
-        Mesa follows every path of a formula made of parameters alone, which can take hours,
-        unless they are `hidden`.
-        """
-        kind = wgsl_type(dtype)
-        if isinstance(value, Expr | Real):
-            count = max(1, dtype.bits // 32)
-            words = [self._parameter(Parameter(value, dtype, word)) for word in range(count)]
-        elif dtype.is_float or dtype.is_complex or not self.specialise:
-            words = [self._parameter(Parameter(word)) for word in words_of(value, dtype)]
-        elif kind == "i32":
-            return f"i32({(words_of(value, dtype)[0] ^ 2**31) - 2**31})"
-        else:
-            words = [f"{word}u" for word in words_of(value, dtype)]
-        if hidden and words[0].startswith("parameters"):
-            self.hides, words = True, [f"({word} | hidden_zero)" for word in words]
-        bits = words[0] if len(words) == 1 else f"vec{len(words)}u({', '.join(words)})"
-        if kind == "bool":
-            return f"({bits} != 0u)"
-        return bits if kind.endswith("u") else f"bitcast<{kind}>({bits})"
-
-    def binding(self, load: Load, writable: bool) -> Binding:
-        assert load.storage is not None
-        key = (load.storage, load.element, writable)
-        if key not in self.bindings:
-            self.bindings[key] = Binding(load.storage, load.element, len(self.bindings), writable)
-        return self.bindings[key]
-
-    def function(self, term: Apply) -> str:
-        typed = (f"{n}: {wgsl_type(x.dtype)}" for n, x in zip(ascii_lowercase, term.children))
-        rest = (
-            f"({', '.join(typed)}) -> {wgsl_type(term.dtype)} {{ return {term.primitive.code}; }}"
-        )
-        return self.functions.setdefault(rest, f"op{len(self.functions)}")
-
-    def failure_code(self, term: Apply) -> str:
-        assert isinstance(term.primitive, Require)
-        names = [s.name for s in expressions.storages(term.children[0]) if s.role == "input"]
-        culprits = "".join(f"input '{name}': " for name in names)
-        message = f"{culprits}{term.source}: {term.primitive.message}"
-        if message not in self.failures:
-            self.failures.append(message)
-        self.can_fail = True
-        return self._parameter(Parameter(self.failures.index(message) + 1))
-
-    def _parameter(self, parameter: Parameter) -> str:
-        if not isinstance(parameter.number, Expr) or parameter not in self.parameters:
-            self.parameters.append(parameter)
-            return f"parameters.v{len(self.parameters) - 1}"
-        return f"parameters.v{self.parameters.index(parameter)}"

@@ -64,11 +64,11 @@ class Load:
     storage: Storage | None
     layout: Layout
     dtype: DType
-    picks: tuple[tuple[Term, Runs], ...] = ()  # further dims, each indexed by a term
+    picks: tuple[tuple[FusedExpr, Runs], ...] = ()  # gathered dims, each with its index
     reinterpreted: bool = False
 
     @property
-    def children(self) -> tuple[Term, ...]:
+    def children(self) -> tuple[FusedExpr, ...]:
         return tuple(index for index, _ in self.picks)
 
     @property
@@ -94,84 +94,84 @@ class Produced:
 @dataclass(eq=False)
 class Apply:
     primitive: Pointwise
-    children: tuple[Term, ...]
+    children: tuple[FusedExpr, ...]
     dtype: DType
     source: str = ""
     inlined: bool = False  # counts as one plain load, whatever lies beneath
 
 
-Term: TypeAlias = Load | Uniform | Produced | Apply
+FusedExpr: TypeAlias = Load | Uniform | Produced | Apply
 
 
-def walk(*roots: Term) -> Iterator[Term]:
-    """Every term under the roots, once."""
+def walk(*roots: FusedExpr) -> Iterator[FusedExpr]:
+    """Every expression under the roots, once."""
     seen: set[int] = set()
     stack = list(roots)
     while stack:
-        term = stack.pop()
-        if id(term) not in seen:
-            seen.add(id(term))
-            stack += term.children
-            yield term
+        expr = stack.pop()
+        if id(expr) not in seen:
+            seen.add(id(expr))
+            stack += expr.children
+            yield expr
 
 
-def storages(*roots: Term) -> list[Storage]:
-    found = (term.storage for term in walk(*roots) if isinstance(term, Load) and term.storage)
+def storages(*roots: FusedExpr) -> list[Storage]:
+    found = (expr.storage for expr in walk(*roots) if isinstance(expr, Load) and expr.storage)
     return list(dict.fromkeys(found))
 
 
-def can_fail(term: Term) -> bool:
-    return any(isinstance(t, Apply) and isinstance(t.primitive, Require) for t in walk(term))
+def can_fail(expr: FusedExpr) -> bool:
+    return any(isinstance(t, Apply) and isinstance(t.primitive, Require) for t in walk(expr))
 
 
-def is_plain(term: Term) -> bool:
-    """Whether the term is a view of memory and no more."""
-    return isinstance(term, Load) and term.storage is not None and not term.picks
+def is_plain(expr: FusedExpr) -> bool:
+    """Whether the expression is a view of memory and no more."""
+    return isinstance(expr, Load) and expr.storage is not None and not expr.picks
 
 
-def is_cheap(root: Term) -> bool:
-    """Whether computing the term again costs about as much as loading it."""
+def is_cheap(root: FusedExpr) -> bool:
+    """Whether computing the expression again costs about as much as loading it."""
     loads: set[int] = set()
     stack, steps = [root], 0
     while stack:
-        term = stack.pop()
+        expr = stack.pop()
         steps += 1
-        if isinstance(term, Apply) and term.inlined:
-            loads.add(id(term))
+        if isinstance(expr, Apply) and expr.inlined:
+            loads.add(id(expr))
             continue
-        if steps > 48 or (isinstance(term, Apply) and not term.primitive.cheap):
+        if steps > 48 or (isinstance(expr, Apply) and not expr.primitive.cheap):
             return False
-        if isinstance(term, Load) and term.storage:
-            loads.add(id(term))
-        stack += term.children
+        if isinstance(expr, Load) and expr.storage:
+            loads.add(id(expr))
+        stack += expr.children
     return len(loads) <= 1
 
 
-def transformed(root: Term, change: Callable[[Load], Term | None]) -> Term | None:
+def transformed(root: FusedExpr, change: Callable[[Load], FusedExpr | None]) -> FusedExpr | None:
     """Replaces each load, whose picks are done first. None if `change` gives None for any."""
-    done: dict[int, Term | None] = {}
+    done: dict[int, FusedExpr | None] = {}
 
-    def visit(term: Term) -> Term | None:
-        if id(term) not in done:
-            done[id(term)] = rebuild(term)
-        return done[id(term)]
+    def visit(expr: FusedExpr) -> FusedExpr | None:
+        if id(expr) not in done:
+            done[id(expr)] = rebuild(expr)
+        return done[id(expr)]
 
-    def rebuild(term: Term) -> Term | None:
-        children = [child for child in map(visit, term.children) if child is not None]
-        if len(children) < len(term.children):
+    def rebuild(expr: FusedExpr) -> FusedExpr | None:
+        children = [child for child in map(visit, expr.children) if child is not None]
+        if len(children) < len(expr.children):
             return None
-        if isinstance(term, Apply):
-            return Apply(term.primitive, tuple(children), term.dtype, term.source, term.inlined)
-        if not isinstance(term, Load):
-            return term
-        picks = tuple(zip(children, (runs for _, runs in term.picks)))
-        return change(Load(term.storage, term.layout, term.dtype, picks, term.reinterpreted))
+        if isinstance(expr, Apply):
+            return Apply(expr.primitive, tuple(children), expr.dtype, expr.source, expr.inlined)
+        if not isinstance(expr, Load):
+            return expr
+        picks = tuple(zip(children, (runs for _, runs in expr.picks)))
+        return change(Load(expr.storage, expr.layout, expr.dtype, picks, expr.reinterpreted))
 
     return visit(root)
 
 
-def viewed(root: Term, view: Callable[[Layout], Layout | None]) -> Term | None:
-    """The term under a view, which every load takes on; None if one of them cannot."""
+def viewed(root: FusedExpr, view: Callable[[Layout], Layout | None]) -> FusedExpr | None:
+    """The expression under a view, which every load takes on; None if one of them cannot."""
 
     def change(load: Load) -> Load | None:
         layout = view(load.layout)

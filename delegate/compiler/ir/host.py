@@ -5,16 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from delegate.compiler.ir.trace import Trace
 from delegate.ops.ir.sizes import Expr, Number, Real, Size
 from delegate.ops.ir.tensor import Tensor
 from delegate.schema.errors import InputError
-
-if TYPE_CHECKING:
-    from delegate.compiler.frontend.trace import Trace
 
 Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 

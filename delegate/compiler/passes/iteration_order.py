@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from delegate.compiler.ir import expressions
-from delegate.compiler.ir.expressions import Load, Term
-from delegate.compiler.ir.steps import Job
+from delegate.compiler.ir.expressions import FusedExpr, Load
+from delegate.compiler.ir.schedule import Job
 from delegate.ops.ir.layout import Layout, Shape, memory_order, pace, permuted, reshaped
 from delegate.ops.ir.sizes import Size, divides, highest, product
 
@@ -13,7 +13,7 @@ _LEAST_TILED = 1 << 16  # elements; fewer stay in the cache, in any order
 _STRIPS = (32, 16, 8)  # elements that fill whole lines of the cache
 
 
-def flattened(job: Job) -> tuple[Term, Load]:
+def flattened(job: Job) -> tuple[FusedExpr, Load]:
     """The copy's source and target in one dim: the target's memory order, or else tiles."""
     count, order = product(job.shape), memory_order(job.target.layout)
 
@@ -22,11 +22,11 @@ def flattened(job: Job) -> tuple[Term, Load]:
         return split and reshaped(permuted(split, order), (count,))
 
     for walk in (*_tilings(job, order), (job.shape, order)):
-        term, target = (
+        expr, target = (
             expressions.viewed(t, partial(flat, *walk)) for t in (*job.operands, job.target)
         )
-        if term is not None and isinstance(target, Load):
-            return term, target
+        if expr is not None and isinstance(target, Load):
+            return expr, target
     raise AssertionError("any layout can be flattened")
 
 

@@ -1,39 +1,32 @@
-"""Rewrites the graph of primitives: drops what is dead, shares what is equal, applies the rules."""
+"""The passes on the graph of primitives. Each gives the roots of an equivalent graph."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from delegate.compiler.ir.graph import in_order
 from delegate.ops.ir import tracing
 from delegate.ops.ir.primitives import Composite
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.rewrites.rules import RULES, Graph
+from delegate.ops.rewrites.rules import Rule, Uses
 
-# Tensors by what they compute. Methods share the one for constants, and so their memory.
+# CSE's table: tensors by what they compute. A program's methods share the table of constants.
 Canonical = dict[Any, Tensor]
 
 
-def in_order(roots: Sequence[Tensor], done: Container[Tensor]) -> list[Tensor]:
-    """The tensors under `roots` that are not done, each after its arguments."""
-    order: list[Tensor] = []
-    seen: set[Tensor] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            order.append(node)
-        elif node not in seen and node not in done:
-            seen.add(node)
-            stack.append((node, True))
-            stack += [(arg, False) for arg in reversed(node.args)]
-    return order
+def eliminate_common(roots: Sequence[Tensor], constants: Canonical) -> list[Tensor]:
+    """Common subexpression elimination. Dead code needs no pass: no root leads to it."""
+    return _rebuild(roots, constants, lambda old, new: None)
 
 
-def rewrite(roots: Sequence[Tensor], constants: Canonical, fuse: bool) -> list[Tensor]:
-    """The roots of an equivalent graph with no composites."""
-    roots = _rebuild(roots, constants, lambda old, new: None)
-    for stage in sorted(RULES) if fuse else ():
-        graph = Graph(in_order(roots, ()), roots)
-        roots = _rebuild(roots, constants, graph.applier(RULES[stage]))
+def apply_rules(
+    rules: Sequence[Rule], roots: Sequence[Tensor], constants: Canonical
+) -> list[Tensor]:
+    """One sweep from the inputs to the roots, in which each rule sees every tensor once."""
+    return _rebuild(roots, constants, partial(Uses(in_order(roots, ()), roots).apply, rules))
+
+
+def expand_composites(roots: Sequence[Tensor], constants: Canonical) -> list[Tensor]:
     while any(isinstance(node.primitive, Composite) for node in in_order(roots, ())):
         roots = _rebuild(roots, constants, _expand)
     return list(roots)
@@ -46,7 +39,7 @@ def _expand(old: Tensor, new: Tensor) -> Tensor | None:
 def _rebuild(
     roots: Sequence[Tensor], constants: Canonical, change: Callable[[Tensor, Tensor], Tensor | None]
 ) -> list[Tensor]:
-    """`change` sees each tensor, and its twin on the rebuilt arguments."""
+    """Rebuilds with CSE. `change` gets each old tensor and its copy, and may replace the copy."""
     context = tracing.current()
     variables: Canonical = {}
     rebuilt: dict[Tensor, Tensor] = {}

@@ -25,7 +25,7 @@ class Attention(Kernel):
     shared_heads: int = 1  # how many neighbouring heads have the same keys and values
     fills: bool = False  # a mask below `ABSORBS_SCORES` replaces the score, even a NaN
     streams: ClassVar[bool] = False
-    narrow: ClassVar[bool] = True
+    half_storage: ClassVar[bool] = True
 
     def is_fixed(self) -> bool:
         return last_symbol([self.causal_offset]) < 0

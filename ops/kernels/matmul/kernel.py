@@ -22,7 +22,7 @@ class Matmul(Kernel):
 
     half: bool = False  # whether the program's precision allows packed f16 arithmetic
     streams: ClassVar[bool] = False
-    narrow: ClassVar[bool] = True
+    half_storage: ClassVar[bool] = True
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
         a, b = args

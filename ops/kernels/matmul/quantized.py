@@ -93,7 +93,7 @@ class QuantizedMatmul(Kernel):
     epsilon: float | None = None
     gate: Gate = ()
     streams: ClassVar[bool] = False
-    narrow: ClassVar[bool] = True
+    half_storage: ClassVar[bool] = True
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
         x, codes, scales, *gain = args

@@ -1,4 +1,4 @@
-"""Decides what reaches memory. Views and pointwise work stay terms until something needs them."""
+"""Decides which tensors are materialized. The others stay fused expressions in their readers."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from delegate.compiler.ir import expressions
-from delegate.compiler.ir.expressions import Apply, Load, Storage, Term, Uniform
+from delegate.compiler.ir.expressions import Apply, FusedExpr, Load, Storage, Uniform
+from delegate.compiler.ir.graph import Graph, in_order
 from delegate.compiler.ir.host import Repeat
-from delegate.compiler.ir.steps import HostStep, Job, LoopStep, Schedule
-from delegate.compiler.passes.rewrite import in_order
+from delegate.compiler.ir.schedule import HostStep, Job, LoopStep, Schedule
 from delegate.ops.ir import primitives
 from delegate.ops.ir.kernel import Caps, Kernel
 from delegate.ops.ir.layout import Layout, dense, restrided
@@ -17,7 +17,7 @@ from delegate.ops.ir.primitives import Pointwise, Stored
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import HostCall
 
-_MOST_FUSED_TERMS = 96
+_MOST_FUSED_NODES = 96
 _MOST_FUSED_STORAGES = 12
 _RESERVED_BINDINGS = 3  # the result, scratch memory and the failure flag
 _IDENTITY = Pointwise("a", cheap=True)
@@ -38,17 +38,10 @@ def stored_key(node: Tensor) -> object:
     return node.primitive.role, node.primitive.identity, node.dtype, node.numel
 
 
-def schedule(
-    caps: Caps,
-    calls: Sequence[tuple[HostCall, Sequence[Tensor]]],
-    outputs: Sequence[Tensor | None],
-    states: Sequence[tuple[Tensor, Tensor]],
-) -> Schedule:
-    """`calls` pairs each host call with the tensors that it reads."""
-    results = [*filter(None, outputs), *(t for pair in states for t in pair)]
-    scheduler = _Scheduler(caps, [*(t for _, tensors in calls for t in tensors), *results])
+def schedule(graph: Graph, caps: Caps) -> Schedule:
+    scheduler = _Scheduler(caps, graph.roots)
     plan = scheduler.result
-    for call, tensors in calls:
+    for call, tensors in graph.calls:
         scheduler.compute(tensors)
         if isinstance(call.function, Repeat):
             scheduler.loop(call, tensors)
@@ -56,9 +49,9 @@ def schedule(
         operands = [scheduler.for_host(tensor) for tensor in tensors]
         made = [scheduler.stored(r) if isinstance(r, Tensor) else None for r in call.results]
         plan.steps.append(HostStep(call, operands, made))
-    scheduler.compute(results)
-    plan.outputs = [None if x is None else scheduler.snapshot(x) for x in outputs]
-    scheduler.update(states, "state update")
+    scheduler.compute(graph.results)
+    plan.outputs = [None if x is None else scheduler.snapshot(x) for x in graph.outputs]
+    scheduler.update(graph.states, "state update")
     return plan
 
 
@@ -66,7 +59,7 @@ class _Scheduler:
     def __init__(self, caps: Caps, roots: Sequence[Tensor]) -> None:
         self.caps = caps
         self.result = Schedule()
-        self.terms: dict[Tensor, Term] = {}
+        self.exprs: dict[Tensor, FusedExpr] = {}
         self.copies: dict[tuple[Tensor, Layout], Load] = {}
         # A tensor's readers, where a connected run of pointwise ops counts as one.
         self.readers: dict[Tensor, set[Tensor | None]] = {root: {None} for root in roots}
@@ -79,21 +72,21 @@ class _Scheduler:
                 self.readers.setdefault(arg, set()).add(reader)
 
     def compute(self, roots: Sequence[Tensor]) -> None:
-        for node in in_order(roots, self.terms):
+        for node in in_order(roots, self.exprs):
             if not node.is_constant and not isinstance(node.primitive, primitives.Inline):
                 for arg in node.args:
                     if arg.is_constant and not self._outgrows_its_table(arg):
-                        self.settle(arg)
-            self.terms[node] = self._term(node)
+                        self.materialize(arg)
+            self.exprs[node] = self._expr(node)
             if not self.caps.fuse and isinstance(node.primitive, Pointwise | primitives.Take):
-                self.terms[node] = self.in_memory(node, node.order)
+                self.exprs[node] = self.in_memory(node, node.order)
             elif len(self.readers[node]) > 1:
-                self.settle(node)
+                self.materialize(node)
 
     def update(self, pairs: Iterable[tuple[Tensor, Tensor]], source: str) -> None:
         """Writes each second tensor over the first, as if all at once."""
         for old, new in [(old, self.snapshot(new)) for old, new in pairs if old is not new]:
-            target = self.terms[old]
+            target = self.exprs[old]
             assert isinstance(target, Load)
             self._add(old, Job(None, [new], old.shape, replace(target), source=source))
 
@@ -101,19 +94,19 @@ class _Scheduler:
         loop: Repeat = call.function
         inner = _Scheduler(self.caps, [*loop.carried, *loop.updates])
         # Constants are made once for both.
-        inner.terms, inner.copies = self.terms, self.copies
+        inner.exprs, inner.copies = self.exprs, self.copies
         inner.result.stored = self.result.stored
         for stand_in, first, last in zip(loop.carried, tensors, call.results):
             assert isinstance(last, Tensor)
             storage = Storage("carried", first.dtype, first.numel, call.source, exact=True)
-            whole = self.terms[stand_in] = Load(storage, dense(first.shape), first.dtype)
-            self.terms[last] = replace(whole)
-            job = Job(None, [self.terms[first]], first.shape, replace(whole), source=call.source)
+            whole = self.exprs[stand_in] = Load(storage, dense(first.shape), first.dtype)
+            self.exprs[last] = replace(whole)
+            job = Job(None, [self.exprs[first]], first.shape, replace(whole), source=call.source)
             self._add(last, job)
         for stand_in, tensor in zip(loop.others, tensors[len(loop.carried) :]):
-            self.settle(tensor)
-            term = self.terms[stand_in] = self.terms[tensor]
-            inner.result.outputs += [t for t in expressions.walk(term) if isinstance(t, Load)]
+            self.materialize(tensor)
+            expr = self.exprs[stand_in] = self.exprs[tensor]
+            inner.result.outputs += [t for t in expressions.walk(expr) if isinstance(t, Load)]
         inner.compute(loop.updates)
         inner.update(zip(loop.carried, loop.updates), call.source)
         self.result.at_load += inner.result.at_load
@@ -128,27 +121,29 @@ class _Scheduler:
             self.result.stored[key] = storage
         return self.result.stored[key]
 
-    def settle(self, node: Tensor) -> None:
+    def materialize(self, node: Tensor) -> None:
         """Makes the tensor cheap to read again."""
-        term = self.terms[node]
-        if not expressions.is_cheap(term) and not self._feeds_inline(node):
-            self.terms[node] = self.in_memory(node, node.order)
+        expr = self.exprs[node]
+        if not expressions.is_cheap(expr) and not self._feeds_inline(node):
+            self.exprs[node] = self.in_memory(node, node.order)
 
-    def in_memory(self, node: Tensor, order: tuple[int, ...] | None, narrow: bool = False) -> Load:
-        term, layout = self.terms[node], dense(node.shape, order)
-        if isinstance(term, Load) and expressions.is_plain(term) and term.layout == layout:
-            return term
+    def in_memory(
+        self, node: Tensor, order: tuple[int, ...] | None, half_storage: bool = False
+    ) -> Load:
+        expr, layout = self.exprs[node], dense(node.shape, order)
+        if isinstance(expr, Load) and expressions.is_plain(expr) and expr.layout == layout:
+            return expr
         if (node, layout) not in self.copies:
-            self.copies[node, layout] = self._copy(node, layout, narrow)
+            self.copies[node, layout] = self._copy(node, layout, half_storage)
         return self.copies[node, layout]
 
     def for_host(self, node: Tensor) -> Load:
         """The tensor as the host can read it: row-major, unless it is part of an input."""
-        term = self.terms[node]
-        if isinstance(term, Load) and term.storage and term.storage.role == "input":
-            simple = all(len(runs) <= 1 for runs in term.layout.dims)
-            if simple and not term.picks and not term.reinterpreted:
-                return term
+        expr = self.exprs[node]
+        if isinstance(expr, Load) and expr.storage and expr.storage.role == "input":
+            simple = all(len(runs) <= 1 for runs in expr.layout.dims)
+            if simple and not expr.picks and not expr.reinterpreted:
+                return expr
         load = self.in_memory(node, None)
         assert load.storage is not None
         load.storage.exact = True
@@ -165,10 +160,10 @@ class _Scheduler:
 
     def _outgrows_its_table(self, node: Tensor) -> bool:
         """Whether the tensor is a lookup that would take more memory than what it looks up in."""
-        term = self.terms[node]
-        while isinstance(term, Apply) and term.primitive.name == "cast":
-            (term,) = term.children
-        table = term.storage if isinstance(term, Load) else None
+        expr = self.exprs[node]
+        while isinstance(expr, Apply) and expr.primitive.name == "cast":
+            (expr,) = expr.children
+        table = expr.storage if isinstance(expr, Load) else None
         return table is not None and (node.numel > table.count) is True
 
     def _feeds_inline(self, node: Tensor) -> bool:
@@ -178,9 +173,16 @@ class _Scheduler:
             (reader,) = self.readers[reader]
         return reader is not None and isinstance(reader.primitive, primitives.Inline)
 
-    def _copy(self, node: Tensor, layout: Layout, narrow: bool = False) -> Load:
+    def _copy(self, node: Tensor, layout: Layout, half_storage: bool = False) -> Load:
         target = self._allocate(node, layout)
-        job = Job(None, [self.terms[node]], node.shape, target, narrow=narrow, source=node.source)
+        job = Job(
+            None,
+            [self.exprs[node]],
+            node.shape,
+            target,
+            half_storage=half_storage,
+            source=node.source,
+        )
         return self._add(node, job)
 
     def _allocate(self, node: Tensor, layout: Layout) -> Load:
@@ -193,7 +195,7 @@ class _Scheduler:
             (self.result.at_load if node.is_constant else self.result.steps).append(job)
         return replace(job.target)
 
-    def _term(self, node: Tensor) -> Term:
+    def _expr(self, node: Tensor) -> FusedExpr:
         primitive = node.primitive
         match primitive:
             case Stored():
@@ -209,9 +211,9 @@ class _Scheduler:
             case primitives.Take():
                 return self._take(node)
             case primitives.Buffered():
-                return self.in_memory(node.args[0], primitive.order, primitive.narrow)
+                return self.in_memory(node.args[0], primitive.order, primitive.half_storage)
             case primitives.Inline():
-                return Apply(_IDENTITY, (self.terms[node.args[0]],), node.dtype, node.source, True)
+                return Apply(_IDENTITY, (self.exprs[node.args[0]],), node.dtype, node.source, True)
             case primitives.Reinterpret():
                 storage = self.in_memory(node.args[0], None).storage
                 assert storage is not None
@@ -222,43 +224,43 @@ class _Scheduler:
         assert isinstance(primitive, Kernel), primitive
         return self._kernel(node, primitive)
 
-    def _within_limits(self, node: Tensor) -> list[Term]:
-        """The terms of the arguments, once enough of them are in memory to fit in one shader."""
+    def _within_limits(self, node: Tensor) -> list[FusedExpr]:
+        """The arguments' expressions. The largest are materialized until all fit one shader."""
 
         def load(arg: Tensor) -> tuple[int, int]:
-            found = list(expressions.walk(self.terms[arg]))
+            found = list(expressions.walk(self.exprs[arg]))
             return len(expressions.storages(*found)), len(found)
 
         def fits() -> bool:
-            found = list(expressions.walk(*(self.terms[arg] for arg in node.args)))
+            found = list(expressions.walk(*(self.exprs[arg] for arg in node.args)))
             bindings = bindings_for(expressions.storages(*found), self.caps)
-            return len(found) <= _MOST_FUSED_TERMS and bindings <= binding_budget(self.caps)
+            return len(found) <= _MOST_FUSED_NODES and bindings <= binding_budget(self.caps)
 
         if not fits():
             for arg in sorted(node.args, key=load, reverse=True):
-                if self.terms[arg].children and not fits():
-                    self.terms[arg] = self.in_memory(arg, arg.order)
-        return [self.terms[arg] for arg in node.args]
+                if self.exprs[arg].children and not fits():
+                    self.exprs[arg] = self.in_memory(arg, arg.order)
+        return [self.exprs[arg] for arg in node.args]
 
-    def _view(self, node: Tensor, view: primitives.View) -> Term:
+    def _view(self, node: Tensor, view: primitives.View) -> FusedExpr:
         (arg,) = node.args
         # Checking an index again for each element of the row that it picks saves a dispatch.
         picks_rows = isinstance(view, primitives.Expand) and all(
             reader and isinstance(reader.primitive, primitives.Take) and reader.args[0] is not node
             for reader in self.readers[node]
         )
-        if view.repeats() and not (picks_rows and len(expressions.storages(self.terms[arg])) <= 1):
-            self.settle(arg)
-        term = expressions.viewed(self.terms[arg], lambda layout: view.apply(layout, node.shape))
-        if term is None:
-            term = expressions.viewed(
+        if view.repeats() and not (picks_rows and len(expressions.storages(self.exprs[arg])) <= 1):
+            self.materialize(arg)
+        expr = expressions.viewed(self.exprs[arg], lambda layout: view.apply(layout, node.shape))
+        if expr is None:
+            expr = expressions.viewed(
                 self.in_memory(arg, None), lambda old: view.apply(old, node.shape)
             )
-        assert term is not None
-        return term
+        assert expr is not None
+        return expr
 
-    def _take(self, node: Tensor) -> Term:
-        self.settle(node.args[0])
+    def _take(self, node: Tensor) -> FusedExpr:
+        self.materialize(node.args[0])
         source, *indices = self._within_limits(node)
 
         def pick(load: Load) -> Load:
@@ -267,12 +269,12 @@ class _Scheduler:
             load.layout = Layout(rest, load.layout.offset)
             return load
 
-        term = expressions.transformed(source, pick)
-        assert term is not None
-        if any(expressions.can_fail(index) for index in indices) and not expressions.can_fail(term):
+        expr = expressions.transformed(source, pick)
+        assert expr is not None
+        if any(expressions.can_fail(index) for index in indices) and not expressions.can_fail(expr):
             # The value does not depend on the index, which must be checked all the same.
-            term = Apply(Pointwise("a"), (term, *indices), node.dtype, node.source)
-        return term
+            expr = Apply(Pointwise("a"), (expr, *indices), node.dtype, node.source)
+        return expr
 
     def _assemble(self, node: Tensor, primitive: primitives.Assemble) -> Load:
         whole = self._allocate(node, node.layout)
@@ -283,13 +285,13 @@ class _Scheduler:
                 layout = restrided(layout, dim, start, ((piece.shape[dim], step),))
             assert layout is not None
             target = replace(whole, layout=layout)
-            self._add(node, Job(None, [self.terms[piece]], piece.shape, target, source=node.source))
+            self._add(node, Job(None, [self.exprs[piece]], piece.shape, target, source=node.source))
         return whole
 
     def _kernel(self, node: Tensor, kernel: Kernel) -> Load:
         if not kernel.streams:
             for arg in node.args:
-                self.settle(arg)
+                self.materialize(arg)
         operands = self._within_limits(node)
         target = self._allocate(node, node.layout)
         if kernel.updates_first:
@@ -297,5 +299,7 @@ class _Scheduler:
                 node, Job(None, operands[:1], node.shape, replace(target), source=node.source)
             )
             operands[0] = Uniform(0, node.dtype)
-        job = Job(node, operands, node.shape, target, narrow=kernel.narrow, source=node.source)
+        job = Job(
+            node, operands, node.shape, target, half_storage=kernel.half_storage, source=node.source
+        )
         return self._add(node, job)

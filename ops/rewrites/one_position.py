@@ -11,7 +11,7 @@ from delegate.ops.ir.primitives import Pointwise, Reshape, Restride
 from delegate.ops.ir.sizes import product
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import current
-from delegate.ops.rewrites.rules import Graph, rule
+from delegate.ops.rewrites.rules import Uses, rule
 
 _MOST_TENSORS = 200  # that one search visits; a transformer's layer has a few dozen
 
@@ -26,20 +26,20 @@ def _row_arguments(x: Tensor) -> tuple[Tensor, ...]:
     return x.args if type(step) is Pointwise or keeps_rows or is_by_rows else ()
 
 
-def _only_for(root: Tensor, graph: Graph) -> list[Tensor]:
+def _only_for(root: Tensor, uses: Uses) -> list[Tensor]:
     """The tensors that work by rows and lead only to `root`, each before its arguments."""
     found, readers = [root], dict.fromkeys(root.args, 0)
     for reader in found:
         for x in dict.fromkeys(root.args if reader is root else _row_arguments(reader)):
             readers[x] = readers.get(x, 0) + 1
-            is_free = graph.is_private(x, readers[x]) and not x.is_constant
+            is_free = uses.count(x) == readers[x] and not x.is_constant
             if is_free and _row_arguments(x) and len(found) < _MOST_TENSORS:
                 found.append(x)
     return found[1:]
 
 
-@rule(Restride, stage=4)
-def _one_position(y: Tensor, graph: Graph) -> Tensor | None:
+@rule(Restride)
+def compute_one_position(y: Tensor, uses: Uses) -> Tensor | None:
     pick, (whole,) = y.primitive, y.args
     assert isinstance(pick, Restride)
     if (
@@ -49,7 +49,7 @@ def _one_position(y: Tensor, graph: Graph) -> Tensor | None:
         or y.shape[pick.dim] != 1
     ):
         return None
-    inner = _only_for(y, graph)
+    inner = _only_for(y, uses)
     if not any(isinstance(x.primitive, Product | QuantizedProduct) for x in inner):
         return None
     count = product(y.shape[:-1])

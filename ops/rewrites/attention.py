@@ -1,4 +1,4 @@
-"""Recognises norms and attention that a model or an exporter has written out op by op."""
+"""Recognises attention that a model or an exporter has written out op by op."""
 
 import math
 from typing import NamedTuple
@@ -8,24 +8,23 @@ from delegate.ops.aten.attention import attend, fits_kernel
 from delegate.ops.aten.logical import where
 from delegate.ops.aten.matmul import Product
 from delegate.ops.aten.norms import Normalized, normalize
-from delegate.ops.aten.reductions import Any, Mean
+from delegate.ops.aten.reductions import Any
 from delegate.ops.ir import view
-from delegate.ops.ir.build import fill, filled_with
-from delegate.ops.ir.primitives import Expand, Pointwise, Reshape, View
+from delegate.ops.ir.build import fill
+from delegate.ops.ir.primitives import Pointwise, Reshape, View
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import current
 from delegate.ops.kernels.attention.kernel import ABSORBS_SCORES
-from delegate.ops.rewrites.rules import Graph, operands_of, rule
+from delegate.ops.rewrites.rules import (
+    Uses,
+    beside_number,
+    number_in,
+    operand_of,
+    operands_of,
+    rule,
+    unexpanded,
+)
 from delegate.schema.dtypes import DType
-
-
-def _only(x: Tensor, name: str) -> Tensor | None:
-    """The argument of `x`, if it is the unary op of that name."""
-    return next(iter(operands_of(x, name)), None)
-
-
-def _unexpanded(x: Tensor) -> Tensor:
-    return x.args[0] if isinstance(x.primitive, Expand) else x
 
 
 def _unreshaped(x: Tensor) -> Tensor:
@@ -34,54 +33,21 @@ def _unreshaped(x: Tensor) -> Tensor:
     return x
 
 
-def _number(x: Tensor) -> float | None:
-    value = filled_with(x)
-    return float(value) if isinstance(value, int | float) else None
-
-
-def _beside_number(x: Tensor, name: str) -> tuple[Tensor, float] | None:
-    """(t, c), if `x` is the commutative op of that name on a tensor and a number."""
-    operands = operands_of(x, name)
-    for tensor, other in (operands, operands[::-1]) if len(operands) == 2 else ():
-        if (value := _number(other)) is not None:
-            return tensor, value
-    return None
-
-
-@rule(Pointwise, stage=1)
-def _norm(y: Tensor, graph: Graph) -> Tensor | None:
-    """x / sqrt(mean(x * x) + epsilon) is an RMS norm, and a layer norm if x was centred."""
-    product, quotient = operands_of(y, "mul"), operands_of(y, "div")
-    forms = [(product, "rsqrt"), (product[::-1], "rsqrt"), (quotient, "sqrt")]
-    for operands, root in forms if y.dtype is DType.FLOAT32 else ():
-        under_root = len(operands) == 2 and _only(_unexpanded(operands[1]), root)
-        shifted = under_root and _beside_number(under_root, "add")
-        if not shifted or not isinstance(shifted[0].primitive, Mean):
-            continue
-        x, mean, (squares,) = operands[0], shifted[0].primitive, shifted[0].args
-        if operands_of(squares, "square") != (x,) and operands_of(squares, "mul") != (x, x):
-            continue
-        difference = operands_of(x, "sub")
-        centre = _unexpanded(difference[1]) if len(difference) == 2 else None
-        if centre and centre.primitive == mean and centre.args == difference[:1]:
-            return normalize(difference[0], mean.dims, "layer", shifted[1])
-        return normalize(x, mean.dims, "rms", shifted[1])
-    return None
-
-
 @rule(Pointwise)
-def _safe_softmax(y: Tensor, graph: Graph) -> Tensor | None:
+def recognise_safe_softmax(y: Tensor, uses: Uses) -> Tensor | None:
     """where(not any(s != -inf), 0, softmax(s)), as PyTorch decomposes attention's softmax."""
     operands = operands_of(y, "where")
-    if not operands or _number(operands[1]) != 0:
+    if not operands or number_in(operands[1]) != 0:
         return None
     softmax = operands[2].primitive
-    some = _only(_unexpanded(operands[0]), "logical_not")
+    some = operand_of(unexpanded(operands[0]), "logical_not")
     if not isinstance(softmax, Normalized) or softmax.kind != "softmax" or some is None:
         return None
-    hidden = _only(some.args[0], "logical_not") if some.primitive == Any(softmax.dims) else None
+    hidden = (
+        operand_of(some.args[0], "logical_not") if some.primitive == Any(softmax.dims) else None
+    )
     (scores,) = operands[2].args
-    if hidden is None or _beside_number(hidden, "eq") != (scores, -math.inf):
+    if hidden is None or beside_number(hidden, "eq") != (scores, -math.inf):
         return None
     return normalize(scores, softmax.dims, "safe_softmax")
 
@@ -92,8 +58,8 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
         inner, factor = _unscaled(x.args[0])
         return (x if factor == 1 else Tensor(x.primitive, (inner,), x.shape, x.dtype)), factor
     quotient = operands_of(x, "div")
-    divisor = _number(quotient[1]) if quotient else None
-    scaled = (quotient[0], 1 / divisor) if divisor else _beside_number(x, "mul")
+    divisor = number_in(quotient[1]) if quotient else None
+    scaled = (quotient[0], 1 / divisor) if divisor else beside_number(x, "mul")
     is_sane = scaled and 0 < scaled[1] < math.inf and x.dtype is DType.FLOAT32
     return scaled if scaled and is_sane else (x, 1.0)
 
@@ -107,36 +73,36 @@ class _Scores(NamedTuple):
     fills: bool = False  # whether the mask's absorbing values replace the scores, even NaN
 
 
-def _scores(x: Tensor, graph: Graph, depth: int = 0) -> _Scores | None:
+def _scores(x: Tensor, uses: Uses, depth: int = 0) -> _Scores | None:
     """`x` in that form, if nothing else reads it."""
-    if depth > 8 or not graph.is_private(x) or x.dtype is not DType.FLOAT32:
+    if depth > 8 or not uses.is_single(x) or x.dtype is not DType.FLOAT32:
         return None
     if isinstance(x.primitive, Product):
         return _Scores(x) if len(x.args) == 2 else None
     if isinstance(x.primitive, Reshape):
-        found = _scores(x.args[0], graph, depth + 1)
+        found = _scores(x.args[0], uses, depth + 1)
         return found and found._replace(mask=found.mask and view.reshape(found.mask, x.shape))
     inner, factor = _unscaled(x)
     if factor != 1 and isinstance(x.primitive, Pointwise):
-        found = _scores(inner, graph, depth + 1)
+        found = _scores(inner, uses, depth + 1)
         mask = found and found.mask and binary.mul(found.mask, factor)
         return found and found._replace(scale=found.scale * factor, mask=mask)
     if len(addends := operands_of(x, "add")) == 2:
         for rest, mask in (addends, addends[::-1]):
-            if found := _scores(rest, graph, depth + 1):
+            if found := _scores(rest, uses, depth + 1):
                 return found._replace(mask=binary.add(found.mask, mask) if found.mask else mask)
     elif choice := operands_of(x, "where"):
         for filled, kept in ((1, 2), (2, 1)):
-            absorbs = (_number(choice[filled]) or 0) < ABSORBS_SCORES
-            if absorbs and (found := _scores(choice[kept], graph, depth + 1)):
+            absorbs = (number_in(choice[filled]) or 0) < ABSORBS_SCORES
+            if absorbs and (found := _scores(choice[kept], uses, depth + 1)):
                 # Filling replaces the earlier masks too; added to them, it would overflow.
                 branches = {filled: choice[filled], kept: found.mask or fill(0.0, DType.FLOAT32)}
                 return found._replace(mask=where(choice[0], branches[1], branches[2]), fills=True)
     return None
 
 
-@rule(Product, stage=1)
-def _attention(y: Tensor, graph: Graph) -> Tensor | None:
+@rule(Product)
+def recognise_attention(y: Tensor, uses: Uses) -> Tensor | None:
     """softmax(q @ k * scale + masks) @ v."""
     weights = _unreshaped(y.args[0])
     softmax = weights.primitive
@@ -144,8 +110,8 @@ def _attention(y: Tensor, graph: Graph) -> Tensor | None:
         return None
     if softmax.kind not in ("softmax", "safe_softmax") or softmax.dims != (weights.rank - 1,):
         return None
-    private = graph.is_private(weights) and graph.is_private(y.args[0])
-    found = _scores(weights.args[0], graph) if private else None
+    private = uses.is_single(weights) and uses.is_single(y.args[0])
+    found = _scores(weights.args[0], uses) if private else None
     if found is None or found.product.shape != y.args[0].shape or y.is_constant:
         return None
     product, scale, mask, fills = found

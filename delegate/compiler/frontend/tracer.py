@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from delegate.compiler.frontend import formulas
 from delegate.compiler.frontend.inlining import inline_branch, inline_loop
 from delegate.compiler.frontend.unify import Dim, Unifier
 from delegate.compiler.ir.host import Branch, HostOp, Loop
+from delegate.compiler.ir.trace import Fallback, Trace
 from delegate.ops import OPS
 from delegate.ops.aten.casts import cast
 from delegate.ops.custom import CUSTOM_OPS
@@ -40,22 +41,6 @@ _MOST_RETRACES = 8
 # What an op raises where it lacks a check of its own. The fuzzers count these as findings.
 _SLIPS = (ArithmeticError, LookupError, RuntimeError, StopIteration, TypeError, ValueError)
 UNFORESEEN = "the op cannot take these arguments"
-
-
-@dataclass(frozen=True)
-class Fallback:
-    node: Node
-    reason: str
-
-
-@dataclass
-class Trace:
-    tracing: Tracing
-    inputs: list[tuple[str, Any]] = field(default_factory=list)  # tensors, numbers or fixed values
-    input_symbols: int = 0
-    outputs: list[Any] = field(default_factory=list)
-    states: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # before and after a call
-    fallbacks: list[Fallback] = field(default_factory=list)
 
 
 def trace(method: Method) -> Trace:
@@ -103,6 +88,7 @@ class _Tracer:
 
     def run_method(self, unifier: Unifier) -> Trace:
         method, result = self.method, self.result
+        result.method = method
         with recording(self.tracing):
             self._declare_inputs(unifier)
             before = [self._declare_state(state.name, state.value) for state in method.states]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from delegate.compiler.ir.expressions import Load, Storage, Term, storages
+from delegate.compiler.ir.expressions import FusedExpr, Load, Storage, storages
 from delegate.ops.ir.layout import Shape
 from delegate.ops.ir.sizes import Size
 from delegate.ops.ir.tensor import Tensor
@@ -18,20 +18,20 @@ class Job:
     """A kernel on its operands; without a kernel, a pointwise copy of its one operand."""
 
     node: Tensor | None
-    operands: list[Term]
+    operands: list[FusedExpr]
     shape: Shape
     target: Load
-    epilogue: Term | None = None
-    narrow: bool = False
+    epilogue: FusedExpr | None = None
+    half_storage: bool = False
     source: str = ""
 
     @property
-    def terms(self) -> list[Term]:
+    def exprs(self) -> list[FusedExpr]:
         return [*self.operands, *([self.epilogue] if self.epilogue else [])]
 
     @property
     def reads(self) -> list[Storage]:
-        return storages(*self.terms)
+        return storages(*self.exprs)
 
     @property
     def written(self) -> Storage:
@@ -46,7 +46,7 @@ class HostStep:
     results: list[Storage | None]  # None for a number
 
     @property
-    def terms(self) -> list[Term]:
+    def exprs(self) -> list[FusedExpr]:
         return list(self.operands)
 
     @property
@@ -60,12 +60,12 @@ class LoopStep:
     body: Schedule  # its outputs are what it reads from outside, which has to outlast it
 
     @property
-    def terms(self) -> list[Term]:
-        return [term for step in self.body.steps for term in step.terms]
+    def exprs(self) -> list[FusedExpr]:
+        return [expr for step in self.body.steps for expr in step.exprs]
 
     @property
     def reads(self) -> list[Storage]:
-        return storages(*self.terms)
+        return storages(*self.exprs)
 
 
 Step: TypeAlias = Job | HostStep | LoopStep
@@ -77,6 +77,10 @@ class Schedule:
     steps: list[Step] = field(default_factory=list)
     stored: dict[object, Storage] = field(default_factory=dict)  # by `stored_key`
     outputs: list[Load | None] = field(default_factory=list)  # None where it is no tensor
+
+    @property
+    def returned(self) -> list[Storage]:
+        return storages(*filter(None, self.outputs))
 
     @property
     def bodies(self) -> list[Schedule]:

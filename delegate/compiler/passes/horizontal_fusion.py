@@ -1,0 +1,40 @@
+"""Horizontal fusion: independent pointwise jobs share one launch."""
+
+from collections.abc import Iterator, Sequence
+
+from delegate.compiler.ir.schedule import Job, Step
+from delegate.ops.ir.kernel import Caps
+
+_MOST_SIBLINGS = 4
+
+
+def siblings_together(
+    steps: Sequence[Step], caps: Caps, unrelated_too: bool
+) -> Iterator[Step | list[Job]]:
+    """The steps, with each run of copies that can share a launch as a list.
+
+    Related copies read one temporary, as the rotary embeddings and cache writes read Q, K and V.
+    """
+    siblings: list[Job] = []
+    for step in steps:
+        copy = step if isinstance(step, Job) and step.node is None else None
+        if siblings and not (copy and _joins(siblings, copy, caps, unrelated_too)):
+            yield siblings
+            siblings = []
+        if copy:
+            siblings.append(copy)
+        else:
+            yield step
+    if siblings:
+        yield siblings
+
+
+def _joins(siblings: list[Job], job: Job, caps: Caps, unrelated_too: bool) -> bool:
+    earlier = {storage for sibling in siblings for storage in sibling.reads}
+    reads, writes = earlier.union(job.reads), [each.written for each in (*siblings, job)]
+    related = unrelated_too or any(s.role == "temporary" for s in earlier.intersection(job.reads))
+    independent = len(set(writes)) == len(writes) and reads.isdisjoint(writes)
+    # One binding is kept for the failure flag. Sizes that vary may come to take several each.
+    most = sum(s.most_parts(caps.binding_bytes) for s in (*reads, *writes))
+    fits = most < caps.storage_bindings and len(writes) <= _MOST_SIBLINGS
+    return caps.fuse and related and independent and fits

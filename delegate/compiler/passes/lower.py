@@ -1,0 +1,117 @@
+"""Lowers a schedule to a plan: each kernel's launches, in segments that end at host calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from delegate.compiler.ir import expressions
+from delegate.compiler.ir.expressions import FusedExpr, Load, Storage, check_count
+from delegate.compiler.ir.plan import Dispatch, Plan, Port, Segment
+from delegate.compiler.ir.schedule import HostStep, Job, Schedule
+from delegate.compiler.ir.trace import Trace
+from delegate.compiler.passes.horizontal_fusion import siblings_together
+from delegate.compiler.passes.iteration_order import flattened
+from delegate.compiler.passes.scheduler import stored_key
+from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, Scratch
+from delegate.ops.ir.layout import dense
+from delegate.ops.ir.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
+from delegate.ops.ir.tensor import Tensor
+
+
+def lower(steps: Schedule, trace: Trace, caps: Caps) -> Plan:
+    for job in steps.jobs():
+        for storage in [*job.reads, job.written]:
+            check_count(storage, lowest(storage.count))
+    inputs = [stored_key(x) if isinstance(x, Tensor) else None for _, x in trace.inputs]
+    segments = [Segment([steps.stored.get(key) for key in inputs])]
+    bound = [trace.input_symbols]
+    for step in _launched(steps, caps):
+        if isinstance(step, Dispatch):
+            segments[-1].dispatches.append(step)
+            continue
+        segments[-1].host = step
+        segments[-1].results = [*zip(step.call.tensors, step.operands)]
+        segments[-1].results += [(number, None) for number in step.call.numbers]
+        segments.append(Segment(step.results))
+        bound.append(step.call.symbols_after)
+    segments[-1].results = list(zip(trace.outputs, steps.outputs))
+    for check in trace.tracing.checks.values():
+        ready = (s for s, count in zip(segments, bound) if check.condition.last_symbol < count)
+        next(ready).checks.append(check)
+    return Plan(trace, [d for job in steps.at_load for d in _dispatches(job, caps)], segments)
+
+
+def _launched(steps: Schedule, caps: Caps, in_loop: bool = False) -> Iterator[Dispatch | HostStep]:
+    for step in siblings_together(steps.steps, caps, unrelated_too=in_loop):
+        if isinstance(step, list):
+            yield _pointwise(step)
+        elif isinstance(step, Job):
+            yield from _dispatches(step, caps)
+        elif isinstance(step, HostStep):
+            yield step
+        else:
+            for dispatch in _launched(step.body, caps, in_loop=True):
+                assert isinstance(dispatch, Dispatch)
+                yield replace(dispatch, when=all_of(dispatch.when, step.count > 0), loop=step)
+
+
+def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:
+    if job.node is None:
+        yield _pointwise([job])
+        return
+    kernel = job.node.primitive
+    assert isinstance(kernel, Kernel)
+    operands: dict[Tensor | Scratch, FusedExpr] = dict(zip(job.node.args, job.operands))
+    has_results = product(job.shape) > 0
+
+    def expr(tensor: Tensor | Scratch) -> FusedExpr:
+        if tensor not in operands:
+            assert isinstance(tensor, Scratch)
+            role = job.written.role if job.written.role == "constant" else "temporary"
+            storage = Storage(role, tensor.dtype, product(tensor.shape), job.source, tensor)
+            storage.reserve = tensor.capacity
+            operands[tensor] = Load(storage, dense(tensor.shape), tensor.dtype)
+        return operands[tensor]
+
+    for launch in kernel.launches(caps, job.node, *job.node.args):
+        ports = {name: Port(access, expr(access.tensor)) for name, access in launch.reads.items()}
+        for name, access in launch.writes.items():
+            target = job.target if access.tensor is job.node else expr(access.tensor)
+            assert isinstance(target, Load)
+            ports[name] = Port(access, job.epilogue if target is job.target else None, target)
+        when = all_of(launch.when, has_results)
+        if when is not False:
+            yield _dispatch(launch, when, ports, job.source)
+
+
+def _pointwise(jobs: Sequence[Job]) -> Dispatch:
+    ports: dict[str, Port] = {}
+    sizes: dict[str, Size] = {}
+    widths: list[int] = []
+    groups: Size = 0
+    for number, job in enumerate(jobs):
+        ports[f"x{number}"], ports[f"y{number}"] = source, _ = _flat_ports(job)
+        widths.append(1 if source.access.vector is None else 4)
+        threads = sizes[f"threads{number}"] = ceil_div(source.shape[0], widths[-1])
+        if number:
+            sizes[f"first{number}"] = groups
+        groups = groups + ceil_div(threads, 256)
+    launch = Launch("pointwise", "pointwise", {}, {}, groups, 256, {"widths": widths}, sizes)
+    return _dispatch(launch, groups > 0, ports, "+".join(job.source for job in jobs))
+
+
+def _flat_ports(job: Job) -> tuple[Port, Port]:
+    """Four elements a thread, where they adjoin."""
+    expr, target = flattened(job)
+    count, runs = product(job.shape), target.layout.dims[0]
+    adjoin = bool(runs) and runs[-1][1] == 1 and divides(4, runs[-1][0])
+    is_wide = (adjoin or job.written.count == count) and target.dtype.bits <= 32
+    access = Access(Scratch((count,), target.dtype), 0 if is_wide else None)
+    return Port(access, expr), Port(access, None, target)
+
+
+def _dispatch(launch: Launch, when: Condition, ports: dict[str, Port], source: str) -> Dispatch:
+    reads = expressions.storages(*(port.expr for port in ports.values() if port.expr))
+    writes = expressions.storages(*(port.target for port in ports.values() if port.target))
+    return Dispatch(launch, when, ports, source, reads, writes)

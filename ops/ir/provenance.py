@@ -1,0 +1,12 @@
+"""Which op is being traced. Each tensor records it, for profiles, dumps and error messages."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(kw_only=True)
+class Provenance:
+    source: str = ""
+
+
+active: ContextVar[Provenance] = ContextVar("tracing")

@@ -1,0 +1,113 @@
+"""Rules that fuse a transformer's gate and norm into a product by quantized weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from delegate.ops.aten.casts import cast
+from delegate.ops.aten.norms import Normalized
+from delegate.ops.aten.views import concatenate
+from delegate.ops.executorch.quantized_matmul import QuantizedProduct
+from delegate.ops.ir import view
+from delegate.ops.ir.primitives import Expand, Pointwise, Reshape, Restride
+from delegate.ops.ir.sizes import divides
+from delegate.ops.ir.tensor import Tensor
+from delegate.ops.ir.tracing import current
+from delegate.ops.kernels.matmul.quantized import Gate, QuantizedMatmul
+from delegate.ops.rewrites.rules import Uses, operands_of, rule
+from delegate.schema.dtypes import DType
+
+_LONGEST_GATE = 4  # pointwise steps
+
+
+def joinable_kernel(y: Tensor) -> QuantizedMatmul | None:
+    """The kernel of a quantized product whose weights can be concatenated with others at load."""
+    if not isinstance(y.primitive, QuantizedProduct) or y.primitive.kernel.gate or y.is_constant:
+        return None
+    joins = divides(4, y.shape[1]) and all(arg.is_constant for arg in y.args[1:])
+    return y.primitive.kernel if joins else None
+
+
+def joined_scales(layers: Sequence[Tensor]) -> list[Tensor]:
+    scales = [view.narrow(layer.args[2], 1, 0, layer.shape[1]) for layer in layers]
+    same = all(table.dtype is scales[0].dtype for table in scales)
+    return scales if same else [cast(table, DType.FLOAT32) for table in scales]
+
+
+def _activation(y: Tensor, uses: Uses) -> tuple[Tensor, Gate] | None:
+    """The one tensor that `y` is a short pointwise function of, and that function."""
+    steps: dict[Tensor, tuple[str, tuple[int, ...]]] = {}
+    leaves: set[Tensor] = set()
+
+    def visit(x: Tensor, depth: int) -> int:
+        if type(x.primitive) is not Pointwise or x.dtype is not DType.FLOAT32 or not depth:
+            leaves.add(x)
+            return 0
+        steps[x] = x.primitive.code, tuple(visit(arg, depth - 1) for arg in x.args)
+        return list(steps).index(x) + 1
+
+    visit(y, _LONGEST_GATE)
+    if len(leaves) != 1 or not 0 < len(steps) <= _LONGEST_GATE or not uses.is_single(y):
+        return None
+    inner = (x for x in (*leaves, *steps) if x is not y)
+    is_private = all(uses.count(x) == sum(x in step.args for step in steps) for x in inner)
+    return (leaves.pop(), tuple(steps.values())) if is_private else None
+
+
+def _layer(x: Tensor, uses: Uses) -> Tensor:
+    """What `x` is a reshape of, if nothing else reads that."""
+    return x.args[0] if isinstance(x.primitive, Reshape) and uses.is_single(x.args[0]) else x
+
+
+@rule(Pointwise)
+def fuse_gate(y: Tensor, uses: Uses) -> Tensor | None:
+    """activation(x @ gate) * (x @ up), as in SwiGLU, becomes one product."""
+    factors = operands_of(y, "mul") if y.dtype is DType.FLOAT32 else ()
+    for activated, other in (factors, factors[::-1]) if len(factors) == 2 else ():
+        up = _layer(other, uses)
+        kernel = joinable_kernel(up) if uses.is_single(other) and len(up.args) == 3 else None
+        found = kernel and _activation(activated, uses)
+        if not kernel or not found:
+            continue
+        gate = _layer(found[0], uses)
+        if joinable_kernel(gate) != kernel or len(gate.args) > 3 or gate.args[0] is not up.args[0]:
+            continue
+        current().source = f"{gate.source}+{activated.source}+{y.source}"
+        fours, groups = up.shape[1] // 4, up.args[2].shape[0]
+        codes = [view.reshape(z.args[1], (fours, 4, z.args[1].shape[1])) for z in (gate, up)]
+        scales = [view.reshape(table, (groups, fours, 4)) for table in joined_scales([gate, up])]
+        args = view.merge(concatenate(codes, 1), 2, 1), view.merge(concatenate(scales, 2), 1, 2)
+        joined = QuantizedProduct(replace(kernel, gate=found[1]))
+        return view.reshape(Tensor(joined, (up.args[0], *args), up.shape, y.dtype), y.shape)
+    return None
+
+
+def _before_norm(x: Tensor, uses: Uses) -> tuple[Tensor, Tensor, float] | None:
+    """(rows, gain, epsilon) such that `x` is the RMS norm of the rows, times the gain."""
+    if not uses.is_single(x) or not x.args or x.args[0].shape[-1:] != x.shape[-1:]:
+        return None
+    step = x.primitive
+    picks_rows = isinstance(step, Restride) and step.dim < x.args[0].rank - 1 and not step.repeats()
+    if isinstance(step, Reshape) or picks_rows:
+        found = _before_norm(x.args[0], uses)
+        return found and (Tensor(step, (found[0],), x.shape, found[0].dtype), *found[1:])
+    factors = operands_of(x, "mul") if x.dtype is DType.FLOAT32 else ()
+    for normed, gain in (factors, factors[::-1]) if len(factors) == 2 else ():
+        norm, gain = normed.primitive, gain.args[0] if isinstance(gain.primitive, Expand) else gain
+        if not isinstance(norm, Normalized) or (norm.kind, norm.dims) != ("rms", (x.rank - 1,)):
+            continue
+        if gain.numel == gain.shape[-1] == x.shape[-1]:
+            current().source = f"{normed.source}+{current().source}"
+            return normed.args[0], view.reshape(gain, x.shape[-1:]), norm.epsilon
+    return None
+
+
+@rule(QuantizedProduct)
+def fuse_rms_norm(y: Tensor, uses: Uses) -> Tensor | None:
+    """An RMS norm that only this product reads becomes its prologue."""
+    assert isinstance(y.primitive, QuantizedProduct)
+    found = _before_norm(y.args[0], uses)
+    if found is None:
+        return None
+    rows, gain, epsilon = found
+    normed = replace(y.primitive, kernel=replace(y.primitive.kernel, epsilon=epsilon))
+    return Tensor(normed, (rows, *y.args[1:3], gain, *y.args[3:]), y.shape, y.dtype)

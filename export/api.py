@@ -11,7 +11,8 @@ from delegate.export.capture import capture
 from delegate.export.lowering.decompose import decompose
 from delegate.export.lowering.partition import partition
 from delegate.export.lowering.trees import argument_names
-from delegate.export.torch_compat.patches import mended_inference
+from delegate.export.torch_compat.inference import INFERENCE_PATCHES
+from delegate.export.torch_compat.patches import patched
 from delegate.export.weights import Weights
 from delegate.program import Program
 from delegate.schema.errors import InputError, UnsupportedError
@@ -44,7 +45,7 @@ def export(
     check_choice("weights", weights, (None, "int8", "int4"))
     check_choice("fallback", fallback, (True, False))
 
-    with mended_inference():
+    with patched(INFERENCE_PATCHES):
         captured = capture(model, args, kwargs, dynamic_shapes)
         dynamic = [dim for program in captured.values() for dim in _dynamic_dims(program)]
         programs = {name: decompose(program) for name, program in captured.items()}

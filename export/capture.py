@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,14 +13,17 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from delegate.export.messages import warn
 from delegate.export.torch_compat.forms import traceable_forms
-from delegate.export.torch_compat.guards import without_layout_checks
-from delegate.export.torch_compat.patches import refuse_unmended
+from delegate.export.torch_compat.guards import NO_LAYOUT_ASSERTIONS
+from delegate.export.torch_compat.inference import refuse_wrong_dtypes
+from delegate.export.torch_compat.patches import patched, quietly
 from delegate.export.torch_compat.recurrent import any_length
 from delegate.export.torch_compat.size_one import NEVER_ONE, symbols_wrong_at_one, watch_branches
 from delegate.schema.errors import InputError, UnsupportedError
 
 
+@patched()
 def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
     if isinstance(model, torch.nn.Module):
         return {"forward": _capture_module(model, args, kwargs, dynamic_shapes)}
@@ -44,7 +46,7 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str
             "pass them to torch.export.export instead"
         )
     for program in programs.values():
-        refuse_unmended(program)
+        refuse_wrong_dtypes(program)
         _restore_guards(program)
         with quietly():
             if NEVER_ONE not in program.graph_module.meta:
@@ -87,14 +89,13 @@ def _capture_module(
     args, kwargs = tuple(args or ()), dict(kwargs or {})
 
     if any(module.training for module in model.modules()):
-        warnings.warn(
+        warn(
             f"{type(model).__name__} is in training mode, so dropout and batch statistics stay "
-            "active in the program; call model.eval() before exporting for inference",
-            stacklevel=4,
+            "active in the program; call model.eval() before exporting for inference"
         )
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
-    # One tensor given twice would be traced as one input, whatever later calls pass.
+    # Copies, because torch would trace a tensor that is given twice as one input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
     with torch.no_grad(), _without_caches(model, kwargs), quietly():
         try:
@@ -115,13 +116,13 @@ def _trace(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) 
     except UserError as error:
         if error.error_type != UserErrorType.CONSTRAINT_VIOLATION:
             raise
-        doubts = "".join(re.findall(r"\n  - .*", str(error)))
-    # Torch often fails to prove what holds at every size, so each call checks it instead.
-    with without_layout_checks():
+        unproven = "".join(re.findall(r"\n  - .*", str(error)))
+    # Torch often cannot prove a guard that does hold at every size, so check it at run time.
+    with patched([NO_LAYOUT_ASSERTIONS]):
         program = export(model, args, kwargs, prefer_deferred_runtime_asserts_over_guards=True)
     if program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
-        message = f"some of the declared sizes may be refused at run time:{doubts}"
-        warnings.warn(message, stacklevel=5)
+        message = f"some of the declared sizes may be refused at run time:{unproven}"
+        warn(message)
     return program
 
 
@@ -140,12 +141,3 @@ def _without_caches(model: torch.nn.Module, kwargs: Mapping[str, Any]) -> Iterat
     finally:
         for config in caching:
             config.use_cache = True
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Hides what torch says about its own internals."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
-        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
-        yield

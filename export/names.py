@@ -43,7 +43,7 @@ NUMBER_OPS: dict[Any, str] = {
     math.ceil: "ceil",
 }
 
-# Graphs hold values, not memory, so these return their argument.
+# Our graphs have value semantics, so these ops are the identity.
 IDENTITIES = {aten.detach.default, aten.lift_fresh.default, aten.lift_fresh_copy.default}
 # These only inform torch's tracer.
 ANNOTATIONS = {
@@ -55,11 +55,11 @@ ANNOTATIONS = {
 
 @functools.cache
 def op_name(op: OpOverload) -> str:
-    """The name in a file; a view goes by its `_copy` twin, as in ExecuTorch."""
+    """The name in a file; a view op goes by its `_copy` variant, as in ExecuTorch."""
     if op.namespace == "aten" and op.is_view:
-        twin = f"aten.{op.overloadpacket.__name__}_copy.{op._overloadname}"
-        if twin in OPS:
-            return twin
+        variant = f"aten.{op.overloadpacket.__name__}_copy.{op._overloadname}"
+        if variant in OPS:
+            return variant
     return str(op)
 
 

@@ -22,7 +22,8 @@ from delegate.export.capture import capture
 from delegate.export.lowering.convert import where
 from delegate.export.lowering.decompose import Expansions, decompose
 from delegate.export.lowering.partition import partition
-from delegate.export.torch_compat.patches import mended_inference
+from delegate.export.torch_compat.inference import INFERENCE_PATCHES
+from delegate.export.torch_compat.patches import patched
 from delegate.export.weights import Weights, stored_tensor
 from delegate.loading import run
 from delegate.program import Program
@@ -101,7 +102,7 @@ def verify(
         raise InputError("model: verify takes one method at a time")
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise InputError(f"tolerance: expected a number from 0 up, found {tolerance!r}")
-    with mended_inference():
+    with patched(INFERENCE_PATCHES):
         captured = capture(model, args, kwargs, dynamic_shapes)["forward"]
         exported, expansions = decompose(captured)
     inputs = _flat_inputs(captured, args, kwargs)

@@ -31,7 +31,7 @@ def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied weights."""
+    """A key that is equal for tied weights."""
     lazy_signs = tensor.is_conj(), tensor.is_neg()
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), lazy_signs
 
@@ -58,7 +58,7 @@ class Packed:
 
 
 class Weights:
-    """What methods have in common: the forms of their weights, and which tensors are state."""
+    """What the methods of a file share: how each weight is stored, and which are state."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Weights:
                     self._add_state(str(spec.target), stored_tensor(program, str(spec.target)))
 
     def state_name(self, tensor: torch.Tensor) -> str | None:
-        """The name that all methods know a tensor by, if any of them writes it."""
+        """A tensor's name as state, which all methods share; None if no method writes it."""
         return self._state_names.get(identity(tensor))
 
     def halved(self, tensor: torch.Tensor) -> TensorInfo | None:

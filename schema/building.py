@@ -126,7 +126,7 @@ class ValueTable:
         return literal
 
     def results(self, index: int) -> Sequence[int]:
-        """The values that a call's last argument stands for."""
+        """The indices of a call's results, given its last argument, which may be a list."""
         value = self.at(index)
         if value.kind in self.indirect:
             self.builder.budget.spend(len(value.items))

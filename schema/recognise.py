@@ -10,7 +10,7 @@ def is_data_file(head: bytes) -> bool:
 
 
 def explain_failed_download(head: bytes) -> str | None:
-    """What a file that starts with these bytes is, if it stands in for one that never arrived."""
+    """An explanation, if a file that starts with these bytes is left from a failed download."""
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         return "the file is empty: export or download it again"

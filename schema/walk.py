@@ -1,4 +1,4 @@
-"""Walking a method's arguments, and the check that it reads nothing before writing it."""
+"""Iterates over a method's arguments, and checks that each value is defined before its use."""
 
 from collections.abc import Iterable, Iterator
 
@@ -15,7 +15,7 @@ def leaves(args: Iterable[Argument]) -> Iterator[Argument]:
 
 
 def refs(args: Iterable[Argument]) -> list[Ref]:
-    """The values that these arguments name; what a block reads inside is its own."""
+    """The values that these arguments refer to, without those inside blocks."""
     return [arg for arg in leaves(args) if isinstance(arg, Ref)]
 
 

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from delegate.schema.errors import UnsupportedError
 
-_MOST_WORK = 10_000  # for numpy's exact search, which is exponential at worst
+_MAX_WORK = 10_000  # for `np.shares_memory`, whose exact search is exponential at worst
 
 
 class EagerLayout:
@@ -38,7 +38,7 @@ class EagerLayout:
         ]
 
     def applied(self, args: Sequence[Any], results: list[Any]) -> list[Any]:
-        """`args` must already hold what the graph wrote to them."""
+        """The results with eager's strides and aliasing. `args` must hold the graph's writes."""
         if not self._moved:
             return results
         known = dict(_bindings([*self._inputs, *self._results], [*args, *results]))
@@ -71,13 +71,13 @@ def overlap(a: Any, b: Any) -> bool:
     if not all(isinstance(x, torch.Tensor) and x.numel() for x in (a, b)) or a.device != b.device:
         return False
     try:
-        return np.shares_memory(_addresses(a), _addresses(b), _MOST_WORK)  # type: ignore[arg-type]
+        return np.shares_memory(_addresses(a), _addresses(b), _MAX_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
 def _addresses(x: torch.Tensor) -> np.ndarray[Any, Any]:
-    """An array that lies where `x` does, and is never read."""
+    """An array with the addresses of `x`, for overlap tests. It must not be read."""
     # `data_ptr` and `numpy` would end copy-on-write, by which changes to weights are noticed.
     base = torch._C._data_address(x)  # type: ignore[attr-defined]
     interface = {
@@ -104,7 +104,7 @@ def _memory(x: torch.Tensor) -> StorageWeakRef:
 
 
 def _formula(size: Any) -> Any:
-    """Comparing these, unlike comparing `SymInt`s, adds no guard to the compiled code."""
+    """A size as sympy, since comparing `SymInt`s would add guards to the compiled code."""
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 

@@ -13,7 +13,8 @@ from delegate.export.api import export
 from delegate.export.capture import capture
 from delegate.export.dynamo.aliases import EagerLayout, overlap
 from delegate.export.lowering.decompose import decompose
-from delegate.export.torch_compat.patches import mended_inference
+from delegate.export.torch_compat.inference import INFERENCE_PATCHES
+from delegate.export.torch_compat.patches import patched
 from delegate.runtime.fallback import to_torch
 from delegate.schema.errors import InputError, UnsupportedError
 
@@ -72,12 +73,12 @@ def _place(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike the values, these equal themselves where there is a NaN."""
+    """A tensor's bytes, which compare equal even where it holds NaN."""
     return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
 class _Closure(torch.nn.Module):
-    """Dynamo's graph takes weights and sizes as arguments; this takes only what else it needs."""
+    """Dynamo's graph as a module that owns the weights and reads sizes from its inputs."""
 
     def __init__(self, graph: fx.GraphModule, weights: Mapping[int, torch.Tensor]) -> None:
         super().__init__()
@@ -140,10 +141,10 @@ class _CompiledGraph:
         closure = _Closure(self._graph, {position: args[position] for position in self._weights})
         example = tuple(args[position] for position in closure.inputs)
         shapes = (closure.dynamic_shapes,) if example else None
-        with mended_inference():
+        with patched(INFERENCE_PATCHES):
             functional, _ = decompose(capture(closure, example, None, shapes)["forward"])
         signature = functional.graph_signature
-        if signature.parameters_to_mutate:  # these are state, which torch has to see change
+        if signature.parameters_to_mutate:  # pass them as inputs, so that writes reach torch
             self._weights -= set(map(int, signature.parameters_to_mutate.values()))
             return self._export(args)
         positions = closure.inputs

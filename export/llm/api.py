@@ -67,7 +67,7 @@ def export_llm(
     with tqdm(desc="Tracing", total=1, disable=not shown, leave=False, bar_format=layout) as bar:
         traced, capacity, importance = _trace(loaded, max_context, precision, weights == "int4")
         program, expansions = decompose(traced)
-        _mend_position_checks(program.graph, capacity)  # decomposing may have made them anew
+        _fix_position_checks(program.graph, capacity)  # after `decompose`, which may rebuild them
         store = Weights([program], precision, weights)
         matrices = _matrices(program) if weights else []
         bar.set_description_str("Quantizing")
@@ -119,8 +119,8 @@ def _trace(
     return program, capacity, decoder.importance
 
 
-def _mend_position_checks(graph: torch.fx.Graph, capacity: int) -> None:
-    """They come before the first tensor op, and torch words them in its own symbols."""
+def _fix_position_checks(graph: torch.fx.Graph, capacity: int) -> None:
+    """Rewords and corrects the assertions on `input_pos`, which precede the first tensor op."""
     message = f"input_pos: the tokens must lie within the context, at positions 0 to {capacity - 1}"
     for node in graph.nodes:
         if node.op == "call_function" and isinstance(node.meta.get("val"), torch.Tensor):

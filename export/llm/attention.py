@@ -1,6 +1,6 @@
 """Attention over a cache, as an implementation that transformers' models can be switched to.
 
-The model is traced with no cache of its own, and with pure ops that stand for ours. That keeps
+The model is traced with no cache of its own, and with pure placeholder ops. That keeps
 mutation out of torch's graph; `with_caches` then turns those ops into state.
 """
 
@@ -20,7 +20,7 @@ from delegate.schema.errors import UnsupportedError
 from delegate.schema.graph import Method, Node, Ref, State, TensorInfo
 
 IMPLEMENTATION = "delegate"
-# What models hand to every implementation, and which changes no score.
+# Tensors that models pass to every attention implementation, and that affect no score.
 _BOOKKEEPING = ("position_ids", "cache_position", "position_embeddings")
 
 _OPS = torch.library.Library("delegate_llm", "DEF")
@@ -125,12 +125,12 @@ def _attention(
     )
     scale = float(q.shape[3] ** -0.5 if scaling is None else scaling)
     if softcap is not None or step.history is not None:
-        return _written_out(step, q, keys, values, window, scale, softcap), None
+        return _unfused_attention(step, q, keys, values, window, scale, softcap), None
     mask = None if window is None else step.visible(step.capacity, window)
     return torch.ops.delegate_llm.attend(q, keys, values, step.start, mask, 0.0, True, scale), None
 
 
-def _written_out(
+def _unfused_attention(
     step: Step,
     q: Tensor,
     keys: Tensor,
@@ -150,7 +150,7 @@ def _written_out(
 
 
 def with_caches(method: Method) -> Method:
-    """Replaces the stand-ins by ExecuTorch's ops, over one state for each cache."""
+    """Replaces the placeholder ops by ExecuTorch's ops, over one state for each cache."""
     values, states, nodes = list(method.values), list(method.states), []
     for node in method.nodes:
         if node.name == _REMEMBER:

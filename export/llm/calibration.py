@@ -6,20 +6,20 @@ import torch
 from torch import Tensor, nn
 
 _TOKENS = 128
-_FLOOR = 0.05  # of the mean: no column counts for nothing
+_FLOOR = 0.05  # the least importance of a column, relative to the mean
 
 
 @torch.no_grad()
 def column_importance(model: Any, most_tokens: int = _TOKENS) -> dict[int, Tensor]:
     """The relative mean square of each input, by the address of the layer's weight.
 
-    Random tokens serve, because the same few channels are large whatever the text.
+    Random tokens are enough, because the same few channels are large whatever the text.
     """
     found = {}
 
     def record(layer: Any, args: tuple[Any, ...]) -> None:
         if args and args[0].is_floating_point() and args[0].dim() == 3:
-            squares = args[0][0, 1:].square().mean(0)  # the first token is unlike the rest
+            squares = args[0][0, 1:].square().mean(0)  # the first token's activations are outliers
             relative = squares / squares.mean()
             if relative.isfinite().all():
                 found[layer.weight.data_ptr()] = relative + _FLOOR

@@ -50,7 +50,7 @@ class Decoder(nn.Module):
         try:
             output = self.model(
                 input_ids=tokens,
-                attention_mask=torch.ones_like(tokens),  # without one, packed sequences are sought
+                attention_mask=torch.ones_like(tokens),  # or it looks for packed sequences
                 position_ids=torch.arange(step.length)[None] + step.start,
                 use_cache=False,
                 logits_to_keep=1,
@@ -67,7 +67,7 @@ class Decoder(nn.Module):
                 module.config._attn_implementation = implementation
 
     def _check(self, tokens: Tensor, expected: Tensor) -> None:
-        """Anything else that a model carries from token to token is lost between chunks."""
+        """Refuses a model with state besides keys and values, by running a prompt in chunks."""
         history: list[Tensor] = []
         start = 0
         for length in _PROBE_CHUNKS:
@@ -81,14 +81,14 @@ class Decoder(nn.Module):
 
 
 def _as_float32(weight: nn.Parameter) -> Tensor:
-    if type(weight) is not nn.Parameter:  # quantized already; converting it must spare the original
+    if type(weight) is not nn.Parameter:  # a quantized weight, which `.float()` changes in place
         return copy.deepcopy(weight)
     dtype = torch.float32 if weight.is_floating_point() else weight.dtype
     return nn.Parameter(weight.detach().to("cpu", dtype), requires_grad=False)
 
 
 def _position_limits(config: Any, rotates: bool) -> list[int]:
-    """Lengths past which a model has no positions, or treats even the earlier ones differently."""
+    """Lengths past which a model has no position embeddings, or rescales the earlier ones."""
     config = config.get_text_config()
     trained = getattr(config, "max_position_embeddings", None)
     if not rotates:

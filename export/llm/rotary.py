@@ -18,7 +18,7 @@ def is_rotary(module: nn.Module) -> bool:
 
 
 class RotaryTables(nn.Module):
-    """A rotary embedding worked out beforehand, whatever its scaling."""
+    """A rotary embedding as precomputed tables, which covers every kind of scaling."""
 
     def __init__(self, rotary: nn.Module) -> None:
         super().__init__()
@@ -62,8 +62,8 @@ def join_rotations(graph: fx.Graph) -> None:
 
 
 def _rotation(node: fx.Node) -> tuple[Any, ...] | None:
-    """x[1, H, S, D], the two tables and the first position."""
-    match _spelled(node, 4):
+    """If `node` is a rotation: its operand [1, H, S, D], both tables and the start position."""
+    match _as_tuple(node, 4):
         case (
             aten.add.Tensor,
             (aten.mul.Tensor, _, (aten.unsqueeze.default, (aten.narrow.default, *cos), 1)),
@@ -77,24 +77,24 @@ def _rotation(node: fx.Node) -> tuple[Any, ...] | None:
     if len(shape) != 4 or not isinstance(table, fx.Node) or table.op != "placeholder":
         return None
     width = table.meta["val"].shape[-1]
-    match _spelled(crossed.args[0], 1):
+    match _as_tuple(crossed.args[0], 1):
         case (aten.cat.default, [negated, low], -1 | 3) if shape[3] == width and width % 2 == 0:
             half = width // 2
-            match _spelled(negated, 1):
+            match _as_tuple(negated, 1):
                 case (aten.neg.default, high) if _is_slice(high, x, half, width):
                     return (x, table, sin[0], cos[2]) if _is_slice(low, x, 0, half) else None
     return None
 
 
 def _is_slice(node: fx.Node, x: fx.Node, first: int, end: int) -> bool:
-    match _spelled(node, 1):
+    match _as_tuple(node, 1):
         case (aten.slice.Tensor, source, 3 | -1, int(start), int(stop)):
             return source is x and (start, min(stop, x.meta["val"].shape[3])) == (first, end)
     return False
 
 
-def _spelled(node: Any, depth: int) -> Any:
+def _as_tuple(node: Any, depth: int) -> Any:
     """A call as (op, *arguments), and its arguments likewise, down to a depth."""
     if depth == 0 or not isinstance(node, fx.Node) or node.op != "call_function" or node.kwargs:
         return node
-    return node.target, *(_spelled(arg, depth - 1) for arg in node.args)
+    return node.target, *(_as_tuple(arg, depth - 1) for arg in node.args)

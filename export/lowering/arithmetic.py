@@ -1,4 +1,4 @@
-"""Spells a symbolic expression out as number ops, for what a formula or a node cannot say."""
+"""Lowers a sympy expression to scalar ops, where no `Formula` or graph node expresses it."""
 
 from __future__ import annotations
 

@@ -59,21 +59,21 @@ _DEFAULT_DTYPES = {4: DType.INT64, 6: DType.FLOAT32}
 
 @dataclasses.dataclass
 class _Parameter:
-    """Stored only once something reads it, since a layer may take it quantized instead."""
+    """A parameter, stored at its first use as floats: a layer may take it quantized instead."""
 
     tensor: torch.Tensor
 
 
 @dataclasses.dataclass
 class _Folded:
-    """Also stored only once something reads it, since most are only steps towards another."""
+    """A folded constant, stored at its first use: most only feed other folded constants."""
 
     tensor: torch.Tensor
 
 
 @dataclasses.dataclass
 class _Scope:
-    """A graph being converted: where its nodes go, and what each of torch's has become."""
+    """A graph being converted: the nodes emitted, and our value for each fx node."""
 
     nodes: list[Node]
     values: dict[fx.Node, Any] = dataclasses.field(default_factory=dict)
@@ -97,7 +97,7 @@ class Converter:
         self._symbols = Symbols(program)
         self._constants: dict[Hashable, Ref] = {}
         self._states: dict[str, State] = {}
-        # The call that a kernel call stands for, after those that expanded into it.
+        # For each kernel call: the fx nodes that were expanded to reach it, outermost first.
         self.origins: dict[Node, tuple[fx.Node, ...]] = {}
         self.method = Method(
             name, [], [], [], [], symbols=self._symbols.table, precision=weights.precision
@@ -243,7 +243,7 @@ class Converter:
         return emit_layer(layer, packed, node.meta["val"], self._stored, emit)
 
     def _strided(self, op: OpOverload, node: fx.Node, scope: _Scope) -> Ref:
-        """Applies an op that addresses memory to the tensor that holds it, in memory's order."""
+        """Applies an `as_strided` op to the view's base tensor, permuted into memory order."""
         source: Any = node.args[0]
         base = source if op is strides.WRITER else strides.owner(source)
         viewed, stored = source.meta["val"], base.meta["val"]

@@ -1,8 +1,8 @@
 """Rewrites the ops that we lack in terms of those that we have.
 
-Calls are expanded one by one, so layers share the work, one refused call does not change the
-others, and strides play no part. Torch's whole-graph pass is several times slower; it runs only
-where it is needed, chiefly to remove mutation.
+Each call is decomposed alone: equal calls share one expansion, an unsupported call does not affect
+the others, and strides play no part. Torch's `run_decompositions` is several times slower, so it
+runs only where it is needed, chiefly for functionalization.
 """
 
 import contextlib
@@ -24,10 +24,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from delegate.export.capture import quietly
 from delegate.export.lowering import strides
 from delegate.export.lowering.prims import PRIMS
 from delegate.export.names import aten, is_native
+from delegate.export.torch_compat.patches import patched, quietly
 from delegate.export.torch_compat.recurrent import RECURRENT, any_length
 from delegate.schema.errors import UnsupportedError
 
@@ -40,6 +40,7 @@ _TRAINING_FLAGS = ("training", "use_input_stats")
 _LAYERS = (aten.batch_norm, aten.conv1d, aten.conv2d, aten.conv3d, aten.group_norm, aten.linear)
 
 
+@patched()
 def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
     """A functional program that, once expanded, has our own ops and Core ATen for the rest."""
     if not any(map(_needs_whole_graph, program.graph.nodes)):
@@ -52,7 +53,7 @@ def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
     try:
         with any_length(), quietly(), _dropout_as_alias(program.graph):
             program = program.run_decompositions(_without_native(table))
-            if program.graph_signature.input_tokens:  # they only keep checks in order
+            if program.graph_signature.input_tokens:  # effect tokens only order the assertions
                 program = _remove_effect_tokens(program)
     except Exception as error:
         is_shared = "expected compiled_fn to be GraphModule" in str(error)
@@ -61,8 +62,9 @@ def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
     return program, _expand_to_core(program.graph) or {}
 
 
+@patched()
 def expand_further(node: fx.Node) -> fx.Graph | None:
-    """Another form of a call that the GPU refused, if torch knows one."""
+    """A decomposition of a call that the GPU does not support, if torch has one."""
     op = node.target
     if not isinstance(op, OpOverload) or node.meta.get("unbacked_bindings"):
         return None
@@ -73,7 +75,7 @@ def expand_further(node: fx.Node) -> fx.Graph | None:
 
 @contextlib.contextmanager
 def _dropout_as_alias(graph: fx.Graph) -> Iterator[None]:
-    """Idle dropout returns its argument, but torch decomposes it to a copy, which loses writes."""
+    """Inactive dropout returns its argument. Torch decomposes it to a copy, which loses writes."""
     dropouts = graph.find_nodes(op="call_function", target=aten.dropout.default)
     idle = {node: node.args for node in dropouts if not all(node.args[1:])}
     for node, args in idle.items():
@@ -91,7 +93,7 @@ def _needs_whole_graph(node: fx.Node) -> bool:
         is_subclass = is_traceable_wrapper_subclass(node.meta.get("val"))
         is_vmap = str(getattr(op, "__module__", "")).startswith("torch._functorch")
         return is_subclass or is_vmap or isinstance(op, HigherOrderOperator)
-    if op in strides.READERS:  # only that pass tells which of the calls before it are views
+    if op in strides.READERS:  # only functionalization shows which earlier calls are views
         return True
     if op._schema.is_mutable and not _writes_a_temporary(node):
         return True
@@ -111,8 +113,8 @@ def _writes_a_temporary(node: Any) -> bool:
     readers = [user for user in source.users if user.target is not aten.sym_size.int]
     if readers != [node] or not isinstance(op, OpOverload) or op.is_view:
         return False
-    # A composite op may hand its argument back, whatever its schema says. A chain of in-place
-    # calls is judged at its first.
+    # A composite op may hand its argument back, whatever its schema says. In a chain of in-place
+    # calls, the first one decides.
     return not _is_cia_op(op) or op.overloadpacket in _LAYERS
 
 

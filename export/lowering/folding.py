@@ -1,4 +1,4 @@
-"""Works out at export what the GPU lacks but no input changes, such as a float64 position table."""
+"""Constant folding of the ops that the GPU lacks, such as those of a float64 position table."""
 
 import operator
 from collections.abc import Collection, Iterator
@@ -20,12 +20,12 @@ _WIDE = (torch.float64, torch.complex128)
 def fold(
     program: ExportedProgram, weights: Weights, on_host: Collection[fx.Node]
 ) -> dict[fx.Node, Any]:
-    """The values of the constant calls among `on_host`, and of the casts that narrow them."""
+    """The values of the constant calls among `on_host`, and of their casts to 32 bits."""
     values = dict(_constants(program, weights))
     constant = set(values)
     chosen: set[fx.Node] = set()
     for node in program.graph.nodes:
-        if _is_repeatable(node) and constant.issuperset(node.all_input_nodes):
+        if _is_foldable(node) and constant.issuperset(node.all_input_nodes):
             constant.add(node)
             if node in on_host or any(map(_is_wide, chosen.intersection(node.all_input_nodes))):
                 chosen.add(node)
@@ -36,7 +36,7 @@ def fold(
         for node in program.graph.nodes:
             if node in needed and node not in values:
                 values[node] = _evaluate(node, values)
-    except Exception:  # then each call meets the same error, as the model itself does
+    except Exception:  # left unfolded, the op raises at run time, as it does in eager mode
         return {}
     return {node: values[node] for node in chosen}
 
@@ -50,8 +50,8 @@ def _constants(program: ExportedProgram, weights: Weights) -> Iterator[tuple[fx.
                 yield node, tensor.detach()
 
 
-def _is_repeatable(node: fx.Node) -> bool:
-    """Whether equal arguments give equal tensors, of shapes that are known."""
+def _is_foldable(node: fx.Node) -> bool:
+    """Whether the call is deterministic, and its results are tensors of static shapes."""
     op = node.target
     if not isinstance(op, OpOverload) or op.namespace != "aten":
         return op is operator.getitem

@@ -1,4 +1,4 @@
-"""Decides which nodes run on the GPU, by the runtime's own check."""
+"""Decides which nodes run on the GPU, by the support test that the runtime uses."""
 
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator
@@ -11,6 +11,7 @@ from delegate.compiler.frontend.tracer import trace
 from delegate.export.lowering.convert import Converter, where
 from delegate.export.lowering.decompose import Expansions, expand_further
 from delegate.export.lowering.folding import fold
+from delegate.export.torch_compat.patches import patched
 from delegate.export.weights import Weights
 from delegate.schema.graph import Block, Method, Node
 
@@ -22,6 +23,7 @@ class Report(NamedTuple):
     reason: str
 
 
+@patched()  # torch's symbolic sizes and fake tensors share caches between threads
 def partition(
     name: str, program: ExportedProgram, expansions: Expansions, weights: Weights
 ) -> tuple[Method, list[Report]]:

@@ -15,7 +15,7 @@ WRITER = aten.as_strided_scatter.default
 
 
 def owner(node: fx.Node) -> fx.Node:
-    """The tensor whose memory a chain of views looks at."""
+    """The base tensor of a chain of views."""
     source = node.args[0] if node.args else None
     if isinstance(source, fx.Node) and node.target is operator.getitem:
         node, source = (source, source.args[0]) if _is_view(source) else (node, None)
@@ -25,7 +25,7 @@ def owner(node: fx.Node) -> fx.Node:
 
 
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """The permutation that lists a tensor as it lies in memory; None if it has gaps or overlaps."""
+    """The tensor's dims from outermost to innermost in memory; None if it has gaps or overlaps."""
     remaining = list(range(tensor.dim()))
     order: list[int] = []
     stride = 1

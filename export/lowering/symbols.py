@@ -66,8 +66,8 @@ class Symbols:
     def shape(self, shape: torch.Size) -> tuple[tuple[int, ...], tuple[Formula | None, ...] | None]:
         """A tensor's bounds, and its formulas if it varies.
 
-        Generous maxima multiply past what a file may declare, so those bounds are lowered. The
-        symbols keep theirs, and only they decide which inputs run.
+        If the product of the bounds is more than a file may declare, they are lowered. That refuses
+        no input, since inputs are checked against the symbols' own ranges.
         """
         dims = [self.size(size) for size in shape]
         bounds, sizes = [dim[0] for dim in dims], tuple(dim[1] for dim in dims)
@@ -80,7 +80,7 @@ class Symbols:
         return tuple(bounds), sizes if varying else None
 
     def formula(self, expr: sympy.Basic) -> Formula | None:
-        """None where the expression leaves the integers."""
+        """The expression as a formula; None if it needs more than integer arithmetic."""
         if expr.is_Integer:
             return int(expr)
         if expr.is_Symbol:
@@ -98,7 +98,7 @@ class Symbols:
         return functools.reduce(lambda left, right: (operator, left, right), operands)
 
     def assumptions(self) -> Iterator[sympy.Basic]:
-        """What tracing took for granted about the inputs' sizes, beyond their bounds."""
+        """The guards of tracing that the symbols' bounds do not imply."""
         if self._env is None:
             return
         seen = set()

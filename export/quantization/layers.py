@@ -88,7 +88,7 @@ def emit_layer(
     store: Callable[[torch.Tensor], Ref],
     emit: Callable[[str, tuple[Any, ...], torch.Tensor], Ref],
 ) -> Ref:
-    """`layer` holds our values. `emit(name, args, like)` adds a node whose result is like that."""
+    """Emits a quantized layer. `emit(name, args, like)` adds a node typed as the tensor `like`."""
     x, weight = layer.operand, store(packed.levels)
     if layer.is_embedding and packed.bits == 4:
         scales = store(packed.scales)

@@ -1,4 +1,4 @@
-"""Rounds a weight matrix to 8 or 4 bits, symmetrically, with the scales that lose least."""
+"""Rounds a weight matrix to 8 or 4 bits, symmetrically, with the scales of least error."""
 
 from typing import NamedTuple
 

@@ -1,20 +1,18 @@
-"""Other forms, for tracing, of calls that torch refuses or traces at one size only."""
+"""Traceable equivalents of the calls that torch refuses, or traces at one size only."""
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
-from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from delegate.export.torch_compat.patches import Patch, patched
 from delegate.schema.errors import UnsupportedError
 
 
@@ -104,16 +102,16 @@ _FORMS: dict[Any, Callable[..., Any]] = {
 class _Forms(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._data: list[tuple[Tensor, Tensor]] = []  # each tensor with a `.data` that it gave
+        self._data: list[tuple[Tensor, Tensor]] = []  # (tensor, what its `.data` returned)
 
     def _is_unchanged_by(self, x: Tensor, data: Tensor) -> bool:
-        """As after `x.data *= mask`, which wrote to `x` already."""
+        """Whether `x.data = data` does nothing, as at the end of `x.data *= mask`."""
         is_own = data is x or any(x is owner and data is given for owner, given in self._data)
         return is_own and data.shape == x.shape and data.stride() == x.stride()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():  # in a branch or a loop
+        if torch.compiler.is_dynamo_compiling():  # inside torch.cond or torch.while_loop
             return func(*args, **kwargs)
         if func == _DATA.__set__:  # the graph would not record it
             if self._is_unchanged_by(*args):
@@ -127,22 +125,28 @@ class _Forms(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _symbolic_sqrt(original: Callable[[Any], float]) -> Callable[[Any], Any]:
+    def sqrt(number: Any) -> Any:
+        is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+        return number**0.5 if is_symbolic else original(number)
+
+    return sqrt
+
+
+def _causal_hint(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+    return is_causal is True
+
+
+_PATCHES = (
+    # Dynamo traces this inside torch.cond, and cannot trace a test of the thread.
+    Patch("math", "sqrt", _symbolic_sqrt, all_threads=True),
+    # These two branch on tensor values: the first for speed, the second to validate them.
+    Patch("torch.nn.modules.transformer", "_detect_is_causal_mask", lambda _: _causal_hint),
+    Patch("torch.distributions:Distribution", "_validate_args", lambda _: False),
+)
+
+
 @contextlib.contextmanager
 def traceable_forms() -> Iterator[None]:
-    exact_root = math.sqrt
-
-    def root(number: Any) -> Any:
-        is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
-        return number**0.5 if is_symbolic else exact_root(number)
-
-    def is_said_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
-        return is_causal is True
-
-    with (
-        _Forms(),
-        mock.patch.object(math, "sqrt", root),
-        # These two branch on the data: one for speed, and one to check it.
-        mock.patch.object(transformer, "_detect_is_causal_mask", is_said_causal),
-        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),
-    ):
+    with patched(_PATCHES), _Forms():
         yield

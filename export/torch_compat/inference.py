@@ -1,20 +1,18 @@
-"""Mends, for the time of an export, shape and dtype inference that torch gets wrong."""
+"""Patches for the shape and dtype inference that torch gets wrong."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import _meta_registrations
-from torch._decomp import decompositions
-from torch._subclasses.fake_impls import op_implementations_dict
 from torch.fx.experimental import symbolic_shapes
 
 from delegate.export.names import aten
+from delegate.export.torch_compat.patches import Patch, patched
 from delegate.schema.errors import UnsupportedError
 
 _Fake = Callable[..., Any]
+_FAKE_KERNELS = "torch._subclasses.fake_impls:op_implementations_dict"
+_SYMBOLIC_SHAPES = "torch.fx.experimental.symbolic_shapes"
 _UNIQUES = (aten._unique2.default, aten.unique_dim.default, aten.unique_consecutive.default)
 
 
@@ -41,7 +39,10 @@ def _unique_consecutive(original: _Fake) -> _Fake:
     def infer(
         mode: Any, op: Any, x: Any, inverse: bool = False, counts: bool = False, dim: Any = None
     ) -> Any:
-        is_flat = dim is None or (dim, x.dim()) == (0, 1)  # then unasked results are empty
+        is_flat = dim is None or (dim, x.dim()) == (
+            0,
+            1,
+        )  # then results that were not asked for are empty
         dim = None if is_flat else dim % max(x.dim(), 1)
         return _unique(original)(mode, op, x, inverse, counts, dim)
 
@@ -68,18 +69,18 @@ def _pooled_size(
 
 
 def _without_guards(original: _Fake) -> _Fake:
-    """For a choice that torch makes only for speed, by strides that may be equal by chance."""
+    """Torch picks matmul's form by comparing strides, and a guard on that would fix a dim."""
 
     def choose(*args: Any) -> Any:
         provable = symbolic_shapes.statically_known_true
-        with mock.patch.object(symbolic_shapes, "guard_or_false", provable):
+        with patched([Patch(_SYMBOLIC_SHAPES, "guard_or_false", lambda _: provable)]):
             return original(*args)
 
     return choose
 
 
 def _tolerant(original: _Fake) -> _Fake:
-    """Torch's solver for advice on dims fails where an equation holds over a whole range."""
+    """The solver behind torch's suggested fixes raises if an equation holds for a whole range."""
 
     def solve(constraints: Any) -> None:
         try:
@@ -87,32 +88,25 @@ def _tolerant(original: _Fake) -> _Fake:
         except AssertionError as error:
             if "Expected an equality constraint" not in str(error):
                 raise
-            solve(constraints)  # it has dropped that symbol
+            solve(constraints)  # the failed attempt removed that symbol
 
     return solve
 
 
-@contextlib.contextmanager
-def mended_inference() -> Iterator[None]:
-    mends = dict.fromkeys(_UNIQUES, _unique) | {
-        aten.bincount.default: _bincount,
-        aten.masked_select.default: _masked_select,
-        aten.unique_consecutive.default: _unique_consecutive,
-    }
-    fakes = {op: mend(op_implementations_dict[op]) for op, mend in mends.items()}
-    should_fold = _without_guards(decompositions.should_fold)
-    solve = _tolerant(symbolic_shapes.DimConstraints.solve)
-    with (
-        mock.patch.dict(op_implementations_dict, fakes),
-        mock.patch.object(_meta_registrations, "pooling_output_shape_pad_lr", _pooled_size),
-        mock.patch.object(decompositions, "should_fold", should_fold),
-        mock.patch.object(symbolic_shapes.DimConstraints, "solve", solve),
-    ):
-        yield
+INFERENCE_PATCHES = (
+    Patch(_FAKE_KERNELS, aten._unique2.default, _unique),
+    Patch(_FAKE_KERNELS, aten.unique_dim.default, _unique),
+    Patch(_FAKE_KERNELS, aten.unique_consecutive.default, _unique_consecutive),
+    Patch(_FAKE_KERNELS, aten.bincount.default, _bincount),
+    Patch(_FAKE_KERNELS, aten.masked_select.default, _masked_select),
+    Patch("torch._meta_registrations", "pooling_output_shape_pad_lr", lambda _: _pooled_size),
+    Patch("torch._decomp.decompositions", "should_fold", _without_guards),
+    Patch(f"{_SYMBOLIC_SHAPES}:DimConstraints", "solve", _tolerant),
+)
 
 
-def refuse_unmended(program: torch.export.ExportedProgram) -> None:
-    """In a program that the caller exported, a wrong dtype has spread through the graph."""
+def refuse_wrong_dtypes(program: torch.export.ExportedProgram) -> None:
+    """A program that the caller traced without these patches may have wrong dtypes throughout."""
     for node in program.graph.nodes:
         value = node.meta.get("val")
         if node.target is aten.bincount.default:

@@ -7,28 +7,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.nn.functional import dropout, linear
 
 from delegate.export.names import aten
+from delegate.export.torch_compat.patches import Patch, patched
 
+State = tuple[Tensor, ...]
 # (the input's gates, the hidden state's gates, *state) -> the next state, hidden state first
-Cell = Callable[..., tuple[Tensor, ...]]
+Cell = Callable[..., State]
 
-_LONGEST_UNROLLED = 32  # steps; a loop reads its counter back at each, but keeps the graph small
-
-
-def _lstm_cell(given: Tensor, recalled: Tensor, _: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    admit, keep, candidate, emit = (given + recalled).chunk(4, -1)
-    cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell
+_LONGEST_UNROLLED = 32  # steps; a loop keeps the graph small, but nothing fuses across its steps
 
 
-def _gru_cell(given: Tensor, recalled: Tensor, hidden: Tensor) -> tuple[Tensor]:
-    new, old = given.chunk(3, -1), recalled.chunk(3, -1)
-    reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
+def _lstm_cell(from_input: Tensor, from_hidden: Tensor, _: Tensor, cell: Tensor) -> State:
+    input_gate, forget_gate, candidate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(from_input: Tensor, from_hidden: Tensor, hidden: Tensor) -> State:
+    new, old = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    reset, update = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
     candidate = (new[2] + reset * old[2]).tanh()
-    return (candidate + keep * (hidden - candidate),)
+    return (candidate + update * (hidden - candidate),)
 
 
 def _scan(
@@ -114,15 +115,22 @@ RECURRENT: dict[Any, Callable[..., tuple[Tensor, ...]]] = {
 def any_length() -> Iterator[None]:
     """Makes torch's tracer infer these layers' shapes from the loops."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
+    patches = [
+        Patch(owner, name, lambda _, rule=rule: rule)  # type: ignore[misc]
+        for op, rule in RECURRENT.items()
+        for owner, name in [
+            (f"torch:ops.{op}.py_kernels", key),
+            ("torch._decomp:decomposition_table", op),
+        ]
+    ]
+    with patched(patches):
+        _clear_dispatch_caches()
+        try:
+            yield
+        finally:
+            _clear_dispatch_caches()
 
-    def install(rules: dict[Any, tuple[Any, Any]]) -> None:
-        for op, rule in rules.items():
-            op.py_kernels[key], decomposition_table[op] = rule
-            op._dispatch_cache.clear()
 
-    original = {op: (op.py_kernels[key], decomposition_table[op]) for op in RECURRENT}
-    install({op: (rule, rule) for op, rule in RECURRENT.items()})
-    try:
-        yield
-    finally:
-        install(original)
+def _clear_dispatch_caches() -> None:
+    for op in RECURRENT:
+        op._dispatch_cache.clear()

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from delegate.export.names import aten
+from delegate.export.torch_compat.patches import Patch, patched
 
 NEVER_ONE = "delegate_never_one"  # where a graph module's `meta` holds what was found
 
@@ -39,11 +40,8 @@ def watch_branches() -> Iterator[list[torch.SymBool]]:
             conditions.append(condition)
         return functools.partial(decide, condition)
 
-    torch.SymBool.__bool__ = property(record)  # type: ignore[method-assign, assignment]
-    try:
+    with patched([Patch("torch:SymBool", "__bool__", lambda _: property(record), True)]):
         yield conditions
-    finally:
-        torch.SymBool.__bool__ = decide  # type: ignore[method-assign]
 
 
 def symbols_wrong_at_one(

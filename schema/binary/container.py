@@ -51,7 +51,7 @@ class Weights:
     def __init__(self, data_files: Sequence[memoryview]) -> None:
         self._named: dict[str, list[memoryview]] = {}  # a key's bytes in each file that has it
         self._agreed: set[tuple[int, int]] = set()
-        self._comparable = sum(map(len, data_files))  # only segments that overlap come to more
+        self._comparable = sum(map(len, data_files))  # bytes; only overlapping segments exceed it
         self._ranges: dict[tuple[int, int, int], tuple[memoryview, memoryview]] = {}
         for number, content in enumerate(data_files):
             try:
@@ -74,7 +74,7 @@ class Weights:
             self._named.setdefault(key, []).append(store)
 
     def add_own(self, program: Table, segments: list[memoryview]) -> None:
-        """What the .pte holds itself comes before any data file."""
+        """Adds the .pte's own named data, which takes precedence over any data file's."""
         self._named.update((key, [store]) for key, store in _by_key(program, segments).items())
 
     def by_key(self, key: str, size: int) -> memoryview:
@@ -94,7 +94,7 @@ class Weights:
 
     def within(self, store: memoryview, offset: int, size: int) -> memoryview:
         place = (id(store), offset, size)
-        if place not in self._ranges:  # the store is kept, so that its id stays its own
+        if place not in self._ranges:  # holding the store keeps its id from being reused
             self._ranges[place] = store, cut(store, offset, size, "a constant")
         return self._ranges[place][1]
 

@@ -16,7 +16,7 @@ _CARRYING = (_STACK_ROW, "aten::copy_")
 
 
 class Jumps:
-    """Walks a chain, and hands each plain instruction to `execute`."""
+    """Reads a chain's jumps, and passes every other instruction to `execute`."""
 
     def __init__(self, values: PlanValues, chain: Table, execute: Callable[[Table], None]) -> None:
         self.values = values
@@ -57,7 +57,7 @@ class Jumps:
     def _block(
         self, start: int, end: int, given: Mapping[int, Ref]
     ) -> tuple[list[Node], Mapping[int | Address, Argument]]:
-        """Reads instructions aside, and returns their nodes and what they assigned."""
+        """Reads instructions into a new block, and returns its nodes and what they assigned."""
         values = self.values
         values.current = values.current.new_child()
         for index, ref in given.items():
@@ -89,7 +89,7 @@ class Jumps:
             self.values.write(index, ref)
 
     def _forward_jump(self, position: int, end: int) -> int:
-        """Follows a jump whose condition is known, or reads both branches. Says where to go."""
+        """Follows a jump with a known condition, or reads both branches. Returns the next index."""
         jump = self.instructions[position]
         condition, target = self.values.read(jump.condition), int(jump.destination)
         if not position < target <= end or not isinstance(condition, bool | Ref):
@@ -150,7 +150,7 @@ class Jumps:
         if self.steps is None:
             args = (values.read(call.args[0]), row, 0, step)
             result = builder.call("aten.select_scatter.default", args, stacked)
-        else:  # the first row stands in for those to come
+        else:  # the first row is a placeholder for the later ones
             one = TensorInfo(stacked.dtype, (1, *stacked.shape[1:]))
             row = builder.call("aten.unsqueeze_copy.default", (row, 0), one)
             sizes = (self.steps, *[-1] * (len(stacked.shape) - 1))

@@ -124,10 +124,10 @@ class PlanReader:
         reader = GraphReader(self.builder, graph, inline, self.container.weights, name)
         infos = [values.describe(index) for index in call.args]
         dtypes = {info.dtype for info in infos if info}
-        narrowed = not any(
+        downcasts = not any(
             o.key == "downcast_64_bit" and not any(o.value) for o in delegate.options
         )
-        reader.widen_integers = narrowed and (DType.INT64 in dtypes or DType.INT32 not in dtypes)
+        reader.widen_integers = downcasts and (DType.INT64 in dtypes or DType.INT32 not in dtypes)
 
         if call not in self.input_counts:  # in a loop's next step, the outputs have content too
             self.input_counts[call] = self._count_inputs(call.args, infos, reader)
@@ -148,7 +148,7 @@ class PlanReader:
                 count += 1
             count += 1
         if count > len(args):
-            return min(len(graph.inputs), len(args))  # the graph's reader says what does not fit
+            return min(len(graph.inputs), len(args))  # `GraphReader` reports the mismatch
         given = [i for i, index in enumerate(args, 1) if self.values.has_content(index)]
         return max([count, *given])
 

@@ -30,7 +30,7 @@ class PlanValues(ValueTable):
         self.current: ChainMap[int | Address, Argument] = ChainMap()
         self.constants: dict[int, Ref] = {}
         self.states: dict[Address, Ref] = {}
-        # Buffers that nothing vouches for yet: if they are never updated, the file is damaged.
+        # Buffers with no name or initial value. If one is never updated, the file is damaged.
         self.doubtful: dict[Address, int] = {}
         self.declared: dict[Address, Table] = {}  # buffers with a name or an initial value
         for value in self.values:

@@ -180,7 +180,7 @@ class GraphReader(ValueTable):
             return value.kind == "SymInt" and is_position and not exactly
         if graph_dtype(value.datatype) not in (outer.dtype, _NARROWED.get(outer.dtype)):
             return False
-        if outer.sizes and not exactly:  # each side works out the bounds by itself
+        if outer.sizes and not exactly:  # the plan and the graph compute bounds separately
             return len(value.dims) == len(outer.shape)
         return bool(value.dims == outer.shape)
 

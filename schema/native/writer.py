@@ -109,9 +109,9 @@ class _ValueWriter:
             return self.append(self.schema.Null(), block=self.add_block(arg))
         key = (type(arg), repr(arg))
         if key not in self._scalars:
-            twin = _twin(arg) if any_tag else None
-            if twin is not None and (type(twin), repr(twin)) in self._scalars:
-                return self._scalars[type(twin), repr(twin)]
+            retagged = _retagged(arg) if any_tag else None
+            if retagged is not None and (type(retagged), repr(retagged)) in self._scalars:
+                return self._scalars[type(retagged), repr(retagged)]
             self._scalars[key] = self._append_scalar(arg)
         return self._scalars[key]
 
@@ -172,8 +172,8 @@ class _ValueWriter:
         raise NotImplementedError
 
 
-def _twin(number: Argument) -> int | float | None:
-    """The same number with the other tag, if both tags hold it exactly."""
+def _retagged(number: Argument) -> int | float | None:
+    """An int as a float or a float as an int, if the conversion is exact."""
     if type(number) is int and abs(number) < 2**63 and float(number) == number:
         return float(number)
     if type(number) is float and number.is_integer() and repr(number) != "-0.0":
@@ -199,7 +199,7 @@ class _GraphWriter(_ValueWriter):
         return VK.Graph("0", chain, self.values, input_indices, output_indices, self.constants)
 
     def _ignores_tags(self, node: Node) -> bool:
-        """Among float tensors alone, whether a number is 1 or 1.0 decides nothing."""
+        """Whether 1 and 1.0 mean the same to a node, as they do if all its tensors are floats."""
         operands = [self.method.values[ref.id] for ref in refs(node.args)]
         tensors = [info for info in operands if isinstance(info, TensorInfo)]
         results = [self.method.values[ref.id] for ref in node.outputs]

@@ -111,7 +111,10 @@ def _memory(program: Any) -> dict[str, float]:
         for moment, _ in spans.values()
     )
     weights = program._open().residents.nbytes / len(program._content)
-    return {"weights_ratio": weights, "activations_ratio": executor.pool.nbytes / max(live)}
+    return {
+        "weights_ratio": weights,
+        "activations_ratio": executor.workspace.pool.nbytes / max(live),
+    }
 
 
 def time_peer(row: Row, folder: Path) -> dict[str, float]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from delegate.compiler.ir.plan import Dispatch
 from delegate.ops.kernels.tuning.costs import Cost
-from delegate.runtime.backends.wgpu import Command
+from delegate.runtime.backends.interface import Command
 from delegate.runtime.executor import Executor
 
 _CACHE_BYTES = 120_000_000
@@ -17,12 +17,12 @@ _LAUNCH_NANOSECONDS = 2000  # the same for every variant, so no part of the choi
 
 def nanoseconds(executor: Executor, dispatches: list[Dispatch], repeats: int) -> Any:
     """A weight rotates through more copies than the cache holds, as a model's layers do."""
-    linker, gpu = executor._linker, executor._shared.device.gpu
+    linker, gpu = executor.workspace.linker, executor._shared.device.gpu
     linker.compile(dispatches)
     gpu.write(linker.parameters, linker.parameter_image(dispatches)([0]).data)
     rotations = []
     for storage in dispatches[0].reads:
-        block = executor._block(storage)
+        block = executor.workspace[storage]
         values = np.random.default_rng(0).standard_normal(1 << 16).astype(storage.dtype.numpy)
         block.write(np.resize(values.view(np.uint8), block.nbytes).data)
         if storage.role == "constant":

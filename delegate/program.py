@@ -10,24 +10,23 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from delegate import trees
 from delegate.compiler.frontend.tracer import trace
 from delegate.compiler.ir.trace import Trace
-from delegate.runtime import devices, fallback
+from delegate.runtime import devices, fallback, forks
+from delegate.runtime.executor import Executor
 from delegate.runtime.inputs import as_array
+from delegate.runtime.io_binding import OnGpu
 from delegate.runtime.profile import Profile
+from delegate.runtime.shared import Shared
 from delegate.runtime.tensors import GpuTensor, dtype_of
 from delegate.schema.atomic import write_atomically
 from delegate.schema.errors import DelegateError, DeviceError, InputError
 from delegate.schema.graph import Method
 from delegate.schema.mapping import check_unchanged
 from delegate.schema.reader import read_methods
-
-if TYPE_CHECKING:
-    from delegate.runtime.executor import Executor, Shared
-    from delegate.runtime.io_binding import OnGpu
 
 
 class Program:
@@ -141,7 +140,7 @@ class Program:
             try:
                 with suppress(DeviceError):  # a lost device has nothing to wait for
                     shared.device.gpu.finish()
-                    shared.backlog.report(wait=True, everyone=True)
+                    shared.in_flight.report(wait=True, everyone=True)
             finally:
                 while self._executors:
                     self._executors.popitem()[1].close()
@@ -169,7 +168,7 @@ class Program:
         self._check_open()
         if choice is None and self._shared is None:
             return self
-        devices.check_process()
+        forks.check_process()
         current = self._shared.device if self._shared else devices.open_device(self._device_choice)
         if (choice is None or devices.open_device(choice).gpu is current.gpu) and (
             not current.gpu.is_lost()
@@ -183,7 +182,7 @@ class Program:
 
     def _turn(self) -> AbstractContextManager[object]:
         if self._shared is not None:  # before the lock, which a forked child may find held
-            devices.check_process()
+            forks.check_process()
         if self._lock._is_owned():
             raise DelegateError(
                 "the program cannot be used in the middle of its own call, as by a signal handler"
@@ -210,8 +209,6 @@ class Program:
         if self._shared is None:
             fallback.check_available(self.fallback_ops, self._custom_ops)
             device = devices.open_device(self._device_choice)
-            from delegate.runtime.executor import Shared  # this imports wgpu, which takes a while
-
             self._shared = Shared(device, self._custom_ops)
         return self._shared
 
@@ -227,7 +224,7 @@ class Program:
             traced = self._traces[method]
             if outputs is not None:
                 traced = replace(traced, outputs=[traced.outputs[index] for index in outputs])
-            self._executors[method, outputs] = self._open().executor(traced)
+            self._executors[method, outputs] = Executor(traced, self._open())
         return self._executors[method, outputs]
 
     def _run(
@@ -267,7 +264,7 @@ class Program:
         self._check_files()
         if self._shared is not None:
             self._changes += 1
-            self._shared.backlog.forget_state()
+            self._shared.in_flight.forget_state()
             self._shared.residents.reset_states()
 
 

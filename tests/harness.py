@@ -113,7 +113,7 @@ def load(content, routes=(), **caps):
 
 def poison(program, method="forward"):
     """Fills the memory that tensors share with NaN, so that a read of stale data shows."""
-    for block in program._executor(method).pool.blocks:
+    for block in program._executor(method).workspace.pool.blocks:
         block.write(memoryview(b"\xff" * block.nbytes))
 
 

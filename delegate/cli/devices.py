@@ -6,20 +6,24 @@ The exit code is 1 if there is no adapter, or if one fails its test.
 
 import argparse
 import os
+import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 
 import delegate
 from delegate.cli.terminal import Report, progress, show, size, table
-from delegate.runtime import devices
+from delegate.runtime.adapters import adapters as every_adapter
+from delegate.runtime.adapters import choose_adapter
+from delegate.runtime.backends.interface import Adapter
+from delegate.runtime.devices import open_device
 from delegate.schema.dtypes import DType
 from delegate.schema.graph import Input, Method, Node, Ref, TensorInfo
 from delegate.schema.native.writer import write_methods
 
 _PASSED = "passed"
-_NOTABLE_FEATURES = ("shader-f16", "subgroup", "timestamp-query")
+_NOTABLE_FEATURES = re.compile("shader-f16|subgroups?|.*subgroup-matrix|timestamp-query")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,25 +31,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    default = devices._choose(os.environ.get("DELEGATE_ADAPTER") or None)
-    adapters = [
-        _described(index, adapter, index == default)
-        for index, adapter in enumerate(devices._adapters())
-    ]
+    default = choose_adapter(os.environ.get("DELEGATE_ADAPTER") or None)
+    adapters = [_described(i, adapter, i == default) for i, adapter in enumerate(every_adapter())]
     show(options, {"adapters": adapters}, _lines)
     if failed := [adapter["name"] for adapter in adapters if adapter["self_test"] != _PASSED]:
         raise delegate.DeviceError(f"the self-test failed on {', '.join(failed)}")
 
 
-def _described(index: int, adapter: Any, is_default: bool) -> Report:
-    progress(f"Testing {adapter.info['device']}")
+def _described(index: int, adapter: Adapter, is_default: bool) -> Report:
+    progress(f"Testing {adapter.name}")
+    library = None
+    with suppress(delegate.DeviceError):  # the self-test says why
+        device = open_device(index)
+        adapter, library = device.gpu.adapter, device.library
     return {
         "index": index,
-        "name": adapter.info["device"],
+        "name": adapter.name,
         "default": is_default,
-        "type": adapter.info["adapter_type"],
-        "backend": adapter.info["backend_type"],
-        "driver": adapter.info["description"],
+        "type": adapter.kind,
+        "backend": adapter.api,
+        "library": library,
+        "driver": adapter.driver,
         "features": sorted(adapter.features),
         "limits": dict(adapter.limits),
         "self_test": _self_test(index),
@@ -83,9 +89,10 @@ def _lines(report: Report) -> Iterator[str]:
     for adapter in report["adapters"]:
         limits = adapter["limits"]
         kind = "software" if adapter["type"] == "CPU" else adapter["type"]
-        features = [name for name in _NOTABLE_FEATURES if name in adapter["features"]]
+        features = [name for name in adapter["features"] if _NOTABLE_FEATURES.fullmatch(name)]
         rows = [
             ("type", f"{kind}, through {adapter['backend']}"),
+            ("library", adapter["library"] or "none"),
             ("driver", adapter["driver"]),
             ("features", ", ".join(features) or "no optional ones"),
             ("largest binding", size(limits["max-storage-buffer-binding-size"])),

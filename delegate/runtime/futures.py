@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from delegate.runtime.backends.interface import Fence, Staging
 from delegate.schema.errors import InputError
 
-if TYPE_CHECKING:
-    from delegate.runtime.backends.wgpu import Staging, Submission
 
-
-class Receipt:
+class Future:
     """A staging buffer with a call's failure flag and its small outputs, mapped only on demand.
 
     Mapping it waits for that call alone, where a fresh copy would queue behind all later ones.
@@ -22,11 +19,11 @@ class Receipt:
         self,
         staging: Staging,
         nbytes: int,
-        submission: Submission,
+        fence: Fence | None,
         explain: Callable[[bytearray], str | None] | None,
     ) -> None:
         """`explain` finds the failure in the content. A call that cannot fail has none."""
-        self.submission = submission
+        self.fence = fence
         self.thread = threading.current_thread()  # its number may pass to a later thread
         self.failure: str | None = None
         self.reported = False
@@ -62,7 +59,7 @@ class Receipt:
 
     def _read(self) -> bytearray | None:
         if self._content is None and self._staging is not None:
-            self._content = self._staging.read(self._nbytes, self.submission)
+            self._content = self._staging.read(self._nbytes, self.fence)
         if self._explain is not None and self._content is not None:
             self.failure, self._explain = self._explain(self._content), None
         return self._content

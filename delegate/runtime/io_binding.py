@@ -7,20 +7,20 @@ from typing import Any, TypeAlias
 
 from delegate.compiler.ir.trace import Trace
 from delegate.ops.ir.tensor import Tensor
-from delegate.runtime.backends.wgpu import Copy, Submission
+from delegate.runtime.backends.interface import Copy, Fence
 from delegate.runtime.devices import Device
-from delegate.runtime.futures import Receipt
-from delegate.runtime.memory import Block
-from delegate.runtime.tensors import GpuTensor, Spares
+from delegate.runtime.futures import Future
+from delegate.runtime.memory import Allocation
+from delegate.runtime.tensors import BufferCache, GpuTensor
 from delegate.schema.errors import InputError
 
 OnGpu: TypeAlias = bool | Sequence[bool | GpuTensor]
 
 
-class Handover:
+class IoBinding:
     def __init__(self, device: Device, trace: Trace, inputs: Sequence[Any], on_gpu: OnGpu) -> None:
         self._device, self._outputs = device, trace.outputs
-        self.causes: list[Receipt] = []  # the calls whose failure would make this one wrong
+        self.causes: list[Future] = []  # the calls whose failure would make this one wrong
         for (name, _), value in zip(trace.inputs, inputs):
             if type(value) is GpuTensor:
                 self._check(value, "COPY_SRC", f"input '{name}'")
@@ -44,23 +44,23 @@ class Handover:
             raise InputError(f"{label} is on another device; pass its numpy() instead")
         tensor._check_buffer(usage, label)
 
-    def _depend_on(self, receipts: Sequence[Receipt]) -> None:
-        for receipt in receipts:
-            if not receipt.undecided:
-                receipt.check()
-            elif receipt not in self.causes:
-                self.causes.append(receipt)
+    def _depend_on(self, futures: Sequence[Future]) -> None:
+        for future in futures:
+            if not future.undecided:
+                future.check()
+            elif future not in self.causes:
+                self.causes.append(future)
 
     def check_causes(self, advice: str) -> None:
-        for receipt in self.causes:
-            receipt.check(advice=advice)
+        for future in self.causes:
+            future.check(advice=advice)
 
-    def copies_in(self, tensor: GpuTensor, block: Block) -> list[Copy]:
+    def copies_in(self, tensor: GpuTensor, block: Allocation) -> list[Copy]:
         pieces = block.pieces(tensor._nbytes)
         return [(tensor._buffer, tensor._offset + start, part, 0, n) for part, start, n in pieces]
 
     def copies_out(
-        self, position: int, shape: tuple[int, ...], block: Block, spares: Spares
+        self, position: int, shape: tuple[int, ...], block: Allocation, spares: BufferCache
     ) -> list[Copy]:
         dtype = self._outputs[position].dtype
         if position not in self._targets:
@@ -74,11 +74,11 @@ class Handover:
         return [(part, 0, tensor._buffer, tensor._offset + start, n) for part, start, n in pieces]
 
     def deliver(
-        self, results: list[Any], submission: Submission, echoes: dict[int, tuple[Receipt, int]]
+        self, results: list[Any], fence: Fence | None, echoes: dict[int, tuple[Future, int]]
     ) -> None:
         """Puts the tensors into `results`, once the copies into them are submitted."""
         for position, tensor in self._targets.items():
-            tensor._causes, tensor._submission = tuple(self.causes), submission
+            tensor._causes, tensor._fence = tuple(self.causes), fence
             tensor._echo = None if tensor._spares is None else echoes.get(position)
             results[position] = tensor
 

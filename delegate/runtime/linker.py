@@ -15,9 +15,16 @@ from delegate.compiler.codegen.shader import MOST_GROUPS_PER_AXIS, Shader, write
 from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Dispatch
 from delegate.ops.ir.evaluation import evaluator
-from delegate.runtime.backends.wgpu import Command, Copy, Pipeline, ShaderError, Source
+from delegate.runtime.backends.interface import (
+    BindGroup,
+    Command,
+    Copy,
+    Pipeline,
+    ShaderError,
+    Source,
+)
 from delegate.runtime.devices import Device
-from delegate.runtime.memory import Block
+from delegate.runtime.memory import Allocation
 from delegate.schema.errors import DeviceError, UnsupportedError
 
 ParameterImage: TypeAlias = Callable[[Sequence[Any]], np.ndarray[Any, Any]]
@@ -65,7 +72,7 @@ class _Linked:
     shader: Shader
     pipeline: Pipeline
     parameters: _ParameterBlock | None
-    group: Any = None
+    group: BindGroup | None = None
 
 
 class Linker:
@@ -74,7 +81,7 @@ class Linker:
     def __init__(
         self,
         device: Device,
-        block_of: Callable[[Storage], Block],
+        block_of: Callable[[Storage], Allocation],
         parts_of: Callable[[Storage], int],
         specialise: bool,
     ) -> None:
@@ -111,7 +118,7 @@ class Linker:
         except ShaderError as error:
             raise DeviceError(f"{missing[sources.index(error.source)].source}: {error}") from None
         blocks = [self._parameter_block(shader.parameters) for shader in shaders]
-        if self._used_bytes > self.parameters.size:
+        if self._used_bytes > self.parameters.nbytes:
             self.forget_buffers()
             self.parameters = self._device.gpu.buffer(2 * self._used_bytes, "UNIFORM|COPY_DST")
         self._linked.update(zip(missing, map(_Linked, shaders, pipelines, blocks)))
@@ -123,7 +130,7 @@ class Linker:
             if linked.group is None:
                 linked.group = self._bind(linked)
             rows = -(-count // MOST_GROUPS_PER_AXIS)
-            commands.append(Command(linked.pipeline.handle, linked.group, -(-count // rows), rows))
+            commands.append(Command(linked.pipeline, linked.group, -(-count // rows), rows))
         return commands
 
     def parameter_image(self, dispatches: Sequence[Dispatch]) -> ParameterImage:
@@ -176,9 +183,9 @@ class Linker:
             self._used_bytes += -(-block.nbytes // _ALIGNMENT) * _ALIGNMENT
         return self._blocks.get(parameters)
 
-    def _bind(self, linked: _Linked) -> Any:
+    def _bind(self, linked: _Linked) -> BindGroup:
         buffers = [self._block_of(s).buffers[part] for s, part, _ in linked.shader.buffers]
-        ranges = [(buffer, 0, buffer.size) for buffer in buffers]
+        ranges = [(buffer, 0, buffer.nbytes) for buffer in buffers]
         if linked.parameters is not None:
             ranges.append((self.parameters, linked.parameters.offset, linked.parameters.nbytes))
         if linked.shader.can_fail:

@@ -5,17 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Plan
 from delegate.compiler.passes.liveness import planned_slots
+from delegate.runtime.backends.interface import Buffer, Copy
 from delegate.runtime.devices import Device
 from delegate.schema.errors import DeviceError, UnsupportedError
 from delegate.schema.limits import MAX_BYTES
-
-if TYPE_CHECKING:
-    from delegate.runtime.backends.wgpu import Buffer, Copy
 
 _PADDING = 64  # the last vector of a tensor may reach past its end
 _MOST_PLANNED_BYTES = 4 << 30
@@ -29,7 +26,7 @@ def check_room(device: Device, nbytes: int) -> None:
         raise UnsupportedError(
             f"the method needs {nbytes:,} bytes, past the limit of {MAX_BYTES:,}"
         )
-    if device.gpu.is_software and hasattr(os, "sysconf"):
+    if device.gpu.adapter.kind == "CPU" and hasattr(os, "sysconf"):
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if nbytes > installed * _MOST_OF_HOST_MEMORY:
             raise DeviceError(
@@ -38,7 +35,7 @@ def check_room(device: Device, nbytes: int) -> None:
             )
 
 
-class Block:
+class Allocation:
     """Memory of any size, in as many buffers as the binding limit makes it take."""
 
     def __init__(self, device: Device, nbytes: int) -> None:
@@ -59,7 +56,7 @@ class Block:
         for buffer, start, size in self.pieces(len(data)):
             self.device.gpu.write(buffer, data[start : start + size])
 
-    def copies_to(self, target: Block) -> list[Copy]:
+    def copies_to(self, target: Allocation) -> list[Copy]:
         pairs = zip(self.pieces(self.nbytes), target.buffers)
         return [(source, 0, buffer, 0, size) for (source, _, size), buffer in pairs]
 
@@ -73,17 +70,17 @@ class Residents:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._blocks: dict[object, Block] = {}
+        self._blocks: dict[object, Allocation] = {}
         self._states: list[Storage] = []
 
     def __contains__(self, storage: object) -> bool:
         return isinstance(storage, Storage) and storage.key in self._blocks
 
-    def __getitem__(self, storage: Storage) -> Block:
+    def __getitem__(self, storage: Storage) -> Allocation:
         """Allocates, and fills from the file, on first use."""
         if storage not in self:
             assert isinstance(storage.nbytes, int)
-            block = Block(self.device, storage.nbytes)
+            block = Allocation(self.device, storage.nbytes)
             if storage.data is not None:
                 block.write(storage.data.cast("B")[: storage.nbytes])
             if storage.role == "state":
@@ -109,7 +106,9 @@ class Residents:
     def states_restored(self) -> Iterator[None]:
         """Undoes whatever happens to the states meanwhile."""
         gpu = self.device.gpu
-        pairs = [(self[state], Block(self.device, self[state].nbytes)) for state in self._states]
+        pairs = [
+            (self[state], Allocation(self.device, self[state].nbytes)) for state in self._states
+        ]
         gpu.submit(
             gpu.record([c for state, saved in pairs for c in state.copies_to(saved)], [], [])
         )
@@ -140,9 +139,9 @@ class Pool:
         sizes = [max(nbytes[s] for s in members) for members in slots]
         self._resident_bytes = resident_bytes
         check_room(device, resident_bytes + sum(sizes))
-        self.blocks = [Block(device, size) for size in sizes]
+        self.blocks = [Allocation(device, size) for size in sizes]
 
-    def __getitem__(self, storage: Storage) -> Block:
+    def __getitem__(self, storage: Storage) -> Allocation:
         return self.blocks[self.slot_of[storage]]
 
     @property
@@ -159,7 +158,7 @@ class Pool:
 
     def grow(self, slot: int, nbytes: int) -> None:
         old, gpu = self.blocks[slot], self.device.gpu
-        new = Block(self.device, max(nbytes, int(old.nbytes * _GROWTH)))
+        new = Allocation(self.device, max(nbytes, int(old.nbytes * _GROWTH)))
         # The slot may hold a result of an earlier segment of this call.
         gpu.submit(gpu.record(old.copies_to(new), [], []))
         self.blocks[slot] = new

@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, final
+from typing import Any, NoReturn, final
 
 import numpy as np
 
-from delegate.runtime import devices
-from delegate.runtime.futures import Receipt
+from delegate.runtime import devices, forks
+from delegate.runtime.backends.interface import Buffer, Fence
+from delegate.runtime.futures import Future
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError, UnsupportedError
-
-if TYPE_CHECKING:
-    from delegate.runtime.backends.wgpu import Buffer, Submission
 
 _USAGE = "STORAGE|VERTEX|COPY_SRC|COPY_DST"
 _LARGEST_SPARE = 16 << 20
@@ -32,14 +30,12 @@ class GpuTensor:
     """
 
     _spares: list[Buffer] | None = None  # where the buffer goes next; None if the caller has it
-    _causes: tuple[Receipt, ...] = ()  # the calls whose failure would make these values wrong
-    _echo: tuple[Receipt, int] | None = None  # where the host finds a copy
-    _submission: Submission = None
+    _causes: tuple[Future, ...] = ()  # the calls whose failure would make these values wrong
+    _echo: tuple[Future, int] | None = None  # where the host finds a copy
+    _fence: Fence | None = None
 
-    def __init__(self, buffer: Buffer, shape: Sequence[int], dtype: Any, offset: int = 0) -> None:
-        from delegate.runtime.backends.wgpu import device_of  # importing wgpu takes a while
-
-        device = device_of(buffer)
+    def __init__(self, buffer: Any, shape: Sequence[int], dtype: Any, offset: int = 0) -> None:
+        device = devices.device_of(buffer)
         if device is None:
             raise InputError(f"buffer must be a wgpu.GPUBuffer, not {type(buffer).__name__}")
         try:
@@ -51,11 +47,11 @@ class GpuTensor:
                 f"sizes must not be negative, and the offset must be a multiple of 4: "
                 f"{sizes}, {offset}"
             )
-        self._place(devices.open_device(device), buffer, offset, sizes, dtype_of(dtype))
-        if offset + self._padded_bytes > buffer.size:
+        self._place(device, device.gpu.borrow(buffer), offset, sizes, dtype_of(dtype))
+        if offset + self._padded_bytes > self._buffer.nbytes:
             raise InputError(
                 f"{self!r} at offset {offset} needs a buffer of {offset + self._padded_bytes:,} "
-                f"bytes, but this one has {buffer.size:,}"
+                f"bytes, but this one has {self._buffer.nbytes:,}"
             )
 
     def _place(
@@ -84,15 +80,15 @@ class GpuTensor:
         return self._dtype.numpy
 
     @property
-    def buffer(self) -> Buffer:
+    def buffer(self) -> Any:
         """The wgpu buffer. Work that is submitted to the device from now on sees the values."""
         self._spares = self._echo = None
-        return self._buffer
+        return self._buffer.native
 
     def wait(self) -> None:
         """Waits for the call that made the tensor, and raises if it, or one that fed it, failed."""
         self._check_causes()
-        self._device.gpu.poll(True, self._submission)
+        self._device.gpu.wait(self._fence)
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """Waits as `wait` does, and copies the values into a new array."""
@@ -122,10 +118,10 @@ class GpuTensor:
             self._spares.append(self._buffer)
 
     def _check_causes(self) -> None:
-        devices.check_process()
+        forks.check_process()
         self._device.gpu.check()
-        for receipt in self._causes:
-            receipt.check()
+        for future in self._causes:
+            future.check()
 
     def _check_buffer(self, usage: str, label: str) -> None:
         if self._spares is None and (flaw := self._device.gpu.flaw_of(self._buffer, usage)):
@@ -146,7 +142,7 @@ def dtype_of(given: Any) -> DType:
     raise InputError(f"a tensor on the GPU cannot have the dtype {given!s:.80}")
 
 
-class Spares:
+class BufferCache:
     """Makes tensors, in the buffers of those that are gone, so that a steady call allocates none.
 
     A buffer is free at once, even if queued work still uses it: later work runs later.

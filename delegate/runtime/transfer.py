@@ -12,18 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from delegate.runtime.backends.wgpu import (
+from delegate.runtime.backends.interface import (
     Buffer,
     Command,
     Copy,
+    Fence,
     Gpu,
     Recording,
     Staging,
-    Submission,
-    can_start_threads,
 )
-from delegate.runtime.memory import Block
+from delegate.runtime.memory import Allocation
 from delegate.runtime.resize import Run, unrolled
+from delegate.runtime.threads import can_start_threads
 
 _ALIGNMENT = 64
 _COMMANDS_PER_PART = 128
@@ -33,14 +33,14 @@ _THREADED_COPY_BYTES = 2 << 20
 
 
 @dataclass
-class Cargo:
+class StagingLayout:
     """Where the tensors of one direction lie in its staging buffer."""
 
     nbytes: int = 0
     offsets: list[int] = field(default_factory=list)
     pieces: list[tuple[Buffer, int, int]] = field(default_factory=list)  # with offset and size
 
-    def add(self, block: Block, nbytes: int) -> None:
+    def add(self, block: Allocation, nbytes: int) -> None:
         self.pieces += [(b, self.nbytes + start, size) for b, start, size in block.pieces(nbytes)]
         self._advance(nbytes)
 
@@ -54,23 +54,25 @@ class Cargo:
 
 
 @dataclass
-class Trip:
-    up: Cargo
+class RoundTrip:
+    up: StagingLayout
     commands: list[Command]
-    down: Cargo
+    down: StagingLayout
     runs: list[Run]
 
-    def submit(self, gpu: Gpu, before: Sequence[Copy], after: Sequence[Copy]) -> Submission:
+    def submit(self, gpu: Gpu, before: Sequence[Copy], after: Sequence[Copy]) -> None:
         """Loops go in parts: the GPU works on one while the next is recorded."""
         if not self.runs:
-            return gpu.submit(gpu.record(before, self.commands, after))
-        commands, flights = unrolled(self.commands, self.runs), deque[Submission]()
+            gpu.submit(gpu.record(before, self.commands, after))
+            return
+        commands, fences = unrolled(self.commands, self.runs), deque[Fence | None]()
         while len(part := list(islice(commands, _COMMANDS_PER_PART))) == _COMMANDS_PER_PART:
-            flights.append(gpu.submit(gpu.record(before, part, [])))
+            gpu.submit(gpu.record(before, part, []))
+            fences.append(gpu.fence())
             before = []
-            if len(flights) > _PARTS_IN_FLIGHT:
-                gpu.poll(True, flights.popleft())
-        return gpu.submit(gpu.record(before, part, after))
+            if len(fences) > _PARTS_IN_FLIGHT:
+                gpu.wait(fences.popleft())
+        gpu.submit(gpu.record(before, part, after))
 
     def time(self, gpu: Gpu) -> list[float]:
         return gpu.time([[command] for command in unrolled(self.commands, self.runs)])
@@ -81,7 +83,7 @@ class Transfer:
         self._gpu = gpu
         self._planned = up_bytes, down_bytes
         self._staging: tuple[Staging, Staging] | None = None
-        self._ahead: tuple[Trip, Recording] | None = None
+        self._ahead: tuple[RoundTrip, Recording] | None = None
 
     def forget(self) -> None:
         """Drops what was recorded ahead; call this before destroying a buffer that it uses."""
@@ -92,7 +94,7 @@ class Transfer:
 
     def run(
         self,
-        trip: Trip,
+        trip: RoundTrip,
         arrays: Sequence[np.ndarray[Any, Any]],
         results: Sequence[np.ndarray[Any, Any]],
         timer: Callable[[list[float]], None] | None = None,
@@ -103,8 +105,8 @@ class Transfer:
         staging, ahead, self._staging, self._ahead = self._staging, self._ahead, None, None
         if (
             not staging
-            or trip.up.nbytes > staging[0].nbytes
-            or trip.down.nbytes > staging[1].nbytes
+            or trip.up.nbytes > staging[0].buffer.nbytes
+            or trip.down.nbytes > staging[1].buffer.nbytes
         ):
             if max(trip.up.nbytes, trip.down.nbytes) > gpu.largest_buffer:
                 self._run_in_pieces(trip, arrays, results, timer)
@@ -136,7 +138,7 @@ class Transfer:
 
     def _run_in_pieces(
         self,
-        trip: Trip,
+        trip: RoundTrip,
         arrays: Sequence[np.ndarray[Any, Any]],
         results: Sequence[np.ndarray[Any, Any]],
         timer: Callable[[list[float]], None] | None,
@@ -156,7 +158,7 @@ class Transfer:
         for result, offset in zip(results, trip.down.offsets):
             result[...] = np.ndarray(result.shape, result.dtype, image, offset)
 
-    def _allocate(self, trip: Trip) -> tuple[Staging, Staging]:
+    def _allocate(self, trip: RoundTrip) -> tuple[Staging, Staging]:
         def capacity(planned: int, needed: int) -> int:
             size = planned if needed <= planned else needed * 3 // 2
             return min(size // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT, self._gpu.largest_buffer)
@@ -164,21 +166,24 @@ class Transfer:
         up_bytes = capacity(self._planned[0], trip.up.nbytes)
         down_bytes = capacity(self._planned[1], trip.down.nbytes)
         self._planned = up_bytes - _ALIGNMENT, down_bytes - _ALIGNMENT
-        up, down = Staging(self._gpu, up_bytes, True), Staging(self._gpu, down_bytes, False)
+        up, down = self._gpu.staging(up_bytes, True), self._gpu.staging(down_bytes, False)
         up.request()
         return up, down
 
 
 def fill(
-    up: Staging, cargo: Cargo, arrays: Sequence[np.ndarray[Any, Any]], last_use: Submission = None
+    up: Staging,
+    layout: StagingLayout,
+    arrays: Sequence[np.ndarray[Any, Any]],
+    last_use: Fence | None = None,
 ) -> None:
     mapped = up.view(last_use)
-    for array, offset in zip(arrays, cargo.offsets):
+    for array, offset in zip(arrays, layout.offsets):
         _copy(np.ndarray(array.shape, array.dtype, mapped, offset), array, up)
     up.release()
 
 
-def copies(trip: Trip, up: Staging, down: Staging) -> tuple[list[Copy], list[Copy]]:
+def copies(trip: RoundTrip, up: Staging, down: Staging) -> tuple[list[Copy], list[Copy]]:
     before = [(up.buffer, offset, buffer, 0, size) for buffer, offset, size in trip.up.pieces]
     after = [(buffer, 0, down.buffer, offset, size) for buffer, offset, size in trip.down.pieces]
     return before, after

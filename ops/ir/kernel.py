@@ -4,12 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from delegate.ops.ir.layout import Shape
 from delegate.ops.ir.sizes import Condition, Size, all_of, negate
 from delegate.ops.ir.tensor import Primitive, Tensor
 from delegate.schema.dtypes import DType
+
+
+class MatrixShape(NamedTuple):
+    """A subgroup matrix product that the device has: [M, K] by [K, N], summed in f32."""
+
+    M: int
+    N: int
+    K: int
+    operand: str  # "f16" or "f32"
+    subgroup: int  # the threads that share one matrix
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def test_inspect_reports_bounds_fusions_and_memory(command, scorer):
     assert "aten.relu.default" in method["fusions"][0]["ops"]
     with delegate.load(scorer.pte) as program:
         assert method["working_bytes"] == pytest.approx(
-            program._executor("forward").pool.nbytes, 0.1
+            program._executor("forward").workspace.pool.nbytes, 0.1
         )
     assert "1 to 9" in command.text("inspect", scorer.pte)
 
@@ -123,7 +123,10 @@ def test_shaders_are_those_that_run(command, scorer):
     assert set(written) == {"index.json", *(item["file"] for item in listed)}
     with delegate.load(scorer.pte, device=0) as program:
         program(torch.ones(9, 32), torch.ones(40), 2)
-        ran = {item.shader.code for item in program._executor("forward")._linker._linked.values()}
+        ran = {
+            item.shader.code
+            for item in program._executor("forward").workspace.linker._linked.values()
+        }
     assert set() < ran <= set(written.values())
 
 

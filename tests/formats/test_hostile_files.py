@@ -75,7 +75,9 @@ def test_no_text_of_a_file_reaches_a_shader():
     with pytest.raises(delegate.InputError) as refusal:
         delegate.run(program, [[3]], text)
     assert text in str(refusal.value)
-    shaders = [linked.shader.code for linked in program._executor(text)._linker._linked.values()]
+    shaders = [
+        linked.shader.code for linked in program._executor(text).workspace.linker._linked.values()
+    ]
     assert shaders and "intruder" not in "".join(shaders)
 
 

@@ -18,7 +18,7 @@ from delegate import InputError, UnsupportedError
 from delegate.cli import main
 from delegate.export import export, export_llm
 from delegate.llm.signature import Signature
-from delegate.runtime.backends.wgpu import Gpu, Staging
+from delegate.runtime.backends.c_api import MappedStaging
 
 PROMPT = [1, 15, 7, 200, 31]
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -111,12 +111,14 @@ def test_two_models_on_one_program_generate_from_two_threads(model, llm):
         assert list(pool.map(generated, prompts)) == [[greedy(model, p, 5)] * 4 for p in prompts]
 
 
-def test_the_next_call_is_queued_before_a_token_is_read(llm, monkeypatch):
-    events, submit, read = [], Gpu.submit, Staging.read
+def test_the_next_call_is_queued_before_a_token_is_read(llm, monkeypatch, device):
+    events, submit, read = [], type(device.gpu).submit, MappedStaging.read
     tokens = llm.generate(PROMPT, 4, stop_ids=())
     next(tokens)
-    monkeypatch.setattr(Gpu, "submit", lambda *args: events.append("submit") or submit(*args))
-    monkeypatch.setattr(Staging, "read", lambda *args: events.append("read") or read(*args))
+    monkeypatch.setattr(
+        type(device.gpu), "submit", lambda *args: events.append("submit") or submit(*args)
+    )
+    monkeypatch.setattr(MappedStaging, "read", lambda *args: events.append("read") or read(*args))
     assert len(list(tokens)) == 3
     assert events == ["submit", "read", "submit", "read", "read"]
 

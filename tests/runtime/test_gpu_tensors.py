@@ -12,7 +12,8 @@ from torch import nn
 import delegate
 from delegate import DeviceError, GpuTensor, InputError
 from delegate.export import export
-from delegate.runtime.backends.wgpu import Gpu, Staging
+from delegate.runtime.adapters import adapters
+from delegate.runtime.backends.c_api import MappedStaging
 
 TABLE = torch.arange(24.0).view(6, 4)
 COPIES = "COPY_SRC|COPY_DST"
@@ -56,9 +57,9 @@ def walk(files):
 
 
 @pytest.fixture(scope="module")
-def own(device):
+def own(request_device):
     limits = {"max-buffer-size": 1 << 20, "max-storage-buffer-binding-size": 1 << 20}
-    return device.gpu._device.adapter.request_device_sync(required_limits=limits)
+    return request_device(required_limits=limits)
 
 
 def kept(program, *inputs):
@@ -69,10 +70,10 @@ def ones(rows):
     return np.ones((rows, 4), np.float32)
 
 
-@pytest.mark.parametrize("rows", [3, 500])  # with a copy in the receipt, and without
+@pytest.mark.parametrize("rows", [3, 500])  # with a copy in the future, and without
 def test_two_chained_programs_make_no_read_back(lookup, double, monkeypatch, rows):
-    ids, views, view = np.arange(rows) % 6, [], Staging.view
-    monkeypatch.setattr(Staging, "view", lambda s, *a: views.append(s._upload) or view(s, *a))
+    ids, views, view = np.arange(rows) % 6, [], MappedStaging.view
+    monkeypatch.setattr(MappedStaging, "view", lambda s, *a: views.append(s._upload) or view(s, *a))
     lookup.warm_up(), double.warm_up()
     result = kept(double, kept(lookup, ids))
     assert views and all(views), "something was mapped for reading"
@@ -98,7 +99,7 @@ def test_a_steady_loop_creates_nothing_and_reads_without_a_submit(double, device
     loop(ones(2))
     created = device.gpu.objects_created
     earlier = loop(ones(2))
-    monkeypatch.delattr(Gpu, "submit")  # which would queue behind the last call
+    monkeypatch.setattr(device.gpu, "submit", None)  # which would queue behind the last call
     np.testing.assert_array_equal(earlier, ones(2) * 2**7)
     assert device.gpu.objects_created == created
 
@@ -161,7 +162,7 @@ def test_failures_of_threads_that_ended_reach_no_later_thread_and_do_not_pile_up
         with ThreadPoolExecutor(1) as pool:  # a new thread often gets the last one's number
             np.testing.assert_array_equal(pool.submit(lookup, [1]).result(), TABLE[[1]])
             pool.submit(kept, lookup, [7]).result()
-    assert len(lookup._shared.backlog.unchecked) < 70
+    assert len(lookup._shared.in_flight.unchecked) < 70
     with pytest.raises(InputError, match=r"an earlier call.* 7"):
         lookup.close()
 
@@ -207,7 +208,7 @@ def test_the_callers_device_and_buffers(files, own):
 
 
 def test_more_than_the_devices_largest_buffer(own):
-    x = np.random.rand(2**18 + 9).astype(np.float32)
+    x = np.random.default_rng(0).random(own.limits["max-buffer-size"] // 4 + 9, np.float32)
     program = delegate.load(exported(lambda x: (x * 2, x[-3:] + 1), rand(len(x))), device=own)
     np.testing.assert_array_equal(program(x)[0], x * 2)
     (tail,) = delegate.run(program, [x], outputs=[1], on_gpu=True)
@@ -217,7 +218,8 @@ def test_more_than_the_devices_largest_buffer(own):
 
 
 def test_unfit_devices_are_refused(files, own):
-    small = own.adapter.request_device_sync(required_limits={"max-compute-workgroup-size-x": 64})
+    adapter = adapters()[0].native  # wgpu's: Dawn gives every device WebGPU's limits at least
+    small = adapter.request_device_sync(required_limits={"max-compute-workgroup-size-x": 64})
     for unfit, message in ((small, "workgroup-size-x is 64"), (own.adapter, "not GPUAdapter")):
         with pytest.raises(DeviceError, match=message):
             delegate.load(files["double"], device=unfit)
@@ -267,11 +269,11 @@ def test_warming_up_changes_neither_state_nor_random_numbers(walk, device):
     np.testing.assert_array_equal(noise(np.ones(3)), first)
 
 
-def test_warming_up_without_inputs_compiles_for_every_shape(monkeypatch):
+def test_warming_up_without_inputs_compiles_for_every_shape(device, monkeypatch):
     model = nn.Sequential(nn.Linear(40, 24), nn.Softmax(-1)).eval()
     rows = torch.export.Dim("rows", min=1, max=300)
     program = export(model, (torch.ones(2, 40),), dynamic_shapes=({0: rows},))
     program.warm_up()
-    monkeypatch.delattr(Gpu, "pipelines")
+    monkeypatch.setattr(device.gpu, "pipelines", None)
     for x in (torch.randn(1, 40), torch.randn(300, 40)):
         assert_matches([program(x)], [model(x)])

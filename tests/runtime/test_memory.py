@@ -26,7 +26,9 @@ def deep(x):
 def test_a_chain_shares_two_buffers_of_the_largest_shape():
     program = load(exported(deep, rand(Dyn(1, 64), 16)))
     program(np.ones((1, 16), np.float32))
-    assert [block.nbytes for block in program._executor("forward").pool.blocks] == [64 * 16 * 4] * 2
+    assert [block.nbytes for block in program._executor("forward").workspace.pool.blocks] == [
+        64 * 16 * 4
+    ] * 2
 
 
 def test_calls_create_nothing_on_the_gpu_as_shapes_change(device):
@@ -161,7 +163,7 @@ def test_a_cache_is_updated_in_place():
     for position in (3, 63, 3):
         inputs = torch.randn(1, 8), torch.tensor([position])
         assert_matches([program(*inputs)], [model(*inputs)])
-    assert program._executor("forward").pool.nbytes < 64 * 8 * 4
+    assert program._executor("forward").workspace.pool.nbytes < 64 * 8 * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -15,7 +15,7 @@ from harness import Dyn, exported, rand
 from wgpu.backends.wgpu_native._helpers import generate_report
 
 import delegate
-from delegate.runtime.backends.wgpu import Gpu, Staging
+from delegate.runtime.backends.c_api import MappedStaging
 
 
 @pytest.fixture(scope="module")
@@ -42,15 +42,9 @@ def test_many_threads_on_several_programs(path):
         assert all(pool.map(call, range(400)))
 
 
-@pytest.mark.parametrize(
-    "owner, name",
-    [
-        (Gpu, "submit"),
-        (Gpu, "record"),
-        *((Staging, name) for name in ("view", "release", "request")),
-    ],
-)
-def test_an_interrupt_leaves_the_program_usable(path, monkeypatch, owner, name):
+@pytest.mark.parametrize("name", ["submit", "record", "view", "release", "request"])
+def test_an_interrupt_leaves_the_program_usable(path, monkeypatch, device, name):
+    owner = MappedStaging if hasattr(MappedStaging, name) else type(device.gpu)
     program, x = delegate.load(path), np.arange(5, dtype=np.float32)
     program(x)
     original = getattr(owner, name)
@@ -96,8 +90,8 @@ def test_a_signal_at_any_moment_leaves_the_program_usable(path, on_gpu):
         signal.signal(signal.SIGALRM, previous)
 
 
-def test_a_signal_handler_that_uses_the_program_does_not_hang(path, monkeypatch):
-    program, submit = delegate.load(path), Gpu.submit
+def test_a_signal_handler_that_uses_the_program_does_not_hang(path, monkeypatch, device):
+    program, submit = delegate.load(path), type(device.gpu).submit
 
     def handled(*args):
         with pytest.raises(delegate.DelegateError, match="middle of its own call"):
@@ -105,7 +99,7 @@ def test_a_signal_handler_that_uses_the_program_does_not_hang(path, monkeypatch)
         program.close()
         return submit(*args)
 
-    monkeypatch.setattr(Gpu, "submit", handled)
+    monkeypatch.setattr(type(device.gpu), "submit", handled)
     assert program([1.0]) == [2]
     with pytest.raises(delegate.DelegateError, match="closed"):
         program([1.0])
@@ -115,6 +109,11 @@ def test_changing_shapes_and_closing_leave_nothing_behind(path, device):
     def alive():
         gc.collect()
         device.gpu.finish()
+        if device.library == "dawn":
+            from wgpudawn.backends.dawn import extras
+
+            usage = extras.get_memory_usage(device.gpu.native)
+            return {kind: n for kind, n in usage.items() if "allocator" not in kind}  # live objects
         return {kind: counts["kept"] for kind, counts in generate_report()["hub"].items()}
 
     def cycle():
@@ -156,8 +155,8 @@ def test_running_out_of_memory_is_a_device_error(device):
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_a_lost_device_of_the_caller_is_a_device_error(path, device, on_gpu):
-    own = device.gpu._device.adapter.request_device_sync()
+def test_a_lost_device_of_the_caller_is_a_device_error(path, request_device, on_gpu):
+    own = request_device()
     program = delegate.load(path, device=own)
     results = [delegate.run(program, [[1.0]], on_gpu=on_gpu)[0] for _ in range(6)]
     tensor = program.to_gpu([1.0])
@@ -199,7 +198,7 @@ if "llvmpipe" in small._open().device.name:  # its memory is the process's
     assert "memory" in failure(lambda: large(x))
     assert small([2]) == 4
     resource.setrlimit(resource.RLIMIT_AS, usual)
-small._open().device.gpu._device.destroy()
+small._open().device.gpu.native.destroy()
 assert "lost" in failure(lambda: small([1]))
 assert delegate.load(small)([2]) == 4
 small.close()

@@ -1,0 +1,222 @@
+"""The backend on Dawn, through wgpudawn: the extra `dawn`. Only Dawn offers subgroup matrices."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+import wgpudawn
+from wgpudawn.backends.dawn import _api, extras
+
+from delegate.ops.ir.kernel import MatrixShape
+from delegate.runtime.backends import c_api
+from delegate.runtime.backends.interface import Adapter, Command, Copy, Fence, Gpu, Recording
+from delegate.runtime.backends.python_api import described
+from delegate.schema.errors import DeviceError
+
+_THREAD_SAFETY = "implicit-device-synchronization"
+_ADAPTER_TOGGLES = (
+    "allow_unsafe_apis",  # subgroup matrices are experimental
+    "use_vulkan_memory_model",  # and need this
+    "vulkan_enable_f16_on_nvidia",
+)
+_DEVICE_TOGGLES = (
+    "disable_workgroup_init",  # no kernel reads workgroup memory that it has not written
+    "enable_integer_range_analysis_in_robustness",  # drops only the clamps that are redundant
+)
+# Dawn translates commands when they are submitted. In parts, the GPU starts on the first while
+# the later ones are translated.
+_FIRST_PART, _PART_GROWTH = 12, 2
+_WAIT_NANOSECONDS = 100_000_000  # Ctrl-C is felt between waits
+_DAWN_LOG_ENTRY = re.compile(rb"^(?:Warning|Error|Info): .*\n(?:[ \t].*\n|\r?\n)*", re.MULTILINE)
+
+_ffi, _lib = _api.ffi, _api.lib
+_C_API = c_api.CApi(_ffi, _lib, _lib.WGPUCallbackMode_AllowProcessEvents)
+# A fence needs a callback. This one does nothing, and runs no Python code that could lose a Ctrl-C.
+_IGNORE = _ffi.callback("void(int)", deque[int](maxlen=0).append)
+_ON_WORK_DONE = _ffi.new("WGPUQueueWorkDoneCallbackInfo *")
+_ON_WORK_DONE.mode = _lib.WGPUCallbackMode_AllowProcessEvents
+_ON_WORK_DONE.callback = _ffi.cast("WGPUQueueWorkDoneCallback", _IGNORE)
+
+
+class _Errors(threading.local):
+    """wgpudawn keeps one list of errors for all threads, so one thread could take another's, which
+    would carry on as if its call had worked. Dawn reports on the calling thread, so while a thread
+    is in one of our calls, its errors come here instead."""
+
+    messages: list[str] | None = None
+
+
+def _handle_error(kind: str, message: str) -> None:
+    if _errors.messages is None:
+        _handle_others(kind, message)
+    else:
+        _errors.messages.append(message)
+
+
+_errors = _Errors()
+_handle_others, _api.error_handler.handle_error = _api.error_handler.handle_error, _handle_error
+
+
+@contextmanager
+def _without_dawns_log() -> Iterator[None]:
+    """Dawn writes warnings straight to stderr as it looks at adapters. Other text is passed on."""
+    try:
+        stderr = os.dup(2)
+    except OSError:  # there is no stderr
+        yield
+        return
+    with tempfile.TemporaryFile() as captured:
+        os.dup2(captured.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            captured.seek(0)
+            os.write(2, _DAWN_LOG_ENTRY.sub(b"", captured.read()))
+
+
+def adapters() -> list[Adapter]:
+    with suppress(RuntimeError):  # the application made the instance, with toggles of its own
+        extras.set_instance_extras(backends=["Primary"], enable_toggles=_ADAPTER_TOGGLES)
+    with _without_dawns_log():
+        found = _api.gpu._enumerate_all_adapters()  # the public list merges GPUs of one model
+    return [_described(native) for native in found]
+
+
+def _described(native: Any) -> Adapter:
+    configs = extras.get_adapter_properties(native).get("subgroup_matrix_configs", ())
+    matrices = [
+        MatrixShape(c["m"], c["n"], c["k"], c["component_type"], c["max_subgroup_size"])
+        for c in configs
+        if c["result_component_type"] == "f32"
+    ]
+    return described(native, _C_API.subgroup_sizes(native), matrices)
+
+
+def open(adapter: Adapter, features: Sequence[str], limits: Mapping[str, int]) -> Gpu:
+    wanted = [feature for feature in (*features, _THREAD_SAFETY) if feature in adapter.features]
+    try:
+        with _without_dawns_log():
+            device = extras.request_device_sync(
+                adapter.native,
+                required_features=wanted,
+                required_limits=dict(limits),
+                enable_toggles=_DEVICE_TOGGLES,
+                disable_toggles=["timestamp_quantization"],
+            )
+    except (wgpudawn.GPUError, RuntimeError) as error:
+        raise DeviceError(f"could not open the device: {str(error).strip()}") from None
+    return DawnGpu(device, adapter)
+
+
+def borrow(native: object) -> Gpu | None:
+    if not isinstance(native, _api.GPUDevice):
+        return None
+    return DawnGpu(native, _described(native.adapter))
+
+
+def device_of(native: object) -> object | None:
+    return native._device if isinstance(native, _api.GPUBuffer) else None  # no public way to ask
+
+
+def abandon() -> None:
+    _api.libf = None  # wgpudawn's objects take that for the end of the interpreter
+    _C_API.abandon()
+
+
+class DawnGpu(c_api.CGpu):
+    """A lost device ignores every call without an error, so `check` always asks."""
+
+    api = _C_API
+    can_discard = True
+    _errors = (wgpudawn.GPUError, RuntimeError)
+
+    def __init__(self, device: Any, adapter: Adapter) -> None:
+        super().__init__(device, adapter, c_api.is_wanted())
+        self._is_thread_safe = _THREAD_SAFETY in self.features  # the application's may not be
+        self._instance = _api.get_wgpu_instance()
+        self._lost = _lib.wgpuDeviceGetLostFuture(device._internal)
+        self._probe = self.buffer(4)
+
+    def _is_done(self, future: Any, nanoseconds: int = 0) -> bool:
+        waited = _ffi.new("WGPUFutureWaitInfo *", (future, 0))
+        _lib.wgpuInstanceWaitAny(self._instance, 1, waited, nanoseconds)
+        return bool(waited.completed)
+
+    def is_lost(self) -> bool:
+        return self._is_done(self._lost)
+
+    @contextmanager
+    def reported(self, action: str) -> Iterator[None]:
+        messages = _errors.messages = []
+        try:
+            with super().reported(action):
+                yield
+        finally:
+            _errors.messages = None
+        if messages:
+            raise self.failure(action, messages[0])
+
+    def _is_destroyed(self, native: Any) -> bool:
+        """Only a submit tells. This one copies no bytes."""
+        ends = [self.borrow(native), self._probe]
+        source, target = ends if native.usage & wgpudawn.BufferUsage.COPY_SRC else ends[::-1]
+        try:
+            self.submit(self.record([(source, 0, target, 0, 0)], [], []))
+        except DeviceError:
+            self.check()
+            return True
+        return False
+
+    def _seconds_per_tick(self) -> float:
+        return 1e-9
+
+    def record(
+        self, before: Sequence[Copy], commands: Sequence[Command], after: Sequence[Copy]
+    ) -> Recording:
+        if not self.raw:
+            return super().record(before, commands, after)
+        record, finish = self.api.record, _lib.wgpuCommandEncoderFinish
+        parts, size = [], _FIRST_PART
+        with self.reported("record commands"):
+            while len(commands) > 2 * size:
+                parts.append(record(self.native, before, commands[:size], (), finish))
+                before, commands, size = (), commands[size:], size * _PART_GROWTH
+            return Recording([*parts, record(self.native, before, commands, after, finish)])
+
+    def submit(self, recording: Recording) -> None:
+        if not self.raw:
+            super().submit(recording)
+            return
+        messages = _errors.messages = []  # as `reported` does, in less time
+        try:
+            for part in cast(list[Any], recording):
+                _lib.wgpuQueueSubmit(self._queue._internal, 1, [part])
+        finally:
+            _errors.messages = None
+        if messages:
+            raise self.failure("submit commands", messages[0])
+        self.check()
+
+    def fence(self) -> Fence | None:
+        return Fence(_lib.wgpuQueueOnSubmittedWorkDone(self._queue._internal, _ON_WORK_DONE[0]))
+
+    def wait(self, fence: Fence | None = None) -> None:
+        future = fence or self.fence()
+        while not self._is_done(future, _WAIT_NANOSECONDS):
+            pass
+        _lib.wgpuInstanceProcessEvents(self._instance)  # frees futures that nobody waited for
+
+    def poll_mapping(self, future: Any, last_use: Fence | None, block: bool) -> None:
+        if future is None:  # an interrupt came between the request and our noting it
+            self.wait()
+        else:
+            self._is_done(future, _WAIT_NANOSECONDS * block)

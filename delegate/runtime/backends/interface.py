@@ -1,0 +1,158 @@
+"""What the runtime needs of a WebGPU library. No other package touches a library's objects.
+
+A `native` object is the library's own. It passes through the runtime only on its way from or to
+the application, which may share a device and buffers with us.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, NewType, Protocol, TypeAlias
+
+from delegate.ops.ir.kernel import MatrixShape
+from delegate.schema.errors import DeviceError
+
+Pipeline = NewType("Pipeline", object)
+BindGroup = NewType("BindGroup", object)
+Recording = NewType("Recording", object)  # commands that can be submitted once
+Fence = NewType("Fence", object)  # a point in the queue
+
+STORAGE = "STORAGE|COPY_SRC|COPY_DST"
+LOST = "the device was lost; load the program again"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    kind: str  # "DiscreteGPU", "IntegratedGPU", "VirtualGPU", "CPU" or "Unknown"
+    api: str  # "Vulkan", "Metal", "D3D12" or "OpenGL"
+    driver: str
+    features: frozenset[str]
+    limits: Mapping[str, int]
+    subgroup_sizes: tuple[int, int]  # the least and the most; zeros if they are unknown
+    matrices: tuple[MatrixShape, ...]
+    native: object
+
+
+class Buffer(Protocol):
+    nbytes: int
+    native: object
+
+    def destroy(self) -> None: ...
+
+
+Copy: TypeAlias = tuple[Buffer, int, Buffer, int, int]  # source, offset, target, offset, bytes
+
+
+class Source(NamedTuple):
+    code: str
+    bindings: tuple[str, ...]  # each "storage", "read-only-storage" or "uniform"
+
+
+class ShaderError(DeviceError):
+    source: Source
+
+
+class Command(NamedTuple):
+    pipeline: Pipeline
+    group: BindGroup
+    x: int
+    y: int
+
+
+class Staging(Protocol):
+    """A buffer that the host maps, kept from call to call: `request`, `view`, then `release`."""
+
+    buffer: Buffer
+    requested: bool
+
+    def request(self) -> None:
+        """Starts mapping the buffer, which takes until the submits that use it are done."""
+
+    def view(self, last_use: Fence | None = None) -> memoryview:
+        """Waits for the mapping. With `last_use`, it does not wait for later submits."""
+
+    def release(self) -> None: ...
+
+    def read(self, nbytes: int, last_use: Fence | None = None) -> bytearray:
+        """All three steps, and a copy of the first bytes. It can be repeated after an interrupt."""
+
+
+class Gpu(Protocol):
+    """A device and its queue. Threads may share it. Every failure is a `DeviceError`."""
+
+    adapter: Adapter
+    native: object
+    features: frozenset[str]
+    limits: Mapping[str, int]
+    largest_buffer: int
+    objects_created: int  # buffers, bind groups and pipelines; a steady call adds none
+
+    @property
+    def can_discard(self) -> bool:
+        """Whether a recording that is never submitted is freed, so that calls can record ahead."""
+
+    def is_lost(self) -> bool: ...
+
+    def check(self) -> None:
+        """Raises if the device is lost. It is cheap enough for every call."""
+
+    def buffer(self, nbytes: int, usage: str = STORAGE) -> Buffer: ...
+
+    def borrow(self, native: object) -> Buffer:
+        """Wraps the application's buffer on this device."""
+
+    def flaw_of(self, buffer: Buffer, usage: str) -> str | None:
+        """Why a buffer that the application holds cannot be part of a submit, if it cannot."""
+
+    def staging(self, nbytes: int, upload: bool) -> Staging: ...
+
+    def write(self, buffer: Buffer, data: memoryview) -> None:
+        """Queues an upload to the start of the buffer."""
+
+    def read(self, buffer: Buffer, offset: int = 0, nbytes: int | None = None) -> bytearray:
+        """Waits for all that was queued. `offset` and `nbytes` are multiples of 4."""
+
+    def pipelines(self, sources: Sequence[Source]) -> list[Pipeline]:
+        """Compiles those that are not cached, in parallel. It may raise `ShaderError`."""
+
+    def bind(self, pipeline: Pipeline, ranges: Sequence[tuple[Buffer, int, int]]) -> BindGroup:
+        """`ranges` has a buffer, an offset and a size for each binding."""
+
+    def record(
+        self, before: Sequence[Copy], commands: Sequence[Command], after: Sequence[Copy]
+    ) -> Recording:
+        """The recording is valid while every buffer that it uses exists."""
+
+    def submit(self, recording: Recording) -> None: ...
+
+    def fence(self) -> Fence | None:
+        """A point after this thread's last submit. None stands for the end of the queue."""
+
+    def wait(self, fence: Fence | None = None) -> None:
+        """Blocks until the GPU has passed `fence`."""
+
+    def finish(self) -> None:
+        """Waits for all submits and uploads, and frees the memory that they held."""
+
+    def time(self, passes: Sequence[Sequence[Command]]) -> list[float]:
+        """Runs each list of commands as a pass, and returns their GPU times in seconds."""
+
+
+class Backend(Protocol):
+    """A module that wraps one library. Importing it imports the library, which takes a while."""
+
+    def adapters(self) -> list[Adapter]: ...
+
+    def open(self, adapter: Adapter, features: Sequence[str], limits: Mapping[str, int]) -> Gpu:
+        """A new device, with those of `features` that the adapter has."""
+
+    def borrow(self, native: object) -> Gpu | None:
+        """Wraps the application's device. None if `native` is no device of this library."""
+
+    def device_of(self, native: object) -> object | None:
+        """The native device of a native buffer. None if that is no buffer of this library."""
+
+    def abandon(self) -> None:
+        """Stops releasing objects. A forked child must not free what its parent still uses."""

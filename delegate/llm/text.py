@@ -35,6 +35,9 @@ class Text:
             return Text(tokenizer.backend_tokenizer.to_str(), json.dumps(config))
         if hasattr(tokenizer, "to_str"):
             return Text(tokenizer.to_str(), "{}")
+        if type(tokenizer).__name__ == "CompiledTokenizer":  # pickles as its tokenizer.json
+            _, (definition,) = tokenizer.__reduce__()
+            return Text(definition.decode(), "{}")
         raise InputError(
             "tokenizer: expected a tokenizer.json, its folder, or a tokenizer that can be saved "
             f"as one, found {type(tokenizer).__name__}"
@@ -48,7 +51,10 @@ class Text:
             raise UnsupportedError("text needs a tokenizer: `pip install tokenizers`") from None
         try:
             tokenizer = Tokenizer.from_str(self.definition)
-        except Exception as error:  # the library raises nothing narrower
+            if hasattr(tokenizer, "compile"):  # since tokenizers 1.0, only its result can encode
+                tokenizer.truncation = tokenizer.padding = None
+                return tokenizer.compile()
+        except Exception as error:  # before 1.0 the library raises nothing narrower
             raise FormatError(f"the tokenizer cannot be read: {error}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -75,7 +81,8 @@ class Text:
         if isinstance(found, list):
             found = {x.get("name"): x.get("template") for x in found if isinstance(x, dict)}
         found = found.get("default") if isinstance(found, dict) else found
-        return found if isinstance(found, str) else None
+        # transformers keeps the byte-order mark of a chat_template.jinja, so exports may hold one.
+        return found.removeprefix("\N{BYTE ORDER MARK}") if isinstance(found, str) else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
@@ -128,10 +135,10 @@ def _read(path: Path) -> Text:
     file = path / "tokenizer.json" if path.is_dir() else path
     config, template = file.parent / "tokenizer_config.json", file.parent / "chat_template.jinja"
     try:
-        settings = _parse_config(config.read_text("utf-8")) if config.exists() else {}
+        settings = _parse_config(config.read_text("utf-8-sig")) if config.exists() else {}
         if template.exists():
-            settings["chat_template"] = template.read_text("utf-8")
-        return Text(file.read_text("utf-8"), json.dumps(settings))
+            settings["chat_template"] = template.read_text("utf-8-sig")
+        return Text(file.read_text("utf-8-sig"), json.dumps(settings))
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"tokenizer: expected a tokenizer.json or its folder: {error}") from None
 

@@ -54,7 +54,8 @@ def check_steps(folder, case, run):
             if case["atol"] < 1 and want.dtype.kind in "iub":
                 np.testing.assert_array_equal(got, want, where)
             else:
-                got, want = got.astype(np.float64), want.astype(np.float64)
+                wide = np.complex128 if want.dtype.kind == "c" else np.float64
+                got, want = got.astype(wide), want.astype(wide)
                 np.testing.assert_allclose(got, want, case["rtol"], case["atol"], err_msg=where)
 
 

@@ -12,10 +12,11 @@ from delegate.ops.ir.sizes import equal
 from delegate.ops.ir.tensor import Operand, Scalar, Tensor
 from delegate.ops.ir.tracing import need
 
+silu = Formula("silu", "gated(a, a)")
 for _formula in (
     Formula("relu", "relu(a)", "max(a, 0)", "i64_max(a, vec2u())", closed=True, cheap=True),
     Formula("sigmoid", "sigmoid(a)", floats=True),
-    Formula("silu", "gated(a, a)"),
+    silu,
     Formula("mish", "mish(a)"),
     Formula("hardswish", "a * hard_gate(a)"),
     Formula("hardsigmoid", "keep_nan(a, hard_gate(a))"),

@@ -1,5 +1,6 @@
 """ExecuTorch's operators for language models: rotary embeddings, the KV cache and attention."""
 
+from delegate.ops.aten.activations import silu
 from delegate.ops.aten.attention import attend, repeat_heads
 from delegate.ops.aten.binary import add, mul
 from delegate.ops.aten.casts import cast
@@ -27,6 +28,12 @@ def _llama(name: str) -> tuple[str, str]:
 @op("et_vk.rms_norm.default")
 def vulkan_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return rms_norm(x, x.shape[-1:], weight, eps)
+
+
+@op("et_vk.swiglu.default")
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """Stays two pointwise steps, which is the form that the rewrite rules match."""
+    return mul(silu(gate), up)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, pair_dim: int) -> Tensor:

@@ -88,6 +88,8 @@ _ENDS_WITH_MEMORY_FORMAT = {
     "aten.ones_like.default",
     "aten.zeros_like.default",
 }
+# Our own files note a complex dtype in their record, since upstream's schema omits these codes.
+_SCALAR_TYPES = SCALAR_TYPES | {9: DType.COMPLEX64, 10: DType.COMPLEX128}
 _MUTATED = {
     "adamw_step": (0, 1, 2),
     "sdpa_with_kv_cache": (3, 4),
@@ -99,9 +101,9 @@ _MUTATED = {
 def scalar_type(code: Argument) -> DType:
     if type(code) is not int or not 0 <= code < 30:
         raise FormatError("a dtype's code is damaged")
-    if code not in SCALAR_TYPES:
+    if code not in _SCALAR_TYPES:
         raise UnsupportedError(f"ExecuTorch's scalar type {code} is not supported")
-    return SCALAR_TYPES[code]
+    return _SCALAR_TYPES[code]
 
 
 def mutated_positions(name: str, arg_count: int) -> list[int]:

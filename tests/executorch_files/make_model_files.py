@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 from executorch.backends.webgpu.partitioner import WebGPUPartitioner
 from exporting import Case, Model, main
-from make_small_files import four_bit, quantized, static_int8
+from make_quantized_files import four_bit, quantized, static_int8
 from torch import nn, randint, randn
 from torch.export import Dim
 

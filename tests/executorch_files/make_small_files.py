@@ -7,30 +7,15 @@ import torch.nn.functional as F
 from executorch.backends.vulkan import custom_ops_lib  # noqa: F401 (registers torch.ops.et_vk)
 from executorch.exir.passes import MemoryPlanningPass
 from exporting import Case, Model, main
+from layers import ROWS, convolution_layers, mlp, random_rows
 from torch import nn, randint, randn
 from torch.export import Dim
-
-ROWS = Dim("rows", min=1, max=9)
-
-
-def _rows(*counts, width=6):
-    return [(randn(count, width),) for count in counts]
-
-
-def _mlp(width=8):
-    return nn.Sequential(nn.Linear(width, 16), nn.ReLU(), nn.Linear(16, 8))
-
-
-def _convolutions():
-    layers = nn.Conv2d(4, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8)
-    return nn.Sequential(*layers, nn.Conv2d(8, 4, 1))
-
 
 # The container
 
 
 def delegates_around_kernels() -> Case:
-    return Case(lambda x: (x.relu().erf() + x).cumsum(1).tanh(), _rows(4, 9, 1), ({0: ROWS},))
+    return Case(lambda x: (x.relu().erf() + x).cumsum(1).tanh(), random_rows(4, 9, 1), ({0: ROWS},))
 
 
 def kernels_with_irregular_names() -> Case:
@@ -38,7 +23,7 @@ def kernels_with_irregular_names() -> Case:
         reduced = x.sum(), x.mean(1), x.prod(0), x.var(1), x.max(), (x > 0).any(1), x.cumsum(0)
         return *reduced, *x.min(1), *x.topk(2), torch.div(x, 0.3, rounding_mode="floor")
 
-    return Case(model, _rows(4), options=None)
+    return Case(model, random_rows(4), options=None)
 
 
 def kernels_that_make_tensors() -> Case:
@@ -46,7 +31,7 @@ def kernels_that_make_tensors() -> Case:
         made = torch.arange(1, 13, 2), torch.full((2, 3), 7), torch.full_like(x, 2.5)
         return *made, x.to(torch.int32), (x > 0).sum(1, dtype=torch.float32), x.clone() * 2
 
-    return Case(model, _rows(4), options=None)
+    return Case(model, random_rows(4), options=None)
 
 
 def kernels_with_lists() -> Case:
@@ -61,21 +46,21 @@ def views_by_address() -> Case:
         y = x.view(6, 4).erf()
         return y.view(2, 12).cumsum(1), y.view(24).atan().view(3, 8), y
 
-    return Case(model, _rows(4), options=None)
+    return Case(model, random_rows(4), options=None)
 
 
 def views_of_varying_size() -> Case:
     def model(x):
         return x.view(x.shape[0] * 2, 3).erf().view(-1)[: x.shape[0] + 1], x.shape[0] * 3
 
-    return Case(model, _rows(4, 9, 2), ({0: Dim("rows", min=2, max=9)},), options=None)
+    return Case(model, random_rows(4, 9, 2), ({0: Dim("rows", min=2, max=9)},), options=None)
 
 
 def unplanned_inputs_and_outputs() -> Case:
     planning = MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False)
     return Case(
         lambda x: x.view(24).erf().view(3, 8).sigmoid(),
-        _rows(4),
+        random_rows(4),
         config={"memory_planning_pass": planning},
     )
 
@@ -94,7 +79,7 @@ def branches() -> Case:
 def map_loop() -> Case:
     from torch._higher_order_ops.map import map as map_rows
 
-    return Case(lambda x: map_rows(lambda row: row.sin().cumsum(0), x) * 2, _rows(3, 3))
+    return Case(lambda x: map_rows(lambda row: row.sin().cumsum(0), x) * 2, random_rows(3, 3))
 
 
 def nested_loops_of_varying_length() -> Case:
@@ -114,7 +99,7 @@ def scan_loop() -> Case:
     def step(total, row):
         return total * 0.5 + row, (total - row).tanh()
 
-    return Case(lambda x: scan(step, torch.ones(6), x), _rows(3, 3), options=None)
+    return Case(lambda x: scan(step, torch.ones(6), x), random_rows(3, 3), options=None)
 
 
 def item_as_size() -> Case:
@@ -138,14 +123,14 @@ def _accumulator(initial):
 
 
 def buffer_outside_delegates() -> Case:
-    return Case(_accumulator(torch.zeros(4, 6)), _rows(4, 4, 4), options=None)
+    return Case(_accumulator(torch.zeros(4, 6)), random_rows(4, 4, 4), options=None)
 
 
 def buffer_with_initial_value() -> Case:
     from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 
     config = {"passes": [InitializedMutableBufferPass(["total"])]}
-    return Case(_accumulator(randn(4, 6)), _rows(4, 4, 4), options=None, config=config)
+    return Case(_accumulator(randn(4, 6)), random_rows(4, 4, 4), options=None, config=config)
 
 
 def buffer_read_through_a_view() -> Case:
@@ -154,7 +139,7 @@ def buffer_read_through_a_view() -> Case:
         self.total.add_(x)
         return before, self.total.view(2, 12).atan()
 
-    return Case(Model(model, total=torch.zeros(4, 6)), _rows(4, 4, 4), options=None)
+    return Case(Model(model, total=torch.zeros(4, 6)), random_rows(4, 4, 4), options=None)
 
 
 def buffer_updated_in_place() -> Case:
@@ -177,19 +162,19 @@ def buffer_shared_by_methods() -> Case:
     planning = MemoryPlanningPass(share_mutable_buffers=True)
     config = {"memory_planning_pass": planning, "emit_mutable_buffer_names": True}
     methods = ["add", "put", "add", "add"]
-    return Case(models, _rows(4, 4, 4, 4), options=None, config=config, methods=methods)
+    return Case(models, random_rows(4, 4, 4, 4), options=None, config=config, methods=methods)
 
 
 def buffer_aliased_in_delegate() -> Case:
-    return Case(_accumulator(randn(4, 6)), _rows(4, 4, 4), options={"alias_buffer_mutations": True})
+    return Case(_accumulator(randn(4, 6)), random_rows(4, 4, 4), options={"alias_buffer_mutations": True})
 
 
 def buffer_update_lost() -> Case:
-    return Case(_accumulator(randn(4, 6)), _rows(4))
+    return Case(_accumulator(randn(4, 6)), random_rows(4))
 
 
 def mutated_input() -> Case:
-    return Case(lambda x: x.mul_(2).relu(), _rows(4), mutated=(0,))
+    return Case(lambda x: x.mul_(2).relu(), random_rows(4), mutated=(0,))
 
 
 def nested_values_and_getters() -> Case:
@@ -209,7 +194,7 @@ def merged_outputs() -> Case:
         y = x.relu()
         return y, y.clone(), x.sum(1)
 
-    return Case(model, _rows(4))
+    return Case(model, random_rows(4))
 
 
 def unused_input_of_a_delegate() -> Case:
@@ -217,7 +202,7 @@ def unused_input_of_a_delegate() -> Case:
 
 
 def weights_in_a_data_file() -> Case:
-    return Case(_mlp(6), _rows(4), options=None, config={"external_constants": True})
+    return Case(mlp(6), random_rows(4), options=None, config={"external_constants": True})
 
 
 def int64_past_32_bits() -> Case:
@@ -230,7 +215,7 @@ def float64_boundary() -> Case:
 
 
 def forced_fp16() -> Case:
-    return Case(_mlp(6), _rows(4), options={"force_fp16": True}, atol=1e-2)
+    return Case(mlp(6), random_rows(4), options={"force_fp16": True}, atol=1e-2)
 
 
 def doubles_as_integers() -> Case:
@@ -242,12 +227,48 @@ def clamps_around_arithmetic() -> Case:
 
 
 def convolutions() -> Case:
-    return Case(_convolutions(), [(randn(1, 4, 7, 6),)])
+    return Case(convolution_layers(), [(randn(1, 4, 7, 6),)])
 
 
 def embedding_and_norm() -> Case:
-    model = nn.Sequential(nn.Embedding(11, 8), nn.LayerNorm(8), _mlp(), nn.Softmax(-1))
+    model = nn.Sequential(nn.Embedding(11, 8), nn.LayerNorm(8), mlp(), nn.Softmax(-1))
     return Case(model, [(randint(11, (1, n)),) for n in (4, 9, 1)], ({1: ROWS},))
+
+
+# Complex tensors, which only kernel calls take
+
+
+def spectrum_between_delegates() -> Case:
+    def model(self, x):
+        return self.bands(torch.fft.rfft(x.tanh()).abs().log1p())
+
+    return Case(Model(model, bands=nn.Linear(4, 5)), random_rows(4, 9, 1), ({0: ROWS},))
+
+
+def short_time_spectrum() -> Case:
+    def model(self, x):
+        spectrum = torch.stft(x, 8, 4, window=self.window, return_complex=True)
+        return spectrum.abs().pow(2), spectrum.real + spectrum.imag, spectrum.angle().cos()
+
+    return Case(Model(model, window=torch.hann_window(8)), random_rows(2, width=20))
+
+
+def complex_constant() -> Case:
+    def model(self, x):
+        pairs = torch.view_as_complex(x.relu().view(4, 3, 2))
+        filtered = torch.fft.irfft(torch.fft.rfft(x, dim=0) * self.response, dim=0)
+        return torch.view_as_real(pairs * self.turns).flatten(1) + x, filtered
+
+    tables = {"turns": randn(4, 3) * 1j + 1, "response": randn(3, 6, dtype=torch.complex64)}
+    return Case(Model(model, **tables), random_rows(4))
+
+
+def complex_inputs_and_outputs() -> Case:
+    def model(z, x):
+        made = torch.complex(x, x.exp()) + torch.polar(x.abs(), x)
+        return torch.fft.ifft(z.conj() * made), (z / made).sum(1), z.to(torch.complex128)
+
+    return Case(model, [(randn(4, 6, dtype=torch.complex64), randn(4, 6))])
 
 
 # Language models
@@ -315,122 +336,7 @@ def rms_norm() -> Case:
     def model(self, x):
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5) * self.weight
 
-    return Case(Model(model, weight=randn(6)), _rows(4, 9, 1), ({0: ROWS},))
-
-
-def four_bit(model, activations=False, kind=nn.Linear):
-    from torchao import quantization as q
-
-    weights = q.granularity.PerGroup(32)
-    if activations:
-        config = q.Int8DynamicActivationIntxWeightConfig(torch.int4, weights)
-    else:
-        config = q.IntxWeightOnlyConfig(torch.int4, weights)
-    q.quantize_(model, config, lambda module, _: isinstance(module, kind))
-    return model
-
-
-def linear_4bit() -> Case:
-    model = four_bit(nn.Sequential(nn.Linear(64, 12)))
-    return Case(model, _rows(4, 9, 1, width=64), ({0: ROWS},))
-
-
-def linear_4bit_int8_activations() -> Case:
-    model = four_bit(nn.Sequential(nn.Linear(64, 12)), activations=True)
-    return Case(model, _rows(4, 9, 1, width=64), ({0: ROWS},), atol=3e-3)
-
-
-def embedding_4bit() -> Case:
-    model = four_bit(nn.Sequential(nn.Embedding(11, 64)), kind=nn.Embedding)
-    return Case(model, [(randint(11, (n,)),) for n in (4, 9, 1)], ({0: ROWS},))
-
-
-# 8 bits
-
-
-def quantized(model, example, quantizer):
-    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
-
-    prepared = prepare_pt2e(torch.export.export(model.eval(), example).module(), quantizer)
-    prepared(*example)
-    return convert_pt2e(prepared)
-
-
-def static_int8():
-    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
-
-    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
-    return xnnpack.XNNPACKQuantizer().set_global(config)
-
-
-def _weight_only(bits):
-    from executorch.backends.vulkan.quantizer import vulkan_quantizer as vulkan
-
-    config = vulkan.get_symmetric_quantization_config(weight_bits=bits)
-    return vulkan.VulkanQuantizer().set_global(config)
-
-
-def linear_8bit_weights() -> Case:
-    return Case(quantized(_mlp(), (randn(4, 8),), _weight_only(8)), _rows(4, width=8))
-
-
-def linear_4bit_per_channel() -> Case:
-    return Case(quantized(_mlp(), (randn(4, 8),), _weight_only(4)), _rows(4, width=8))
-
-
-def int8_linear() -> Case:
-    steps = _rows(4, width=8)
-    return Case(quantized(_mlp(), steps[0], static_int8()), steps, atol=1e-2, relative=True)
-
-
-def int8_convolutions() -> Case:
-    steps = [(randn(1, 4, 7, 6),)]
-    model = quantized(_convolutions(), steps[0], static_int8())
-    return Case(model, steps, atol=1e-2, relative=True)
-
-
-def int8_add() -> Case:
-    steps = [(randn(1, 4, 3, 4), randn(1, 4, 3, 4))]
-    model = quantized(Model(lambda _, x, y: x + y), steps[0], static_int8())
-    return Case(model, steps, atol=1e-2, relative=True)
-
-
-def int8_as_kernels() -> Case:
-    import executorch.kernels.quantized  # noqa: F401 (registers the out variants)
-
-    steps = _rows(4, width=8)
-    model = quantized(_mlp(), steps[0], static_int8())
-    return Case(model, steps, options=None, atol=1e-2, relative=True)
-
-
-def int8_dynamic_as_kernels() -> Case:
-    import executorch.kernels.quantized  # noqa: F401
-
-    def model(x):
-        ops, limits = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
-        rows = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
-        whole = ops.choose_qparams.tensor(x, -128, 127, 1e-5, torch.int8)
-        codes = ops.quantize_per_token(x, *rows, *limits)
-        back = ops.dequantize_per_token(codes, *rows, *limits, torch.float32)
-        return *rows, *whole, back, ops.quantize_per_tensor.tensor(x, *whole, *limits)
-
-    return Case(model, _rows(4), options=None)
-
-
-def embeddings_as_kernels() -> Case:
-    import executorch.kernels.quantized  # noqa: F401
-
-    def model(self, indices):
-        ops = torch.ops.quantized_decomposed
-        return (
-            ops.embedding_byte(self.codes, self.scales, self.zeros, -128, 127, indices),
-            ops.embedding_4bit(self.packed, self.scales, None, -8, 7, indices),
-        )
-
-    codes = randint(-128, 128, (5, 8), dtype=torch.int8)
-    tables = {"scales": torch.rand(5, 2), "zeros": randint(-3, 3, (5, 2)).float()}
-    model = Model(model, codes=codes, packed=codes.view(torch.uint8).clone(), **tables)
-    return Case(model, [(randint(5, (2, 3)),)], options=None)
+    return Case(Model(model, weight=randn(6)), random_rows(4, 9, 1), ({0: ROWS},))
 
 
 # Training

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from formats.damage import EXECUTORCH_FILES as FILES
 from formats.damage import edited, executorch_file, first_blob, first_graph
+from harness import dispatches
 from run_corpus import read_cases, run_case
 
 import delegate
@@ -35,6 +36,14 @@ def test_a_double_that_is_no_integer_is_refused(number):
     with pytest.raises(delegate.FormatError, match=r"select_copy.*'dim'") as error:
         delegate.load(edited(executorch_file("doubles_as_integers"), graph=change))
     assert repr(number) in str(error.value)
+
+
+@pytest.mark.parametrize(("name", "width", "count"), [("swiglu", 6, 2), ("swiglu_4bit", 64, 1)])
+def test_swiglu_fuses_into_its_products(name, width, count):
+    content = executorch_file(f"v16_{name}")
+    assert "et_vk.swiglu.default" in [call.name for call in first_graph(content).chain]
+    with delegate.load(content) as program:
+        assert len(dispatches(program, [np.ones((4, width), np.float32)])) == count
 
 
 def test_nesting_and_getters():

@@ -50,7 +50,7 @@ class Text:
         except ImportError:
             raise UnsupportedError("text needs a tokenizer: `pip install tokenizers`") from None
         try:
-            tokenizer = Tokenizer.from_str(self.definition)
+            tokenizer: Any = Tokenizer.from_str(self.definition)
             if hasattr(tokenizer, "compile"):  # since tokenizers 1.0, only its result can encode
                 tokenizer.truncation = tokenizer.padding = None
                 return tokenizer.compile()

@@ -1,6 +1,11 @@
 """Gets a model and its tokenizer from transformers, and what generation needs to know of them."""
 
+import contextlib
 import os
+import tempfile
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +15,7 @@ from transformers.utils import cached_file
 from delegate.schema.errors import InputError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
 
 
 def load_model(source: Any) -> Any:
@@ -38,10 +44,25 @@ def load_tokenizer(given: Any, model: Any) -> Any:
     tokenizer = model.name_or_path if given is None else given
     if isinstance(tokenizer, str | os.PathLike):
         try:
-            tokenizer = AutoTokenizer.from_pretrained(os.fspath(tokenizer), trust_remote_code=False)
+            with _without_byte_order_marks(os.fspath(tokenizer)) as source:
+                tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise InputError(f"tokenizer: cannot load {tokenizer!r}: {error}") from error
     return tokenizer if given is not None or hasattr(tokenizer, "backend_tokenizer") else None
+
+
+@contextlib.contextmanager
+def _without_byte_order_marks(source: str) -> Iterator[str]:
+    """The folder, or a clean copy if an editor has marked a file, which transformers refuses."""
+    files = [path for path in Path(source).glob("*") if path.suffix in _TOKENIZER_SUFFIXES]
+    contents = {path.name: path.read_bytes() for path in files if path.is_file()}
+    if not any(content.startswith(BOM_UTF8) for content in contents.values()):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name, content in contents.items():
+            Path(copy, name).write_bytes(content.removeprefix(BOM_UTF8))
+        yield copy
 
 
 def _has_tokenizer(source: str) -> bool:

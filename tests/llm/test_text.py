@@ -1,12 +1,14 @@
 """Tokenizers and templates, which need no GPU."""
 
 import json
+from codecs import BOM_UTF8
 
 import pytest
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from delegate import FormatError, InputError
+from delegate.export.llm.sources import load_tokenizer
 from delegate.llm.text import Text
 
 TEMPLATE = """\
@@ -59,6 +61,20 @@ def test_a_template_renders_as_in_transformers(tmp_path):
     for messages, reason in ([{"role": "tool"}], "no tools"), ("Hi", "expected a list"):
         with pytest.raises(InputError, match=reason):
             Text.of(tokenizer).render(messages)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
+def test_a_byte_order_mark_in_a_tokenizers_file_is_dropped(tmp_path, name):
+    plain = byte_tokenizer()
+    plain.save_pretrained(tmp_path)
+    (tmp_path / name).write_bytes(BOM_UTF8 + (tmp_path / name).read_bytes())
+    expected = plain.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    sources = [tmp_path, load_tokenizer(tmp_path, model=None)]
+    if name.endswith(".jinja"):
+        sources.append(hf.AutoTokenizer.from_pretrained(tmp_path))
+    for text in map(Text.of, sources):
+        assert text.encode(text.render(MESSAGES), add_special_tokens=False) == expected
+        assert text.end_ids == [1]
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,15 @@ help, and it defines `add_arguments(parser)` and `run(options)`.
 """
 
 import argparse
+import contextlib
 import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
-from delegate.cli.terminal import one_line
+from delegate.cli.terminal import note, one_line
 from delegate.schema.errors import DelegateError
 
 COMMANDS = {
@@ -36,22 +37,42 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command line, and returns its exit code."""
+    _open_closed_streams()
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
-            _run(list(sys.argv[1:] if arguments is None else arguments))
-        sys.stdout.flush()
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                _run(list(sys.argv[1:] if arguments is None else arguments))
+        finally:
+            _flush(sys.stdout)
     except SystemExit as stop:  # from argparse
         return int(stop.code or 0)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # Python would report it again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
         return _PIPE_CLOSED
     except (DelegateError, OSError, ModuleNotFoundError, MemoryError) as error:
-        print(f"error: {one_line(_explained(error))}", file=sys.stderr)
+        note(f"error: {one_line(_explained(error))}")
         return _FAILED
+    finally:
+        with contextlib.suppress(OSError):
+            _flush(sys.stderr)
     return 0
+
+
+def _open_closed_streams() -> None:
+    """After `>&-` or `<&-` the stream is None, and the next file opened would take its number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+
+
+def _flush(stream: TextIO) -> None:
+    try:
+        stream.flush()
+    except OSError:  # drop what is buffered, or Python reports the failure again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
 
 
 def _run(arguments: list[str]) -> None:
@@ -102,4 +123,4 @@ def _explained(error: Exception) -> str:
 
 
 def _show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
-    print(f"warning: {one_line(str(message))}", file=sys.stderr)
+    note(f"warning: {one_line(str(message))}")

@@ -10,6 +10,7 @@ leaves. A model with no chat template continues each line instead.
 import argparse
 import contextlib
 import hashlib
+import io
 import os
 import re
 import sys
@@ -19,7 +20,7 @@ from pathlib import Path
 
 from delegate import llm
 from delegate.cli import files
-from delegate.cli.terminal import duration, one_line, plain, progress
+from delegate.cli.terminal import duration, note, one_line, plain, progress
 from delegate.program import Program
 from delegate.schema.errors import FormatError, InputError
 
@@ -29,8 +30,8 @@ REPORTS = False
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a .pte file, or a transformers model's folder or hub name")
-    add("--prompt", help="answer this one message, and leave")
-    add("--system", help="the system message")
+    add("--prompt", type=_unmarked, help="answer this one message, and leave")
+    add("--system", type=_unmarked, help="the system message")
     add("--tokenizer", type=Path, help="a tokenizer.json or its folder, for a file that has none")
     add("--max-new-tokens", type=int, metavar="N", help="the longest reply (default: no limit)")
     add("--temperature", type=float, default=0.0, help="default: 0, the likeliest token")
@@ -60,7 +61,12 @@ def run(options: argparse.Namespace) -> None:
             except InputError as error:
                 if not sys.stdin.isatty():
                     raise
-                print(f"error: {one_line(str(error))}; /clear starts anew", file=sys.stderr)
+                note(f"error: {one_line(str(error))}; /clear starts anew")
+
+
+def _unmarked(text: str) -> str:
+    """Without the byte-order mark that starts some editors' files, and so `$(cat file)`."""
+    return text.removeprefix("\N{BYTE ORDER MARK}")
 
 
 def _lines() -> Iterator[str]:
@@ -68,14 +74,16 @@ def _lines() -> Iterator[str]:
     if watched:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives `input` editing and history
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8")  # Windows would read a pipe in its legacy code page
     try:
-        while (line := input("> " if watched else "").strip()) != "/exit":
+        while (line := _unmarked(input("> " if watched else "")).strip()) != "/exit":
             if line:
                 yield line
     except EOFError:
         return
     except UnicodeDecodeError as error:
-        raise InputError(f"standard input is not text: {error}") from None
+        raise InputError(f"standard input is not text in UTF-8: {error}") from None
 
 
 def _answer(
@@ -100,7 +108,7 @@ def _answer(
     finally:
         print(flush=True)
         if len(marks) > 1:
-            print(_speed(marks), file=sys.stderr)
+            note(_speed(marks))
     return [*asked, {"role": "assistant", "content": reply}]
 
 

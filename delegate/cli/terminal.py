@@ -1,6 +1,7 @@
 """What the commands print. Reports go to standard output, and progress to standard error."""
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,10 +21,16 @@ def one_line(text: str) -> str:
     return plain(" ".join(text.split()))
 
 
+def note(line: str) -> None:
+    """Writes to standard error. If that is full or closed, the command goes on."""
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
+
+
 def progress(message: str) -> None:
     """Tells someone who is watching; a script's log stays free of it."""
     if sys.stderr.isatty():
-        print(f"{plain(message)} ...", file=sys.stderr, flush=True)
+        note(f"{plain(message)} ...")
 
 
 def show(

@@ -166,7 +166,9 @@ def buffer_shared_by_methods() -> Case:
 
 
 def buffer_aliased_in_delegate() -> Case:
-    return Case(_accumulator(randn(4, 6)), random_rows(4, 4, 4), options={"alias_buffer_mutations": True})
+    return Case(
+        _accumulator(randn(4, 6)), random_rows(4, 4, 4), options={"alias_buffer_mutations": True}
+    )
 
 
 def buffer_update_lost() -> Case:

@@ -190,6 +190,24 @@ def test_the_command_refuses_input_that_is_not_text(file, monkeypatch, capsys):
     assert "standard input is not text" in capsys.readouterr().err
 
 
+def test_the_command_reads_marked_utf8_in_any_locale(file, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        "delegate.llm.LanguageModel.chat", lambda _, messages, **__: asked.append(messages) or []
+    )
+    piped = io.BytesIO("é\r\n".encode("utf-8-sig") + "/exit\r\nunread".encode("utf-8-sig"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(piped, "cp1252"))
+    assert main(["chat", str(file)]) == 0
+    assert main(["chat", str(file), "--system", "\ufeffa", "--prompt", "\ufeffb"]) == 0
+    assert [[m["content"] for m in messages] for messages in asked] == [["é"], ["a", "b"]]
+
+
+def test_the_command_takes_closed_input_for_none(file, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", None)
+    assert main(["chat", str(file)]) == 0
+    assert not capsys.readouterr().out
+
+
 def test_the_defaults_match_the_dequantized_model_and_leave_it_alone():
     model = tiny("llama", tie_word_embeddings=True, num_hidden_layers=1)
     model = on_the_grid(model).bfloat16().train()

@@ -11,7 +11,6 @@ from delegate.ops.kernels.matmul.tiles import TILES
 from delegate.runtime.devices import open_device
 from delegate.runtime.linker import source_of
 
-FRAGMENTS = {"binding", "entry", "custom", "quantized_parts"}  # parts of other shaders
 WORDS = {"vec4f": 4, "vec4u": 4, "vec4i": 4, "vec2u": 2, "vec2f": 2}
 
 
@@ -36,9 +35,11 @@ def test_every_variant_compiles(monkeypatch):
         assert workgroup_bytes(variant.shader.code) <= 16384, variant.route
         assert variant.threads <= 256, variant.route
     device.gpu.pipelines([source_of(variant.shader) for variant in variants])
-    templates = {path.stem for path in Path(shaders.__file__).parent.glob("*.wgsl")}
+    folder = Path(shaders.__file__).parent
+    names = {path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.wgsl")}
+    templates = {name for name in names if not name.startswith(("parts/", "library/", "custom"))}
     # A new template needs a call that uses it in delegate/compiler/variants.py.
-    assert {variant.template for variant in variants} == templates - FRAGMENTS | {"library"}
+    assert {variant.template for variant in variants} == templates | {"library"}
     fitting = [tile.name for tile in TILES if tile.workgroup_bytes <= 16384 and not tile.half]
     routes = {variant.route.split()[0] for variant in variants}
     assert routes >= {*fitting, *(b.name for b in BLOCKS if b.workgroup_bytes <= 16384)}

@@ -45,7 +45,7 @@ class Binding:
         words = 1 if atomic else max(1, bits * (4 if self.vector else 1) // 32)
         decode, encode = _CODECS.get(self.element, ("w", "v"))
         return render(
-            "binding",
+            "parts/binding",
             n=self.number,
             first=first,
             parts=parts,

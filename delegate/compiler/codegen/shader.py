@@ -59,7 +59,7 @@ def write_shader(
     folds = not specialise or highest(launch.groups) > MOST_GROUPS_PER_AXIS
     groups = writer.size(launch.groups) if folds else None
     entry = render(
-        "entry",
+        "parts/entry",
         groups=groups,
         threads=launch.threads,
         first=len(buffers),

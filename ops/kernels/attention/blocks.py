@@ -153,7 +153,7 @@ def by_blocks(caps: Caps, whole: Launch) -> Iterator[Launch]:
     if (merged > 1) is not False:
         yield replace(
             whole,
-            template="attention_merge",
+            template="attention/merge",
             route="attention/merge",
             reads=chunks,
             groups=ceil_div(problem.layers * queries * value_depth, 128),

@@ -79,7 +79,7 @@ def by_rows(caps: Caps, whole: Launch, shared_heads: int) -> Iterator[Launch]:
         # A size of 0 is passed at run time, so a loop that starts there is not unrolled.
         return replace(
             whole,
-            template="attention_rows",
+            template="attention/decode",
             route=ROUTE,
             reads=reads,
             groups=layers * (rows // team.G),

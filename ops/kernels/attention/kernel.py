@@ -40,7 +40,7 @@ class Attention(Kernel):
         assert isinstance(depth, int) and isinstance(value_depth, int)
         causal = {} if self.causal_offset is None else {"offset": self.causal_offset}
         whole = Launch(
-            "attention",
+            "attention/blocks",
             "",
             {name: Access(x, 3) for name, x in zip(("q", "k", "v", "mask"), args)},
             {"y": Access(out, 3)},

@@ -44,7 +44,7 @@ class Matmul(Kernel):
                 yield _tiled(choice.tile, a, b, out, partial, choice.splits, split)
         if (splits > 1) is not False:
             yield Launch(
-                "matmul_sum",
+                "matmul/sum",
                 "matmul/sum",
                 {"x": Access(partial, 2)},
                 {"y": Access(out, 2)},
@@ -72,7 +72,7 @@ def _tiled(
     if not tile.TM:
         options["unrolled"] = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS // tile.BM))
     return Launch(
-        "matmul" if tile.TM else "matvec",
+        "matmul/tiled" if tile.TM else "matmul/matvec",
         tile.name + (" split" if y is not out else ""),
         {"a": Access(a, 2, staged=tile.TM > 0), "b": Access(b, 2, staged=tile.TM > 0)},
         {"y": Access(y, 2)},

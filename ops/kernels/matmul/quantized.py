@@ -122,7 +122,7 @@ class QuantizedMatmul(Kernel):
             staged = {**inputs, "scales": Access(scales, 1)}
             staged = {name: replace(access, staged=True) for name, access in staged.items()}
             yield Launch(
-                "quantized_matvec",
+                "matmul/quantized_matvec",
                 _VECTOR,
                 {**staged, "codes": Access(codes, 1)},
                 result,
@@ -141,7 +141,7 @@ class QuantizedMatmul(Kernel):
         rows_of_x = Scratch(((10 if coarse else 32) * blocks, round_up(m, 4)), DType.INT32)
         threads = min(256, max(32, 4 << (blocks - 1).bit_length()))
         yield Launch(
-            "quantized_rows",
+            "matmul/quantized_rows",
             "quantized/rows",
             inputs,
             {"rows": Access(rows_of_x)},
@@ -157,7 +157,7 @@ class QuantizedMatmul(Kernel):
         for name, when in chosen.items():
             tile = tiles[name]
             yield Launch(
-                "quantized_matmul",
+                "matmul/quantized_tiled",
                 name,
                 {"rows": Access(rows_of_x, 1), **weights},
                 result,

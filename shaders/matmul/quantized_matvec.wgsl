@@ -2,7 +2,7 @@
    of weights, and TX threads share K, a block each at a time; that much of x is staged.
    The code is kept short: a token runs each layer's kernels once, and when together they outgrow
    the instruction cache, each takes twice as long. #}
-{% from "quantized_parts.wgsl" import levels, gate_function with context %}
+{% from "parts/quantized.wgsl" import levels, gate_function with context %}
 {% set TY, W = threads // TX, bits // 4 %}
 {% set firsts, x_loads = [TX, 8] | min, range(0, 8 * TX, threads) %}
 var<workgroup> staged: array<array<vec4f, {{ TX + 1 }}>, 8>;

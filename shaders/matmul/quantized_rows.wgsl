@@ -1,4 +1,4 @@
-{# Lays out four rows of x for `quantized_matmul.wgsl`, after their RMS norm if there is one.
+{# Lays out four rows of x for `quantized_tiled.wgsl`, after their RMS norm if there is one.
 
    With `coarse`, a block of 32 becomes 10 words: 8 of int8 values, then one for outliers, then the
    scale. Language models have a few activations far larger than the rest, which would leave those

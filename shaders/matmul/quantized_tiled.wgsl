@@ -2,7 +2,7 @@
    A workgroup takes BM rows of x and BN of the weights, KB blocks of K at a time, and a thread
    TM by 8 of those. `slices` copies of the thread grid share each step, and are summed at the end.
    A line of the tile holds one word for each row: a float, or with `coarse` four int8 values. #}
-{% from "quantized_parts.wgsl" import levels, gate_function with context %}
+{% from "parts/quantized.wgsl" import levels, gate_function with context %}
 {% set TX, TY = BN // 8, BM // TM %}
 {% set plane, a_pitch, b_pitch = TX * TY, BM // 4, BN // 4 + 1 %}
 {% set threads = plane * slices %}

@@ -1,49 +1,26 @@
-"""Installs the project from its wheel and from a git URL, away from the checkout, and uses each.
+"""Installs the project away from the checkout, in each way that a user can, and uses it.
 
-Each install is tried without torch, and then with the torch of the Python that runs this script.
+Each install gets an empty environment and the versions that pip picks today. Only torch is
+borrowed from the Python that runs this script, because its default build is several gigabytes.
 """
 
+import argparse
 import importlib.metadata
-import json
+import multiprocessing
 import os
+import re
 import shutil
-import subprocess
 import sys
 import tempfile
+import time
+import tomllib
 from pathlib import Path
 
-import numpy as np
+from install_jobs import JOBS, Install, call, make_samples
 
-ROOT = Path(__file__).parents[1]
-SUBPACKAGES = ("export", "ops", "schema", "shaders")
-MOST_MEGABYTES, MOST_IMPORT_SECONDS = 40, 0.3
-# Processor time, and the best of several, so that a busy machine does not count.
-IMPORT = """
-import sys, time
-start = time.thread_time()
-import delegate
-print(time.thread_time() - start)
-assert not {"torch", "wgpu"} & sys.modules.keys()
-"""
-EXPORT = """
-import numpy as np, torch
-from delegate.export import export
-model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU(), torch.nn.Softmax(-1)).eval()
-x = torch.randn(3, 8)
-export(model, (x,)).save("model.pte")
-np.save("x.npy", x.numpy())
-np.save("expected.npy", model(x).detach().numpy())
-from torch._dynamo.backends.registry import lookup_backend
-assert lookup_backend("delegate").__module__.startswith("delegate.")
-with torch.no_grad():
-    torch.testing.assert_close(torch.compile(model, backend="delegate")(x), model(x))
-"""
-
-
-def call(*command: str | Path, code: int = 0) -> str:
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == code, f"{command}:\n{done.stdout}{done.stderr}"
-    return done.stderr if code else done.stdout
+ROOT = Path(__file__).resolve().parents[1]
+TORCH_PACKAGES = re.compile(r"torch|triton|(nvidia|cuda)[-_].*")
+TRIED_ELSEWHERE = {"dev"}  # scripts/test installs it alone, and runs the whole suite
 
 
 def copy_checkout(source: Path) -> None:
@@ -57,61 +34,64 @@ def copy_checkout(source: Path) -> None:
         call(*git, *step)
 
 
-def check_whole(source: Path, site: Path) -> None:
-    """A package or a template that pyproject.toml does not list drops out silently."""
-    for folder in ("delegate", *SUBPACKAGES):
-        installed = site / "delegate" / (folder if folder in SUBPACKAGES else "")
-        for file in (source / folder).rglob("*.*"):
-            is_there = (installed / file.relative_to(source / folder)).exists()
-            assert is_there or file.name == "tsconfig.json", f"{file} is left out"
-    assert list(site.glob("delegate-*.dist-info/licenses/LICENSE"))
-
-
-def check_light(python: Path, site: Path) -> str:
-    files = [
-        Path(str(file.locate()))
-        for package in importlib.metadata.distributions(path=[str(site)])
-        if package.name != "numpy"
+def link_torch(folder: Path) -> None:
+    """Fills a folder with torch alone, so that no other package of ours hides a missing one."""
+    folder.mkdir()
+    tops = {
+        file.parts[0]: Path(str(package.locate_file(file.parts[0])))
+        for package in importlib.metadata.distributions()
+        if TORCH_PACKAGES.fullmatch(package.name)
         for file in package.files or ()
-    ]
-    megabytes = sum(file.stat().st_size for file in files) / 1e6
-    seconds = min(float(call(python, "-c", IMPORT)) for _ in range(5))
-    assert megabytes < MOST_MEGABYTES and seconds < MOST_IMPORT_SECONDS, (megabytes, seconds)
-    return f"{megabytes:.1f} MB besides numpy, imported in {seconds:.2f} s"
+        if file.parts[0] != ".."
+    }
+    for name, target in tops.items():
+        (folder / name).symlink_to(target)
 
 
-def try_install(name: str, requirement: str, source: Path) -> None:
-    environment = Path(name).resolve()
-    python, command = environment / "bin" / "python", environment / "bin" / "delegate"
-    call(sys.executable, "-m", "venv", "--without-pip", environment)
-    call(sys.executable, "-m", "pip", "--python", python, "install", requirement)
-    (site,) = environment.glob("lib/python*/site-packages")
-    check_whole(source, site)
-    figures = check_light(python, site)
-
-    borrowed = site / "borrowed-torch.pth"
-    borrowed.write_text(str(importlib.metadata.distribution("torch").locate_file("")))
-    call(python, "-c", EXPORT)
-    borrowed.unlink()
-
-    assert "pip install" in call(command, "export", "model.pte", "-o", "other.pte", code=1)
-    report = json.loads(call(command, "inspect", "model.pte", "--html", "model.html", "--json"))
-    assert "aten.gelu.default" in report["methods"][0]["ops"]
-    call(command, "web", "model.pte", "-o", "site")
-    call(command, "run", "model.pte", "x.npy", "-o", "found.npy")
-    np.testing.assert_allclose(np.load("found.npy"), np.load("expected.npy"), atol=1e-5)
-    print(f"{name}: {figures}; exports with torch, runs and inspects without", flush=True)
+def try_install(name: str, requirement: str, needs_torch: bool, scratch: Path) -> None:
+    start = time.perf_counter()
+    install = Install(scratch / "environments" / name, scratch / "source")
+    call(sys.executable, "-m", "venv", "--without-pip", install.environment)
+    arguments = [requirement]
+    if needs_torch:
+        (install.site / "borrowed-torch.pth").write_text(str(scratch / "torch"))
+        arguments.append(f"torch=={importlib.metadata.version('torch')}")
+    if requirement.endswith("]"):  # compiling an extra's modules takes longer than its job
+        arguments.append("--no-compile")
+    call(sys.executable, "-m", "pip", "--python", install.python, "install", *arguments)
+    os.chdir(shutil.copytree(scratch / "samples", scratch / name))
+    JOBS[name](install)
+    shutil.rmtree(install.environment)
+    print(f"{name}: works, in {time.perf_counter() - start:.0f} s", flush=True)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="`wheel`, `git` or an extra (default: all)")
+    parser.add_argument("--jobs", type=int, default=2, help="how many installs at a time")
+    options = parser.parse_args()
     os.environ.pop("PYTHONPATH", None)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = project["optional-dependencies"]
+    if missing := extras.keys() - JOBS.keys() - TRIED_ELSEWHERE:
+        sys.exit(f"install_jobs.py has no job for the extras {sorted(missing)}")
+    if unknown := set(options.names) - JOBS.keys():
+        sys.exit(f"cannot install {sorted(unknown)}; choose from {list(JOBS)}")
+    with_torch = {name for name in extras if any(re.match(r"torch\b", x) for x in extras[name])}
     with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        source = Path(folder, "source")
-        copy_checkout(source)
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", source)
-        try_install("wheel", str(next(Path(folder).glob("delegate-*.whl"))), source)
-        try_install("git", f"git+{source.as_uri()}", source)
+        scratch = Path(folder)
+        copy_checkout(scratch / "source")
+        link_torch(scratch / "torch")
+        make_samples(scratch / "samples", ROOT)
+        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", scratch, scratch / "source")
+        (wheel,) = scratch.glob("delegate-*.whl")
+        bases = {"wheel": str(wheel), "git": f"git+{(scratch / 'source').as_uri()}"}
+        tasks = [
+            (name, bases.get(name, f"{wheel}[{name}]"), name in with_torch, scratch)
+            for name in options.names or JOBS
+        ]
+        with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+            pool.starmap(try_install, tasks, chunksize=1)
 
 
 if __name__ == "__main__":

@@ -41,22 +41,39 @@ def median_ms(call: Callable[[], object], seconds: float = 0.5) -> float:
 
 def one_op(name: str, args: Sequence[Any], result: Sequence[int], half: bool = False) -> Program:
     """A program of one op. Among `args`, a list is an input's shape and an array is a weight."""
-    dtype = DType.FLOAT16 if half else DType.FLOAT32
-    method = Method("forward", [], [], [], [])
+    graph = Graph(half)
+    return graph.program(graph.call(name, args, result))
 
-    def value(info: TensorInfo) -> Ref:
-        method.values.append(info)
-        return Ref(len(method.values) - 1)
 
-    def argument(arg: Any) -> Any:
+class Graph:
+    """A method under construction. With `half`, its floats are float16 and its precision fp16."""
+
+    def __init__(self, half: bool) -> None:
+        self._float = DType.FLOAT16 if half else DType.FLOAT32
+        self._method = Method("forward", [], [], [], [], precision="fp16" if half else "fp32")
+
+    def call(self, name: str, args: Sequence[Any], *results: Sequence[int]) -> Ref:
+        """The first result. `args` are as for `one_op`, or earlier results."""
+        outputs = tuple(self._value(TensorInfo(self._float, tuple(shape))) for shape in results)
+        self._method.nodes.append(Node(name, tuple(map(self._argument, args)), outputs))
+        return outputs[0]
+
+    def program(self, output: Ref) -> Program:
+        self._method.outputs.append(output)
+        return Program(memoryview(b"".join(write_methods([self._method]))))
+
+    def _value(self, info: TensorInfo) -> Ref:
+        self._method.values.append(info)
+        return Ref(len(self._method.values) - 1)
+
+    def _argument(self, arg: Any) -> Any:
         if isinstance(arg, np.ndarray):
-            return value(TensorInfo(dtype, arg.shape, arg.astype(dtype.numpy).data.cast("B")))
+            dtype = self._float if arg.dtype.kind == "f" else DType(arg.dtype.name)
+            return self._value(TensorInfo(dtype, arg.shape, arg.astype(dtype.numpy).data.cast("B")))
+        if isinstance(arg, tuple):
+            return tuple(map(self._argument, arg))
         if not isinstance(arg, list):
             return arg
-        method.inputs.append(Input(f"x{len(method.inputs)}", value(TensorInfo(dtype, tuple(arg)))))
-        return method.inputs[-1].value
-
-    node = Node(name, tuple(map(argument, args)), (value(TensorInfo(dtype, tuple(result))),))
-    method.nodes.append(node)
-    method.outputs += node.outputs
-    return Program(memoryview(b"".join(write_methods([method]))))
+        inputs = self._method.inputs
+        inputs.append(Input(f"x{len(inputs)}", self._value(TensorInfo(self._float, tuple(arg)))))
+        return inputs[-1].value

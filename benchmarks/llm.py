@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from common import hold_clocks, median_ms
-from llm_peers import Shape, llama_cpp_decode, onnx_runtime_prefill
+from llm_peers import Shape, llama_cpp
 
 import delegate.llm
 
@@ -129,11 +129,8 @@ def measure(program: delegate.Program, tokens: np.ndarray, options: argparse.Nam
 def measure_peers(options: argparse.Namespace) -> None:
     shape = SHAPES[options.shape]
     shape = shape._replace(layers=options.layers or shape.layers)
-    for context, rate in llama_cpp_decode(shape, options.contexts, GENERATED).items():
-        print(f"llama.cpp, decode-{context}: {rate:.0f} tokens/s", flush=True)
-    if options.shape != "8b":  # too large for one ONNX message
-        rate = onnx_runtime_prefill(shape, PREFILL)
-        print(f"ONNX Runtime, prefill-{PREFILL}: {rate:.0f} tokens/s", flush=True)
+    for name, rate in llama_cpp(shape, options.contexts, GENERATED, PREFILL).items():
+        print(f"llama.cpp, {name}: {rate:.0f} tokens/s", flush=True)
 
 
 def main() -> None:
@@ -146,7 +143,7 @@ def main() -> None:
     parser.add_argument("--file", type=Path, help="is loaded if it exists, and written if not")
     parser.add_argument("--profiles", type=Path, help="a folder for traces")
     parser.add_argument("--no-check", action="store_true", help="skip the two-layer comparison")
-    parser.add_argument("--peers", action="store_true", help="also time llama.cpp and ONNX Runtime")
+    parser.add_argument("--peers", action="store_true", help="also time llama.cpp")
     options = parser.parse_args()
 
     hold_clocks()

@@ -45,6 +45,46 @@ class UNet(nn.Module):
         return self.head(x)
 
 
+class Tagger(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.words, self.tags = nn.Embedding(30000, 300), nn.Linear(1024, 17)
+        self.layers = nn.LSTM(300, 512, 2, batch_first=True, bidirectional=True)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return self.tags(self.layers(self.words(x))[0])
+
+
+def _timm(name: str, **options: Any) -> nn.Module:
+    import timm
+
+    return _revived(timm.create_model(name, **options))
+
+
+def _torchvision(name: str) -> nn.Module:
+    import torchvision
+
+    return _revived(torchvision.models.get_model(name))
+
+
+def _revived(model: nn.Module) -> nn.Module:
+    """Stock weights, with batch norms that were never trained, shrink or swell the signal."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d):
+            nn.init.normal_(layer.weight, std=1.2 / layer.weight[0].numel() ** 0.5)
+            if layer.bias is not None:
+                nn.init.normal_(layer.bias, std=0.1)
+        elif isinstance(layer, nn.BatchNorm2d | nn.BatchNorm3d):
+            nn.init.uniform_(layer.weight, 0.6, 1.0)
+            nn.init.normal_(layer.bias, std=0.3)
+    return model
+
+
+def _hidden_states(family: str, **options: Any) -> nn.Module:
+    config = getattr(hf, f"{family}Config")(**options)
+    return Output(getattr(hf, f"{family}Model")(config), "last_hidden_state")
+
+
 def _mobilenet() -> nn.Module:
     config = hf.MobileNetV2Config(num_labels=1000, tf_padding=False)
     model = hf.MobileNetV2ForImageClassification(config)
@@ -74,13 +114,28 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
         hf.WhisperModel(hf.WhisperConfig()).encoder, "last_hidden_state"
     ),
     "unet": UNet,
+    "densenet121": lambda: _torchvision("densenet121"),
+    "resnext50": lambda: _torchvision("resnext50_32x4d"),
+    "r3d_18": lambda: _torchvision("r3d_18"),
+    "efficientnet_b0": lambda: _timm("efficientnet_b0"),
+    "swin_tiny": lambda: _timm("swin_tiny_patch4_window7_224"),
+    "dinov2_small": lambda: _timm("vit_small_patch14_dinov2", init_values=0.5),
+    "modernbert_base": lambda: _hidden_states("ModernBert"),
+    "gpt2": lambda: _hidden_states("GPT2", use_cache=False),
+    "wav2vec2_base": lambda: _hidden_states("Wav2Vec2"),
+    "bilstm": Tagger,
 }
 
 
 def build(name: str, batch: int, size: int) -> tuple[nn.Module, torch.Tensor]:
-    """The model and an input of `size` tokens, audio frames, or pixels a side."""
+    """The model and an input of `size` tokens, audio frames or samples, or pixels a side."""
     torch.manual_seed(0)
     model = MODELS[name]().eval()
-    if name in ("minilm", "bert_base"):
+    if name in ("minilm", "bert_base", "modernbert_base", "gpt2", "bilstm"):
         return model, torch.randint(0, 30000, (batch, size), dtype=torch.int32)
-    return model, torch.randn((batch, 80, size) if "whisper" in name else (batch, 3, size, size))
+    shapes = {
+        "whisper_tiny_encoder": (80, size),
+        "wav2vec2_base": (size,),
+        "r3d_18": (3, 16, size, size),
+    }
+    return model, torch.randn(batch, *shapes.get(name, (3, size, size)))

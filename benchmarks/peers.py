@@ -2,12 +2,11 @@
 
 import functools
 import os
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import median_ms
 
 
 def export_onnx(model: Any, x: Any, path: Path) -> None:
@@ -41,16 +40,10 @@ def open_webgpu_session(model: Path | bytes, capture: bool) -> Any:
     return ort.InferenceSession(model, options, enable_fallback=False)
 
 
-def time_onnx_runtime(path: Path, x: np.ndarray[Any, Any]) -> dict[str, float]:
-    """The better of a plain session and one with graph capture and fixed device buffers."""
-    import onnxruntime  # noqa: F401 - importing is no part of opening
-
-    start = time.perf_counter()
+def onnx_runtime_calls(path: Path, x: np.ndarray[Any, Any]) -> list[Callable[[], Any]]:
+    """A plain session's call, and that of one with graph capture and fixed device buffers."""
     plain = open_webgpu_session(path, False)
     (y,) = plain.run(None, {"x": x})
-    first = time.perf_counter() - start
-    best = median_ms(lambda: plain.run(None, {"x": x}), 0.2)
-
     session = open_webgpu_session(path, True)
     on_gpu = [
         session.create_ortvalue_from_shape_and_type(a.shape, a.dtype.type, "webgpu") for a in (x, y)
@@ -64,25 +57,25 @@ def time_onnx_runtime(path: Path, x: np.ndarray[Any, Any]) -> dict[str, float]:
         session.run_with_iobinding(binding)
         return binding.copy_outputs_to_cpu()
 
-    return {"ort_ms": min(best, median_ms(replay)), "ort_first_s": first}
+    return [lambda: plain.run(None, {"x": x}), replay]
 
 
-def time_cuda_graph(model: Any, x: Any) -> float:
-    """In float32 proper: TF32 is off."""
+def cuda_graph_call(model: Any, x: Any) -> Callable[[], Any]:
+    """For a model on the GPU and an input on the host. Float32 is float32 proper: TF32 is off."""
     import torch
 
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
-    model, on_gpu, graph = model.cuda(), x.cuda(), torch.cuda.CUDAGraph()
-    with torch.inference_mode():
-        for _ in range(3):
+    on_gpu, graph = x.cuda(), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        for _ in range(2):
             model(on_gpu)
         with torch.cuda.graph(graph):
             y = model(on_gpu)
 
-        def replay() -> Any:
-            on_gpu.copy_(x)
-            graph.replay()
-            return y.cpu()
+    def replay(weights: Any = model) -> Any:  # the graph holds only their addresses
+        on_gpu.copy_(x)
+        graph.replay()
+        return y.cpu()
 
-        return median_ms(replay, 0.3)
+    return replay

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from delegate.ops.aten.casts import cast
 from delegate.ops.ir.build import compute, fill, require
-from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, wgsl_type
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Kernel, Launch, wgsl_type
 from delegate.ops.ir.layout import Shape
 from delegate.ops.ir.registry import OPS
 from delegate.ops.ir.sizes import Expr, Real, Size, all_of, ceil_div, product

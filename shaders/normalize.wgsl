@@ -1,5 +1,7 @@
 {# Softmax and norms over each row of x[rows, n], by `lanes` threads a row. With `held`, each
    thread keeps that many vectors in registers and the row is read once; else it is read again. #}
+{% from "parts/fold.wgsl" import declare_fold, fold_in_place %}
+{% set lanes, threads = along_row.count, along_row.threads %}
 {% macro each_vector(first) %}
   {% for i in range(held) %}
   {
@@ -23,34 +25,13 @@
   }
   {% endfor %}
 {% endmacro %}
-{% set stages = {"rms": ["add"], "layer": ["add", "add"]}.get(kind, ["nan_max", "add"]) %}
-fn add(a: f32, b: f32) -> f32 { return a + b; }
-
-{% for fold in stages %}
-  {% set stage = loop.index0 %}
-  {% set first = [lanes, 16] | min %}
-var<workgroup> shares{{ stage }}: array<array<array<f32, {{ first }}>, {{ lanes // first }}>, {{ threads // lanes }}>;
-fn across_row{{ stage }}(thread: u32, mine: vec4f) -> f32 {
-  var total = {{ fold }}({{ fold }}(mine.x, mine.y), {{ fold }}(mine.z, mine.w));
-  {% if lanes > 1 %}
-  let row = thread / {{ lanes }}u;
-  let lane = thread % {{ lanes }}u;
-  shares{{ stage }}[row][lane / {{ first }}u][lane % {{ first }}u] = total;
-  workgroupBarrier();
-    {% if lanes > first %}
-  if (lane < {{ first }}u) {
-      {% for i in range(1, lanes // first) %}
-    total = {{ fold }}(total, shares{{ stage }}[row][{{ i }}][lane]);
-      {% endfor %}
-    shares{{ stage }}[row][0][lane] = total;
-  }
-  workgroupBarrier();
-    {% endif %}
-  total = shares{{ stage }}[row][0][0];
-    {% for i in range(1, first) %}
-  total = {{ fold }}(total, shares{{ stage }}[row][0][{{ i }}]);
-    {% endfor %}
-  {% endif %}
+{% macro less(x, value) %}select(vec4f(), {{ x }} - {{ value }}, vec4u(0u, 1u, 2u, 3u) + k < vec4u({{ n }})){% endmacro %}
+{% for combine in {"rms": ["plus"], "layer": ["plus", "plus"]}.get(kind, ["nan_max", "plus"]) %}
+  {% set name = "fold%d" % loop.index0 %}
+{{ declare_fold(name, along_row, "f32", combine) }}
+fn across_row{{ loop.index0 }}(thread: u32, mine: vec4f) -> f32 {
+  var total = {{ combine }}({{ combine }}(mine.x, mine.y), {{ combine }}(mine.z, mine.w));
+{{ fold_in_place(name, along_row, ["total"]) }}
   return total;
 }
 {% endfor %}
@@ -66,13 +47,15 @@ fn body(group: u32, thread: u32) {
 {% if kind == "rms" %}
   {% call(x) each_vector(true) %}sum += {{ x }} * {{ x }};{% endcall %}
   let scale = inverseSqrt(across_row0(thread, sum) / f32({{ n }}) + {{ epsilon }});
-  {% call(x) each_vector(false) %}store_y(row, k, {{ x }} * scale);{% endcall %}
+  {% call(x) each_vector(false) %}store_y(row, k, {{ x }} * scale{{ " * load_gain(k)" if gain }});{% endcall %}
 {% elif kind == "layer" %}
-  {% call(x) each_vector(true) %}sum += {{ x }};{% endcall %}
-  let mean = across_row0(thread, sum) / f32({{ n }});
+  // Summed as offsets from the first element, the mean of a constant row is exact.
+  let pivot = load_x(min(row, {{ rows }} - 1u), 0u).x;
+  {% call(x) each_vector(true) %}sum += {{ less(x, "pivot") }};{% endcall %}
+  let mean = pivot + across_row0(thread, sum) / f32({{ n }});
   sum = vec4f();
   {% call(x) each_vector(false) %}
-      let centred = select(vec4f(), {{ x }} - mean, vec4u(0u, 1u, 2u, 3u) + k < vec4u({{ n }}));
+      let centred = {{ less(x, "mean") }};
       sum += centred * centred;
   {% endcall %}
   let scale = inverseSqrt(across_row1(thread, sum) / f32({{ n }}) + {{ epsilon }});

@@ -1,5 +1,6 @@
 {# Folds x[rows, n] along n. A workgroup is `across` rows or row vectors by `along` shares of n,
    and takes one of `splits` chunks of n. Loads are vectors along the axis `vector`. #}
+{% from "parts/fold.wgsl" import declare_fold, fold_in_place %}
 {% set lanes = range(4) %}
 {% if beats %}
 struct Item { value: {{ T }}, index: u32 }
@@ -27,9 +28,7 @@ fn fold(a: Item, b: Item) -> Item { return {{ step }}; }
   }
 {% endmacro %}
 {% set kept = [0] if vector else lanes %}
-{% if along > 1 %}
-var<workgroup> shares: array<Item, {{ across * along * kept | length }}>;
-{% endif %}
+{{ declare_fold("shares", along_n, "Item", "fold", kept | length, [".value", ".index"] if beats else [""]) if along > 1 }}
 
 fn body(group: u32, thread: u32) {
   let share = {{ "thread %% %du" % along if vector else "thread / %du" % across }};
@@ -59,21 +58,7 @@ fn body(group: u32, thread: u32) {
 {% if vector %}
   total0 = fold(fold(total0, total1), fold(total2, total3));
 {% endif %}
-{% for level in range(along.bit_length() - 2, -1, -1) %}
-  {% set half = 2 ** level %}
-  {# The upper half hands over; each cell is written once, so one barrier a level will do. #}
-  if (share >= {{ half }}u && share < {{ 2 * half }}u) {
-  {% for lane in kept %}
-    shares[{{ lane * across * along }}u + thread] = total{{ lane }};
-  {% endfor %}
-  }
-  workgroupBarrier();
-  if (share < {{ half }}u) {
-  {% for lane in kept %}
-    total{{ lane }} = fold(total{{ lane }}, shares[{{ lane * across * along + half * (1 if vector else across) }}u + thread]);
-  {% endfor %}
-  }
-{% endfor %}
+{{ fold_in_place("shares", along_n, numbered("total%d", kept | length), "share == 0u") if along > 1 }}
   if (share == 0u && row < {{ rows }}) {
 {% macro result(form, type) %}
   {% if vector %}{{ form % 0 }}{% else %}{{ type }}({% for lane in lanes %}{{ form % lane }}, {% endfor %}){% endif %}

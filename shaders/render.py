@@ -17,6 +17,8 @@ _environment = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
+# numbered("sum%d", 2) is ["sum0", "sum1"].
+_environment.globals["numbered"] = lambda form, count: [form % i for i in range(count)]
 
 
 def render(template: str, **variables: object) -> str:

@@ -106,7 +106,8 @@ def load(content, routes=(), **caps):
     """Loads with some of `Caps` replaced, such as `fuse=False`, or with routes forced."""
     program = delegate.load(content)
     shared = program._open()
-    caps = dataclasses.replace(shared.device.caps, forced_routes=frozenset(routes), **caps)
+    forced = shared.device.caps.forced_routes | set(routes)
+    caps = dataclasses.replace(shared.device.caps, forced_routes=forced, **caps)
     shared.device = shared.residents.device = dataclasses.replace(shared.device, caps=caps)
     return program
 

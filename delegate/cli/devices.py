@@ -43,7 +43,7 @@ def _described(index: int, adapter: Adapter, is_default: bool) -> Report:
     library = None
     with suppress(delegate.DeviceError):  # the self-test says why
         device = open_device(index)
-        adapter, library = device.gpu.adapter, device.library
+        adapter, library = device.gpu.adapter, device.gpu.library
     return {
         "index": index,
         "name": adapter.name,

@@ -12,7 +12,7 @@ from delegate.compiler.ir.host import Branch, Loop
 from delegate.compiler.ir.plan import Plan
 from delegate.compiler.ir.trace import Trace
 from delegate.compiler.pipeline import make_plan
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.program import Program
 from delegate.schema.errors import InputError
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from delegate.cli import files, summary
 from delegate.cli.page import render_page
 from delegate.cli.terminal import Report, progress, show, size, table
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.schema.atomic import write_atomically
 
 

@@ -14,7 +14,7 @@ from delegate.cli import files, folders
 from delegate.cli.terminal import Report, counted, progress, show
 from delegate.compiler import variants
 from delegate.compiler.codegen.listing import of_plans
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.runtime.devices import open_device
 from delegate.schema.errors import InputError
 

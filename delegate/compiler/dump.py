@@ -10,7 +10,7 @@ from delegate.compiler.codegen.listing import of_plans
 from delegate.compiler.ir.plan import Plan
 from delegate.compiler.ir.trace import Trace
 from delegate.compiler.printer import Form, text_of
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.schema.errors import InputError
 
 

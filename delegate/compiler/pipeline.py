@@ -10,6 +10,7 @@ from delegate.compiler.ir.plan import Plan
 from delegate.compiler.ir.schedule import Schedule
 from delegate.compiler.ir.trace import Trace
 from delegate.compiler.passes import rewrite
+from delegate.compiler.passes.concat_chains import share_concat_buffers
 from delegate.compiler.passes.epilogue_fusion import fuse_epilogues
 from delegate.compiler.passes.half_storage import store_as_half
 from delegate.compiler.passes.in_place import update_in_place
@@ -17,7 +18,7 @@ from delegate.compiler.passes.lower import lower
 from delegate.compiler.passes.rewrite import Canonical
 from delegate.compiler.passes.scheduler import schedule
 from delegate.compiler.printer import Form
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import recording
 from delegate.ops.rewrites import attention, norms, one_position, quantized, siblings
@@ -73,6 +74,7 @@ PASSES = (
     _rules("join_layers", siblings.join_sibling_layers),
     _rules("fuse_norms", quantized.fuse_rms_norm),
     _rules("one_position", one_position.compute_one_position),
+    Pass("concat_chains", _on_graph(share_concat_buffers), _fuses),
     Pass("expand_composites", _on_graph(rewrite.expand_composites)),
     Pass("schedule", lambda graph, context: schedule(graph, context.caps)),
     Pass("fuse_epilogues", _on_schedule(fuse_epilogues), _fuses),

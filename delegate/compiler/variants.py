@@ -18,13 +18,13 @@ from delegate.compiler.ir.trace import Trace
 from delegate.compiler.pipeline import make_plan
 from delegate.ops import OPS
 from delegate.ops.ir import arguments, tracing
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.primitives import Stored
 from delegate.ops.ir.sizes import LARGEST_SIZE, Size
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.kernels.attention import decode
-from delegate.ops.kernels.attention.blocks import BLOCKS, SPLIT
+from delegate.ops.kernels.attention import decode, problem, tiles
 from delegate.ops.kernels.matmul.tiles import TILES
+from delegate.ops.kernels.tuning.costs import ANY_MATRIX
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import DelegateError
 from delegate.shaders.render import library
@@ -40,10 +40,16 @@ def every_variant(caps: Caps) -> list[Variant]:
         (_kernels, frozenset[str](), False),
         (_products, every_tile, False),
         (_products, every_tile, True),
-        *((_attention, frozenset([block.name]), False) for block in BLOCKS),
-        (_attention, frozenset([SPLIT]), False),
+        *((_attention, frozenset([block.name]), False) for block in tiles.TILES),
+        (_attention, frozenset([problem.FORCED_SPLIT]), False),
         (_attention, frozenset([decode.ROUTE]), False),
         *((_quantized, frozenset[str](), half_precision) for half_precision in (False, True)),
+        *(
+            (sample, frozenset([ANY_MATRIX]), True)
+            for sample in (_attention, _products)
+            if caps.matrix
+        ),
+        (_layers, frozenset[str](), False),
         (_storage, frozenset[str](), False),
         (_tensor_functions, frozenset[str](), False),
     ]
@@ -106,9 +112,24 @@ def _kernels(m: Size, n: Size) -> Iterator[Any]:
     yield _call("aten.convolution.default", image, filters, None, (1,), (1,), (1,), False, (0,), 1)
 
 
+def _layers(m: Size, n: Size) -> Iterator[Any]:
+    image, filters = _input(F32, 1, 8, m + 2, n + 2), _weight(F32, 8, 1, 3, 3)
+    yield _call("aten.convolution.default", image, filters, None, (1,), (1,), (1,), False, (0,), 8)
+    x, state = _input(F32, m, n, 8), _input(F32, 1, n, 8)
+    for cell, gates in (("lstm", 4), ("gru", 3), ("rnn_tanh", 1), ("rnn_relu", 1)):
+        first, weights = (
+            (state, state) if cell == "lstm" else state,
+            (_weight(F32, 8 * gates, 8),) * 2,
+        )
+        yield _call(f"aten.{cell}.input", x, first, weights, False, 1, 0.0, False, False, False)
+
+
 def _quantized(m: Size, n: Size) -> Iterator[Any]:
     def layer(x: Tensor, group_size: int = 32) -> Any:
-        packed, scales = _weight(DType.UINT8, 64, 128), _weight(F32, 256 // group_size, 64)
+        packed, scales = (
+            _weight(DType.UINT8, 64, 128),
+            _weight(F16 if tracing.current().half_precision else F32, 256 // group_size, 64),
+        )
         return _call("et_vk.linear_q4gsw.default", x, packed, scales, group_size)
 
     yield layer(_input(F32, m, 256))

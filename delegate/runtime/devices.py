@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.runtime import adapters, forks
 from delegate.runtime.backends.interface import Adapter, Gpu
+from delegate.runtime.capabilities import WANTED_FEATURES, capabilities, matrix_shape
 from delegate.schema.errors import DeviceError
 
 Choice: TypeAlias = Any  # None, an adapter's index or part of its name, or a library's own device
@@ -35,14 +36,6 @@ _NEEDED_LIMITS = {
     "max-buffer-size": 1 << 20,  # larger tensors are split
     "max-storage-buffer-binding-size": 1 << 20,
 }
-_MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
-_WANTED_FEATURES = ("shader-f16", "timestamp-query", "subgroup", "subgroups", _MATRIX_FEATURE)
-_LARGEST_PART = 1 << 31
-
-# WebGPU does not say how many cores a GPU has. These estimates only steer the choice of tiles.
-_CORES_BY_TYPE = {"DiscreteGPU": 48, "CPU": 4}
-_CORES_BY_NAME = {"H100": 132, "H200": 132, "A100": 108, "B200": 148, "4090": 128, "5090": 170}
-_LLVMPIPE_LOOP_BUDGET = 65535
 
 _lock = threading.Lock()
 
@@ -52,11 +45,10 @@ class Device:
     gpu: Gpu
     name: str
     caps: Caps
-    library: str  # the backend: "wgpu" or "dawn"
 
 
-_opened: dict[tuple[int, str, bool], Device] = {}  # by adapter, DELEGATE_BACKEND and portability
-_in_use: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
+_opened: dict[tuple[int, str, bool], Gpu] = {}  # by adapter, DELEGATE_BACKEND and portability
+_in_use: weakref.WeakValueDictionary[int, Gpu] = weakref.WeakValueDictionary()  # by native device
 
 
 def open_device(choice: Choice = None) -> Device:
@@ -73,9 +65,9 @@ def open_device(choice: Choice = None) -> Device:
         if choice is None and (adapter := adapters.adapters()[index]).kind == "CPU":
             adapters.warn_of_software(adapter.name)
         key = index, library, portable
-        if key not in _opened or _opened[key].gpu.is_lost():
+        if key not in _opened or _opened[key].is_lost():
             _opened[key] = _open(*key)
-        return _opened[key]
+        return _described(_opened[key], portable)
 
 
 def device_of(buffer: object) -> Device | None:
@@ -88,21 +80,20 @@ def device_of(buffer: object) -> Device | None:
 def _drain() -> None:
     """A mapping that is still pending would call back into an interpreter that is gone."""
     if not forks.is_child():
-        for device in list(_in_use.values()):
-            device.gpu.wait()
+        for gpu in list(_in_use.values()):
+            gpu.wait()
 
 
-def _open(index: int, library: str, portable: bool) -> Device:
-    def opened(library: str, adapter: Adapter) -> Device:
-        features, limits = ((), _PORTABLE_LIMITS) if portable else (_WANTED_FEATURES, {})
-        gpu = adapters.backend(library).open(adapter, features, limits)
-        return _described(gpu, library, portable)
+def _open(index: int, library: str, portable: bool) -> Gpu:
+    def opened(library: str, adapter: Adapter) -> Gpu:
+        features, limits = ((), _PORTABLE_LIMITS) if portable else (WANTED_FEATURES, {})
+        return _accepted(adapters.backend(library).open(adapter, features, limits))
 
     if library == "dawn":
         return opened("dawn", adapters.on_dawn(index))
     if not library and not portable:
         with suppress(DeviceError):
-            if (adapter := adapters.on_dawn(index)).matrices:
+            if matrix_shape(adapter := adapters.on_dawn(index)):
                 return opened("dawn", adapter)
     return opened("wgpu", adapters.adapters()[index])
 
@@ -113,37 +104,27 @@ def _borrow(native: object) -> Device:
         found = _in_use.get(id(native))
         for library in () if found else adapters.imported_libraries():
             if gpu := adapters.backend(library).borrow(native):
-                found = _described(gpu, library, portable=False)
+                found = _accepted(gpu)
     if found is None:
         raise DeviceError(
             "device must be an adapter's index, part of its name or a wgpu.GPUDevice, "
             f"not {type(native).__name__}"
         )
-    if found.gpu.is_lost():
+    if found.is_lost():
         raise DeviceError("the device was lost; request a new one from its adapter")
-    return found
+    return _described(found, portable=False)
 
 
-def _described(gpu: Gpu, library: str, portable: bool) -> Device:
+def _accepted(gpu: Gpu) -> Gpu:
     adapter, limits = gpu.adapter, gpu.limits
     if adapter.api.startswith("OpenGL"):
         raise DeviceError("the device uses OpenGL; it must use Vulkan, Metal or Direct3D 12")
     for limit, needed in _NEEDED_LIMITS.items():
         if limits[limit] < needed:
             raise DeviceError(f"the device's {limit} is {limits[limit]}, and {needed} is needed")
-    part = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_PART)
-    known = (cores for model, cores in _CORES_BY_NAME.items() if model in adapter.name)
-    caps = Caps(
-        cores=next(known, _CORES_BY_TYPE.get(adapter.kind, Caps.cores)),
-        workgroup_bytes=limits["max-compute-workgroup-storage-size"],
-        storage_bindings=min(
-            limits["max-storage-buffers-per-shader-stage"],
-            limits["max-bindings-per-bind-group"] - 1,  # the parameters take one
-        ),
-        binding_bytes=1 << (part.bit_length() - 1),
-        f16="shader-f16" in gpu.features,
-        int8_dots=not portable and adapter.api in ("Vulkan", "D3D12"),
-        loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in adapter.name else None,
-    )
-    described = _in_use[id(gpu.native)] = Device(gpu, adapter.name, caps, library)
-    return described
+    _in_use[id(gpu.native)] = gpu
+    return gpu
+
+
+def _described(gpu: Gpu, portable: bool) -> Device:
+    return Device(gpu, gpu.adapter.name, capabilities(gpu, portable))

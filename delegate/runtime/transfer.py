@@ -28,6 +28,7 @@ from delegate.runtime.threads import can_start_threads
 _ALIGNMENT = 64
 _COMMANDS_PER_PART = 128
 _PARTS_IN_FLIGHT = 8
+_MOST_AHEAD = 4096  # commands
 _COPY_THREADS = 3
 _THREADED_COPY_BYTES = 2 << 20
 
@@ -60,6 +61,10 @@ class RoundTrip:
     down: StagingLayout
     runs: list[Run]
 
+    @property
+    def length(self) -> int:
+        return len(self.commands) + sum(length * (times - 1) for length, times in self.runs)
+
     def submit(self, gpu: Gpu, before: Sequence[Copy], after: Sequence[Copy]) -> None:
         """Loops go in parts: the GPU works on one while the next is recorded."""
         if not self.runs:
@@ -84,13 +89,14 @@ class Transfer:
         self._planned = up_bytes, down_bytes
         self._staging: tuple[Staging, Staging] | None = None
         self._ahead: tuple[RoundTrip, Recording] | None = None
+        self._last: RoundTrip | None = None
 
     def forget(self) -> None:
         """Drops what was recorded ahead; call this before destroying a buffer that it uses."""
-        self._ahead = None
+        self._ahead = self._last = None
 
     def close(self) -> None:
-        self._ahead = self._staging = None
+        self._ahead = self._last = self._staging = None
 
     def run(
         self,
@@ -125,11 +131,13 @@ class Transfer:
             trip.submit(gpu, *copies(trip, up, down))
         down.request()
         up.request()
-        # For the next call, while the GPU works.
-        ahead = None
-        if gpu.can_discard and not trip.runs:
+        # For the next call, while the GPU works. A loop is recorded whole only if it is likely to
+        # come again, and is not very long.
+        ahead, is_repeated, self._last = None, self._last is trip, trip
+        if gpu.can_discard and (not trip.runs or (is_repeated and trip.length <= _MOST_AHEAD)):
             before, after = copies(trip, up, down)
-            ahead = trip, gpu.record(before, trip.commands, after)
+            commands = [*unrolled(trip.commands, trip.runs)] if trip.runs else trip.commands
+            ahead = trip, gpu.record(before, commands, after)
         mapped = down.view()
         for result, offset in zip(results, trip.down.offsets):
             _copy(result, np.ndarray(result.shape, result.dtype, mapped, offset), down)

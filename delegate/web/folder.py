@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from delegate.compiler.ir.trace import Trace
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.web.tier import Data, Tier
 from delegate.web.weights import Weights
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from delegate.compiler.codegen.shader import Shader, write_shader
 from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Dispatch
+from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.evaluation import evaluator
-from delegate.ops.ir.kernel import Caps
 from delegate.ops.ir.sizes import Condition, all_of, highest, lowest
 
 

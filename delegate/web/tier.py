@@ -16,7 +16,7 @@ from delegate.compiler.ir.trace import Trace
 from delegate.compiler.passes.liveness import batches, constants_to_make, planned_slots
 from delegate.compiler.passes.rewrite import Canonical
 from delegate.compiler.pipeline import make_plan
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.sizes import Condition, Expr, Real, all_of, any_of, negate, select
 from delegate.ops.ir.tensor import Tensor
 from delegate.schema.dtypes import DType

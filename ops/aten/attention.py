@@ -4,19 +4,28 @@ import math
 
 from delegate.ops.aten import binary
 from delegate.ops.aten.casts import cast
-from delegate.ops.aten.matmul import matmul
+from delegate.ops.aten.matmul import matmul, may_round
 from delegate.ops.aten.norms import normalize
-from delegate.ops.aten.reductions import widened
+from delegate.ops.aten.reductions import reduce, widened
+from delegate.ops.aten.views import concatenate
 from delegate.ops.ir import view
-from delegate.ops.ir.build import compute, fill, iota
-from delegate.ops.ir.layout import Shape
+from delegate.ops.ir.addressing import flags
+from delegate.ops.ir.build import compute, fill, iota, pad
+from delegate.ops.ir.layout import Shape, pace
 from delegate.ops.ir.primitives import Expand, Reshape
 from delegate.ops.ir.registry import op
-from delegate.ops.ir.sizes import Size, divides
+from delegate.ops.ir.sizes import LARGEST_SIZE, Size, all_of, ceil_div, divides, select
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import fixed, need, need_equal, supported
-from delegate.ops.kernels.attention.kernel import WIDEST_HEAD, Attention
+from delegate.ops.kernels.attention.kernel import (
+    ABSORBS_SCORES,
+    SPAN_QUERIES,
+    WIDEST_HEAD,
+    Attention,
+)
 from delegate.schema.dtypes import DType
+
+_FEWEST_SKIPPED_KEYS = 513  # for fewer, finding what a mask hides takes longer than it saves
 
 
 def fits_kernel(q: Tensor, v: Tensor) -> bool:
@@ -49,9 +58,11 @@ def attend(
     queries = q.shape[-2]
     q, k = view.expand(q, (*batch, queries, size)), view.expand(k, (*batch, keys, size))
     v = view.expand(v, (*batch, keys, v.shape[-1]))
+    spans = None
     if mask is not None:
         mask = _additive(mask) if mask.dtype is DType.BOOL else cast(mask, DType.FLOAT32)
         mask = view.expand(mask, (*batch, queries, keys))
+        spans = _hidden_spans(mask) if causal_offset is None else None
     if not fits_kernel(q, v):
         scores = binary.mul(matmul(widened(q), view.move(k, -1, -2)), scale)
         for bias in filter(None, [mask, _causal(queries, keys, causal_offset)]):
@@ -60,10 +71,36 @@ def attend(
     args = tuple(_with_heads(x, batch) for x in (q, k, v, mask) if x is not None)
     shape = (*args[0].shape[:3], v.shape[-1])
     shared_heads = math.gcd(*map(_repeats_of_a_head, args[1:3]))
-    y = Tensor(
-        Attention(scale, causal_offset, safe, shared_heads, fills), args, shape, DType.FLOAT32
-    )
+    kernel = Attention(scale, causal_offset, safe, shared_heads, fills, may_round(q, k, v))
+    if spans is not None:
+        args += (_with_heads(view.expand(spans, (*batch, *spans.shape[-2:])), batch),)
+    y = Tensor(kernel, args, shape, DType.FLOAT32)
     return view.reshape(y, (*batch, *shape[2:]))
+
+
+def _hidden_spans(mask: Tensor) -> Tensor | None:
+    """What `Attention` needs to skip the keys outside a sliding window, or outside any band.
+
+    Layers with one mask share this. A mask for each head is a bias, and is not worth the search.
+    """
+    (queries, keys), last = mask.shape[-2:], mask.rank - 1
+    varies = [pace(runs) > 0 for runs in mask.layout.dims]
+    is_long = all_of(queries >= SPAN_QUERIES, keys >= _FEWEST_SKIPPED_KEYS)
+    if is_long is False or not all(varies[-2:]) or (mask.rank > 3 and varies[-3]):
+        return None
+    for dim in (dim for dim in range(mask.rank - 2) if not varies[dim]):
+        mask = view.narrow(mask, dim, 0, 1)
+    rows = select(is_long, queries, 0)
+    visible = flags("!(a < b)", view.narrow(mask, last - 1, 0, rows), ABSORBS_SCORES)
+    # A row with no visible key gives 0 from both ends, so it keeps all its keys.
+    ends = (visible, view.restride(visible, last, keys - 1, (keys, -1)))
+    hidden = concatenate([reduce(end, [last], "argmax", keepdim=True) for end in ends], last)
+    count = ceil_div(rows, SPAN_QUERIES)
+    margins = [*[(0, 0)] * (last - 1), (0, count * SPAN_QUERIES - rows), (0, 0)]
+    grouped = view.reshape(
+        pad(hidden, margins, LARGEST_SIZE), (*mask.shape[:-2], count, SPAN_QUERIES, 2)
+    )
+    return reduce(grouped, [last], "min")
 
 
 def _with_heads(x: Tensor, batch: Shape) -> Tensor:

@@ -16,9 +16,11 @@ from delegate.ops.ir import view
 from delegate.ops.ir.build import buffered, pad
 from delegate.ops.ir.layout import Layout, Shape, dense, pace
 from delegate.ops.ir.primitives import Composite
-from delegate.ops.ir.sizes import Size, divides, product
+from delegate.ops.ir.sizes import Size, divides, last_symbol, product
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import fixed, need, need_equal, supported
+from delegate.ops.kernels.depthwise import WIDEST_KERNEL, Depthwise
+from delegate.schema.dtypes import DType
 
 
 @dataclass(frozen=True)
@@ -42,24 +44,38 @@ class Convolution(Composite):
         return view.move(view.reshape(route(x, weight, bias, shape), shape), -1, 1)
 
     def _windows(self, x: Tensor, kernel: Shape, shape: Shape) -> Tensor:
-        """x[N, ..., C], padded already, as [N, positions..., taps..., C]."""
+        """x[N, ..., C], padded already, as [N, positions..., taps..., the dims after those]."""
         for axis in reversed(range(len(kernel))):
             positions = shape[1 + axis], self.stride[axis]
             if kernel[axis] == 1:  # no element is shown twice, so pointwise work may stay lazy
                 x = view.unsqueeze(view.restride(x, 1 + axis, 0, positions), 2 + axis)
             else:
                 x = view.restride(x, 1 + axis, 0, positions, (kernel[axis], self.dilation[axis]))
-        return view.permute(x, [0, *range(1, x.rank - 1, 2), *range(2, x.rank - 1, 2), x.rank - 1])
+        end = 1 + 2 * len(kernel)
+        return view.permute(x, [0, *range(1, end, 2), *range(2, end, 2), *range(end, x.rank)])
 
     def _depthwise(self, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape) -> Tensor:
         kernel = weight.shape[1:-1]
         x = pad(_channels_last(x), [(0, 0), *self.padding, (0, 0)])
-        windows = view.unsqueeze(self._windows(x, kernel, shape), -1)
         weight = buffered(view.move(weight, 0, -1), half_storage=True)
+        is_short = isinstance(kernel[-1], int) and kernel[-1] <= WIDEST_KERNEL
+        is_plain = shape[-1] == self.groups >= 4 and x.dtype.is_float and last_symbol(kernel) < 0
+        y = (self._by_strips if is_short and is_plain else self._by_taps)(x, weight, kernel, shape)
+        y = view.reshape(y, shape)
+        return y if bias is None else binary.add(y, widened(bias))
+
+    def _by_strips(self, x: Tensor, weight: Tensor, kernel: Shape, shape: Shape) -> Tensor:
+        outer = len(kernel) - 1
+        lines = view.merge(self._windows(x, kernel[:-1], shape), 1 + outer, outer, 1, 1)
+        weight = view.reshape(weight, (lines.shape[1], kernel[-1], self.groups))
+        primitive = Depthwise(self.stride[-1], self.dilation[-1])
+        return Tensor(primitive, (lines, weight), (lines.shape[0], *shape[-2:]), DType.FLOAT32)
+
+    def _by_taps(self, x: Tensor, weight: Tensor, kernel: Shape, shape: Shape) -> Tensor:
+        windows = view.unsqueeze(self._windows(x, kernel, shape), -1)
         weight = view.reshape(weight, (*kernel, self.groups, shape[-1] // self.groups))
         taps = range(1 + len(kernel), 1 + 2 * len(kernel))
-        y = view.reshape(reduce(binary.mul(widened(windows), widened(weight)), taps, "sum"), shape)
-        return y if bias is None else binary.add(y, widened(bias))
+        return reduce(binary.mul(widened(windows), widened(weight)), taps, "sum")
 
     def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None, shape: Shape) -> Tensor:
         kernel, channels, rank = weight.shape[1:-1], weight.shape[-1], x.rank - 2

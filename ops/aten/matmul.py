@@ -18,6 +18,7 @@ from delegate.ops.kernels.matmul.kernel import Matmul
 from delegate.schema.dtypes import DType
 
 PANEL = 32  # columns of a packed weight that lie together, for all of K
+_SHORTEST_ROUNDED = 8  # shorter products of activations are geometry, which needs its digits
 _FEW_ROWS = 16  # of `a`, which is then transposed in the place of a large `b`
 
 
@@ -31,14 +32,15 @@ class Product(Composite):
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
         a, b, *bias = args
         batches, m, n = result.shape
+        kernel = Matmul(may_round(a, b))
         if b.is_constant and not a.is_constant:
-            half = current().half_precision and _is_half_weight(b)
-            y = Tensor(Matmul(half), (_along_rows(a), _packed(b)), result.shape, DType.FLOAT32)
+            kernel = Matmul(kernel.half_operands, kernel.half_operands and current().half_precision)
+            y = Tensor(kernel, (_along_rows(a), packed(b)), result.shape, DType.FLOAT32)
         elif _lies_across(b) and highest(m) <= _FEW_ROWS < highest(n):
             operands = view.move(b, 1, 2), buffered(view.move(a, 1, 2))
-            y = view.move(Tensor(Matmul(), operands, (batches, n, m), DType.FLOAT32), 1, 2)
+            y = view.move(Tensor(kernel, operands, (batches, n, m), DType.FLOAT32), 1, 2)
         else:
-            y = Tensor(Matmul(), (_along_rows(a), _along_rows(b)), result.shape, DType.FLOAT32)
+            y = Tensor(kernel, (_along_rows(a), _along_rows(b)), result.shape, DType.FLOAT32)
         return binary.add(y, widened(bias[0])) if bias else y
 
 
@@ -49,17 +51,14 @@ def product_of(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     return Tensor(Product(), args, shape, DType.FLOAT32)
 
 
-def _is_half_weight(x: Tensor) -> bool:
-    """Whether `x` is made of a float16 weight, as other factors, such as angles, are not."""
-    pending = [x] if x.is_constant else []
-    seen: set[Tensor] = set()
-    while pending:
-        x = pending.pop()
-        if x.dtype is DType.FLOAT16:
-            return True
-        pending += [arg for arg in x.args if arg not in seen]
-        seen.update(x.args)
-    return False
+def may_round(a: Tensor, *others: Tensor) -> bool:
+    """Whether a product may take its operands as float16. `a` has the inner dim last."""
+    if all(x.dtype is DType.FLOAT16 for x in (a, *others)):
+        return True
+    if not current().half_precision or current().wide or not all(x.is_roundable for x in others):
+        return False
+    by_weights = all(x.is_constant for x in others)
+    return by_weights or (a.is_roundable and highest(a.shape[-1]) >= _SHORTEST_ROUNDED)
 
 
 def _lies_across(x: Tensor) -> bool:
@@ -72,10 +71,11 @@ def _along_rows(x: Tensor) -> Tensor:
     return buffered(x) if _lies_across(x) else x
 
 
-def _packed(weight: Tensor) -> Tensor:
+def packed(weight: Tensor) -> Tensor:
+    """A weight [batch, K, N] in panels, with its columns padded to fill the last one."""
     batches, k, n = weight.shape
     assert isinstance(n, int)
-    panel = min(PANEL, n + -n % 4) or PANEL
+    panel = min(PANEL, n + -n % (8 if weight.is_roundable else 4)) or PANEL
     columns = round_up(n, panel)
     weight = pad(weight, [(0, 0), (0, 0), (0, columns - n)])
     panels = view.reshape(weight, (batches, k, columns // panel, panel))

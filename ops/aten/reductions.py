@@ -73,13 +73,22 @@ def _count(x: Tensor, dims: Sequence[int]) -> Size:
 
 @dataclass(frozen=True)
 class Mean(Composite):
-    """Keeps the dims."""
+    """Keeps the dims. With `pivoted` it sums offsets from the first element, so equal values give
+    exactly their own value, and a variance of 0. That loses digits if the first is an outlier, but
+    only as few as the deviation then makes irrelevant."""
 
     dims: tuple[int, ...]
+    pivoted: bool = False
 
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
-        count = fill(_count(args[0], self.dims), DType.FLOAT32)
-        return binary.div(reduce(args[0], self.dims, "sum", keepdim=True), count)
+        x = first = args[0]
+        count = _count(x, self.dims)
+        if not self.pivoted or count == 0:
+            return binary.div(reduce(x, self.dims, "sum", keepdim=True), fill(count, DType.FLOAT32))
+        for dim in self.dims:  # a dim that proves empty gives NaN, whatever is read here
+            first = view.narrow(first, dim, 0, 1)
+        pivot = compute("select(0.0, a, is_finite(a))", first, cheap=True)
+        return binary.add(average(binary.sub(x, pivot), self.dims), pivot)
 
 
 @dataclass(frozen=True)
@@ -188,7 +197,7 @@ def moments(
 ) -> tuple[Tensor, Tensor]:
     """The variance, from centred values, and the mean, both in float32."""
     supported(x.dtype.is_float and x.dtype.bits <= 32, f"the variance of {x.dtype} is not computed")
-    centre = average(x, dims)
+    centre = _folded(Mean(tuple(dims), pivoted=True), widened(x), keepdim=True)
     centred = binary.sub(widened(x), centre)
     variance = average(binary.mul(centred, centred), dims, keepdim)
     if correction:
@@ -201,7 +210,8 @@ def moments(
 def var_mean(
     x: Tensor, dim: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    return moments(x, axes(x, dim), 1 if correction is None else correction, keepdim)
+    variance, _ = moments(x, axes(x, dim), 1 if correction is None else correction, keepdim)
+    return variance, average(x, axes(x, dim), keepdim)
 
 
 @op("aten.var.correction")

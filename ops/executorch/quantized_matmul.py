@@ -10,7 +10,8 @@ from delegate.ops.ir.primitives import Composite
 from delegate.ops.ir.sizes import divides, product
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import current
-from delegate.ops.kernels.matmul.quantized import BLOCK, QuantizedMatmul
+from delegate.ops.kernels.matmul.quantized import QuantizedMatmul
+from delegate.ops.kernels.matmul.quantized_tiles import BLOCK
 from delegate.schema.dtypes import DType
 
 
@@ -25,7 +26,8 @@ class QuantizedProduct(Composite):
         return dense(shape)
 
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
-        y = Tensor(self.kernel, args[: len(args) - self.biased], result.shape, DType.FLOAT32)
+        y = Tensor(self.kernel, args[: len(args) - self.biased], (1, *result.shape), DType.FLOAT32)
+        y = view.reshape(y, result.shape)
         return binary.add(y, args[-1]) if self.biased else y
 
 
@@ -45,9 +47,9 @@ def quantized_product(
 ) -> Tensor:
     """In float32, for bytes [N, K or K / 2] and float scales [groups, at least N]."""
     (count, width), length = packed.shape, x.shape[-1]
-    kernel = QuantizedMatmul(
-        8 if width == length else 4, group_size // BLOCK, high_first, current().half_precision
-    )
+    bits, rounds = 8 if width == length else 4, current().half_precision
+    is_half = rounds and not current().wide
+    kernel = QuantizedMatmul(bits, group_size // BLOCK, high_first, rounds, is_half)
     rows = view.reshape(x, (product(x.shape[:-1]), length))
     args = (
         rows,

@@ -83,7 +83,7 @@ def pad(x: Tensor, margins: Sequence[tuple[Size, Size]], value: Scalar = 0) -> T
     if not inside:
         return x
     code = f"select(b, a, {' & '.join('cdefghijklmnopqr'[: len(inside)])})"
-    return compute(code, x, fill(value, x.dtype), *inside, cheap=True)
+    return compute(code, x, fill(value, x.dtype), *inside, name="pad", cheap=True)
 
 
 def assemble(shape: Shape, pieces: Sequence[tuple[Tensor, dict[int, tuple[Size, Size]]]]) -> Tensor:

@@ -6,36 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
+from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.layout import Shape
-from delegate.ops.ir.sizes import Condition, Size, all_of, negate
+from delegate.ops.ir.sizes import Condition, Size
 from delegate.ops.ir.tensor import Primitive, Tensor
 from delegate.schema.dtypes import DType
-
-
-class MatrixShape(NamedTuple):
-    """A subgroup matrix product that the device has: [M, K] by [K, N], summed in f32."""
-
-    M: int
-    N: int
-    K: int
-    operand: str  # "f16" or "f32"
-    subgroup: int  # the threads that share one matrix
-
-
-@dataclass(frozen=True)
-class Caps:
-    """What routes may know about the adapter. The defaults are WebGPU's portable limits."""
-
-    cores: int = 16  # workgroups that run side by side; an estimate
-    workgroup_bytes: int = 16384
-    storage_bindings: int = 8
-    binding_bytes: int = 128 << 20
-    f16: bool = False
-    int8_dots: bool = False  # whether `dot4I8Packed` is likely to be one instruction
-    loop_budget: int | None = None  # iterations after which the driver silently ends a loop
-    # For tests and tuning: routes to take wherever they apply, and whether to fuse.
-    forced_routes: frozenset[str] = frozenset()
-    fuse: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +20,7 @@ class Scratch:
     shape: Shape
     dtype: DType
     capacity: int = 0  # elements to reserve, where the largest shapes do not need the most
+    half_storage: bool = False  # float32 values, kept as float16
 
 
 @dataclass(frozen=True)
@@ -59,11 +35,21 @@ class Access:
     tensor: Tensor | Scratch
     vector: int | None = None
     padding: float = 0.0
-    # Splits the load into `fetch_NAME(i, j, ...) -> Held_NAME` and `finish_NAME(held)`, so that
-    # other work can go between asking for memory and first using it.
+    # Splits the load into `fetch_NAME(i, j, ...) -> Fetched_NAME` and `finish_NAME(fetched)`, so
+    # that other work can go between asking for memory and first using it.
     staged: bool = False
+    # For a subgroup matrix's operand, "f16" or "f32": a staged load that gives 16 bytes of that
+    # type as a vec4u. For f16 those are eight elements, starting at a multiple of 8.
+    packed: str = ""
     # Makes a scalar store atomic: WGSL for the new value, from the old one `a` and the stored `b`.
     update: str | None = None
+
+
+class Work(NamedTuple):
+    """What the cost model charges a launch for, besides its workgroups. Tuning fits to this."""
+
+    cost: str  # the key into the cost table
+    steps: Size
 
 
 @dataclass(frozen=True)
@@ -82,6 +68,12 @@ class Launch:
     when: Condition = True
     loops: Size = 0  # the most loop iterations that one thread makes
     flops: Size = 0
+    work: Work | None = None
+    repeats: Size | None = None  # how many times in a row it is dispatched
+    rounds_to_half: bool = False  # the template does, and calls `watch_range` on those values
+    enables: tuple[str, ...] = ()  # WGSL extensions
+    # Numbers the threads subgroup by subgroup, and gives the template `subgroup`, an index.
+    by_subgroups: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,27 +82,13 @@ class Kernel(Primitive):
     streams: ClassVar[bool] = True
     # Stores each result exactly once, so pointwise work is fused into its store.
     stores_once: ClassVar[bool] = True
-    # Its float32 result may be kept as f16, if the program's precision allows.
+    # Its float32 result may be kept as float16, if the program's precision allows.
     half_storage: ClassVar[bool] = False
     # The result starts as the first argument, which the kernel updates and does not read.
     updates_first: ClassVar[bool] = False
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterable[Launch]:
         raise NotImplementedError
-
-
-def first_of(caps: Caps, routes: Mapping[str, Condition]) -> dict[str, Condition]:
-    """When each route runs: the first whose condition holds. Every route must be right for any
-    size, so that tests can force it. Those that never run are left out."""
-    for name in routes:
-        if name in caps.forced_routes:
-            return {name: True}
-    chosen: dict[str, Condition] = {}
-    remaining: Condition = True
-    for name, wanted in routes.items():
-        chosen[name] = all_of(remaining, wanted)
-        remaining = all_of(remaining, negate(wanted))
-    return {name: when for name, when in chosen.items() if when is not False}
 
 
 def wgsl_type(dtype: DType) -> str:

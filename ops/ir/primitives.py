@@ -25,6 +25,9 @@ class Stored(Primitive):
     def is_fixed(self) -> bool:
         return self.role == "weight"
 
+    def is_activation(self) -> bool:
+        return self.role != "weight"
+
 
 @dataclass(frozen=True)
 class Fill(Primitive):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 @dataclass(kw_only=True)
 class Provenance:
     source: str = ""
+    wide: bool = False  # the op meets values that float16 lacks the range for
 
 
 active: ContextVar[Provenance] = ContextVar("tracing")

@@ -21,13 +21,27 @@ class Primitive:
         """Whether fixed arguments give the same result on every call."""
         return True
 
+    def is_activation(self) -> bool:
+        """Whether the result comes from outside the graph, and may differ for each call."""
+        return False
+
     def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
         """How the result would lie in memory; row-major unless another order is cheaper."""
         return dense(shape)
 
 
 class Tensor:
-    __slots__ = ("args", "dtype", "is_constant", "layout", "primitive", "shape", "source")
+    __slots__ = (
+        "args",
+        "dtype",
+        "is_constant",
+        "is_roundable",
+        "is_wide",
+        "layout",
+        "primitive",
+        "shape",
+        "source",
+    )
 
     def __init__(
         self, primitive: Primitive, args: tuple[Tensor, ...], shape: Shape, dtype: DType
@@ -36,7 +50,15 @@ class Tensor:
         self.args = args
         self.shape = shape
         self.dtype = dtype
-        self.source = provenance.active.get().source
+        origin = provenance.active.get()
+        self.source, self.is_wide = origin.source, origin.wide
+        # Whether it stems from float16 weights or from float activations. Masks, positions and
+        # rotary angles do not, and are never rounded to float16.
+        self.is_roundable: bool = (
+            dtype is DType.FLOAT16
+            or (dtype.is_float and primitive.is_activation())
+            or any(arg.is_roundable for arg in args)
+        )
         # A forecast that steers memory orders and routes. No result depends on it.
         self.layout: Layout = primitive.layout(shape, args)
         # Constants are computed once, at load.

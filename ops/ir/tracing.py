@@ -50,6 +50,7 @@ class Tracing(Provenance):
     planning_values: list[int | float] = field(default_factory=list)
     seed: Size | None = None  # drawn anew for each call; bound with the inputs
     random_ops: int = 0
+    repeats_launches: bool = False  # a kernel does, so this graph cannot be the body of a loop
 
     def mark(self) -> Mark:
         return Mark(len(self.checks), len(self.host_calls))

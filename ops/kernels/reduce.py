@@ -5,16 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias
 
-from delegate.ops.ir.kernel import (
-    Access,
-    Caps,
-    Kernel,
-    Launch,
-    Scratch,
-    first_of,
-    vector_type,
-    wgsl_type,
-)
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Kernel, Launch, Scratch, vector_type, wgsl_type
 from delegate.ops.ir.layout import pace
 from delegate.ops.ir.sizes import (
     Condition,
@@ -29,6 +21,8 @@ from delegate.ops.ir.sizes import (
     round_up,
 )
 from delegate.ops.ir.tensor import Tensor
+from delegate.ops.kernels.folds import Fold, with_folds
+from delegate.ops.kernels.tuning.costs import first_of
 from delegate.schema.dtypes import DType
 
 Kind: TypeAlias = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
@@ -62,7 +56,7 @@ def can_reduce(kind: Kind, dtype: DType) -> bool:
 
 
 @dataclass(frozen=True)
-class _Team:
+class _Division:
     """How a workgroup's threads divide: over rows, over n, and which axis their vectors span."""
 
     across: int
@@ -74,11 +68,11 @@ class _Team:
         return self.across * (1 if self.vector else 4)
 
 
-_TEAMS = {
-    "reduce/serial": _Team(128, 1, 0),
-    "reduce/columns": _Team(16, 16, 0),
-    "reduce/short-rows": _Team(16, 16, 1),
-    "reduce/long-rows": _Team(1, 256, 1),
+_DIVISIONS = {
+    "reduce/serial": _Division(128, 1, 0),
+    "reduce/columns": _Division(16, 16, 0),
+    "reduce/short-rows": _Division(16, 16, 1),
+    "reduce/long-rows": _Division(1, 256, 1),
 }
 
 
@@ -104,27 +98,28 @@ class Reduce(Kernel):
             },
         )
         for route, when in routes.items():
-            team = _TEAMS[route]
-            wanted = ceil_div(4 * caps.cores, maximum(ceil_div(rows, team.rows), 1))
-            worthwhile = n // (_LEAST_CHUNK if team.vector else _LEAST_CHUNK // 16)
+            division = _DIVISIONS[route]
+            wanted = ceil_div(4 * caps.cores, maximum(ceil_div(rows, division.rows), 1))
+            worthwhile = n // (_LEAST_CHUNK if division.vector else _LEAST_CHUNK // 16)
             splits = maximum(minimum(minimum(wanted, worthwhile), _MOST_SPLITS), 1)
-            splits = maximum(splits, ceil_div(n, team.along * 16384))  # bounds a thread's loop
+            splits = maximum(splits, ceil_div(n, division.along * 16384))  # bounds a thread's loop
             if all_of(when, splits <= 1) is not False:
-                yield self._launch(route, team, x, out, all_of(when, splits <= 1))
+                yield self._launch(caps, route, division, x, out, all_of(when, splits <= 1))
             when = all_of(when, splits > 1)
             if when is not False:
-                reserve = 0 if isinstance(splits, int) else 8 * caps.cores * team.rows
+                reserve = 0 if isinstance(splits, int) else 8 * caps.cores * division.rows
                 partial = Scratch((rows, splits), x.dtype, reserve)
                 at = Scratch(partial.shape, DType.INT32, reserve) if "arg" in self.kind else None
-                yield self._launch(route, team, x, partial, when, at)
+                yield self._launch(caps, route, division, x, partial, when, at)
                 yield self._launch(
-                    f"{route} merge", _TEAMS["reduce/short-rows"], partial, out, when, at
+                    caps, f"{route} merge", _DIVISIONS["reduce/short-rows"], partial, out, when, at
                 )
 
     def _launch(
         self,
+        caps: Caps,
         route: str,
-        team: _Team,
+        division: _Division,
         x: Tensor | Scratch,
         y: Tensor | Scratch,
         when: Condition,
@@ -135,40 +130,44 @@ class Reduce(Kernel):
         merges, partial = isinstance(x, Scratch), isinstance(y, Scratch)
         splits: Size = y.shape[1] if partial else 1
         chunk = round_up(ceil_div(n, splits), 4) if partial else n
-        unrolls = team.along == 1 and not partial and isinstance(n, int) and n <= _MOST_UNROLLED
-        loops = ceil_div(chunk, team.along * (4 if team.vector else 1))
-        stored = None if team.vector else 0
-        reads, writes = {"x": Access(x, team.vector)}, {"y": Access(y, stored)}
+        unrolls = division.along == 1 and not partial and isinstance(n, int) and n <= _MOST_UNROLLED
+        loops = ceil_div(chunk, division.along * (4 if division.vector else 1))
+        stored = None if division.vector else 0
+        reads, writes = {"x": Access(x, division.vector)}, {"y": Access(y, stored)}
         if at is not None:
-            (reads if merges else writes)["at"] = Access(at, team.vector if merges else stored)
+            (reads if merges else writes)["at"] = Access(at, division.vector if merges else stored)
         options = {
             "T": kind,
             "V": vector_type(x.dtype),
             "step": _FOLDS[fold][kind],
             "beats": _BEATS[fold][kind] if fold != self.kind else "",
             "identity": _IDENTITIES[fold].get(kind),
-            "across": team.across,
-            "along": team.along,
-            "vector": team.vector,
+            "across": division.across,
+            "along": division.along,
+            "vector": division.vector,
             "ragged": not divides(4, n),
             "unrolled": n if unrolls else 0,
             "long": highest(loops) >= 4,
             "merges": merges,
             "partial": partial,
         }
-        return Launch(
+        launch = Launch(
             "reduce",
             route,
             reads,
             writes,
-            groups=ceil_div(rows, team.rows) * splits,
-            threads=team.across * team.along,
+            groups=ceil_div(rows, division.rows) * splits,
+            threads=division.across * division.along,
             options=options,
             sizes={"rows": rows, "n": n, "splits": splits, "chunk": chunk},
             floats={"identity": _FLOAT_IDENTITIES[fold]} if kind == "f32" else {},
             when=when,
             loops=loops,
             flops=rows * n,
+        )
+        stride = 1 if division.vector else division.across
+        return with_folds(
+            caps, launch, along_n=Fold(launch.threads, division.along, stride, caps.subgroup)
         )
 
 

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from delegate.ops.ir.build import in_memory_order
-from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, Scratch, first_of, wgsl_type
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Kernel, Launch, Scratch, wgsl_type
 from delegate.ops.ir.sizes import all_of, any_of, ceil_div, clamp, round_up
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.view import merge, reshape
+from delegate.ops.kernels.tuning.costs import first_of
 
 _THREADS = 128
 _ITEMS = 4  # for each thread in a tile

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from delegate.ops.ir.addressing import flat, integers
 from delegate.ops.ir.build import iota
-from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Kernel, Launch
 from delegate.ops.ir.layout import Layout, Shape, dense
 from delegate.ops.ir.sizes import ceil_div, product
 from delegate.ops.ir.tensor import Tensor

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, wgsl_type
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Kernel, Launch, wgsl_type
 from delegate.ops.ir.sizes import ceil_div
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.view import reshape

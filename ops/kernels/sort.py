@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, Scratch, wgsl_type
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Kernel, Launch, Scratch, wgsl_type
 from delegate.ops.ir.sizes import LARGEST_SIZE, Size, all_of, ceil_div, highest, minimum
 from delegate.ops.ir.tensor import Tensor
 from delegate.schema.dtypes import DType

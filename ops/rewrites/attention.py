@@ -118,6 +118,7 @@ def recognise_attention(y: Tensor, uses: Uses) -> Tensor | None:
     if weights.shape[-2:] != product.shape[1:] or not fits_kernel(product.args[0], y.args[1]):
         return None
     current().source = f"{product.source}+{weights.source}+{y.source}"
+    current().wide |= product.is_wide
     (q, q_scale), (k, k_scale) = map(_unscaled, product.args)
     q, k, v = (view.reshape(x, (*weights.shape[:-2], *x.shape[1:])) for x in (q, k, y.args[1]))
     safe = softmax.kind == "safe_softmax"

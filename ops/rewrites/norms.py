@@ -29,7 +29,7 @@ def fold_batch_norm(y: Tensor, uses: Uses) -> Tensor | None:
     if not all(t.is_constant for t in (scale, shift, *x.args[1:])):
         return None
     source, weight, *bias = x.args
-    current().source = f"{x.source}+{y.source}"
+    current().source, current().wide = f"{x.source}+{y.source}", x.is_wide or y.is_wide
     weight = binary.mul(widened(weight), view.reshape(scale, (*scale.shape, *[1] * (x.rank - 1))))
     shift = compute("a * b + c", widened(bias[0]), scale, shift) if bias else shift
     return Tensor(x.primitive, (source, weight, shift), x.shape, x.dtype)
@@ -46,11 +46,21 @@ def recognise_norm(y: Tensor, uses: Uses) -> Tensor | None:
         if not shifted or not isinstance(shifted[0].primitive, Mean):
             continue
         x, mean, (squares,) = operands[0], shifted[0].primitive, shifted[0].args
-        if operands_of(squares, "square") != (x,) and operands_of(squares, "mul") != (x, x):
+        factors = operands_of(squares, "square") * 2 or operands_of(squares, "mul")
+        if len(factors) != 2 or factors[0] is not factors[1]:
             continue
-        difference = operands_of(x, "sub")
-        centre = unexpanded(difference[1]) if len(difference) == 2 else None
-        if centre and centre.primitive == mean and centre.args == difference[:1]:
-            return normalize(difference[0], mean.dims, "layer", shifted[1])
-        return normalize(x, mean.dims, "rms", shifted[1])
+        source = _before_centring(x, mean.dims)
+        if source is not None and source is _before_centring(factors[0], mean.dims):
+            return normalize(source, mean.dims, "layer", shifted[1])
+        if factors[0] is x:
+            return normalize(x, mean.dims, "rms", shifted[1])
     return None
+
+
+def _before_centring(x: Tensor, dims: tuple[int, ...]) -> Tensor | None:
+    """t, if `x` is t less its mean over `dims`."""
+    difference = operands_of(x, "sub")
+    centre = unexpanded(difference[1]) if len(difference) == 2 else None
+    if centre is None or not isinstance(centre.primitive, Mean) or centre.primitive.dims != dims:
+        return None
+    return difference[0] if centre.args == difference[:1] else None

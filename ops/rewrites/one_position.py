@@ -63,7 +63,8 @@ def compute_one_position(y: Tensor, uses: Uses) -> Tensor | None:
         return picked[x]
 
     for x in reversed(inner):
-        step, shape, current().source = x.primitive, (count, x.shape[-1]), x.source
+        step, shape = x.primitive, (count, x.shape[-1])
+        current().source, current().wide = x.source, x.is_wide
         args = tuple(map(rows, _row_arguments(x)))
         if isinstance(step, Product):
             args = (product_of(view.unsqueeze(args[0], 0), *x.args[1:]),)

@@ -36,9 +36,11 @@ def join_sibling_layers(y: Tensor, uses: Uses) -> Tensor | None:
 def _kind(y: Tensor) -> Hashable | None:
     """Equal for products that can be joined, and None for one that cannot."""
     if not isinstance(y.primitive, Product):
-        return joinable_kernel(y)
+        kernel = joinable_kernel(y)
+        return kernel and (kernel, y.is_wide)
     has_weights = not y.is_constant and all(arg.is_constant for arg in y.args[1:])
-    return y.args[1].dtype if has_weights and divides(4, y.shape[2]) else None
+    kind = y.args[1].dtype, y.args[1].is_roundable, y.is_wide  # what decides how it is stored
+    return kind if has_weights and divides(4, y.shape[2]) else None
 
 
 def _weight_serial(x: Tensor) -> int:

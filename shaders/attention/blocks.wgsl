@@ -4,8 +4,10 @@
    at a time, in slabs of 4: first the queries and keys, then the weights and values in their place.
    With `partial`, a workgroup takes one `chunk` of the keys, and leaves its sums to be merged.
    Sizes below count vectors. #}
+{% from "parts/attention.wgsl" import block_position, store_result with context %}
+{% from "parts/tiles.wgsl" import each_vector, registers, multiply_add %}
 {% set threads, queries, keys = TX * TY, TM * TY, 4 * TX %}
-{% set rows, each = range(TM), threads // 4 %}
+{% set rows = range(TM) %}
 {% set columns, key_slabs = -(-DV // TX), TX // 4 %}
 {% set slabs = range(-(-D // 4)) | batch(4) | list %}
 {% set strips = range(columns) | batch(16 // TX) | list %}
@@ -14,30 +16,26 @@ var<workgroup> by_query: array<array<array<array<vec4f, 4>, {{ TY }}>, {{ TM }}>
 var<workgroup> by_key: array<array<array<vec4f, {{ TX + 1 }}>, 16>, {{ [slabs[0] | length, strips[0] | length * key_slabs] | max }}>;
 var<workgroup> shares: array<array<vec4f, {{ TX }}>, {{ TY }}>;
 
-{# Calls back for each load that a thread makes of the queries or keys in some slabs. #}
-{% macro loads(some) %}
-  {% for name, count in (("q", queries), ("k", keys)) %}{% for slab in some %}{% for first in range(0, count, each) %}
-    {{ "if (thread / 4u < %du)" % count if count < each }} { {{ caller(name, "%s%d_%d" % (name, slab % 4, first), slab, first) }} }
-  {% endfor %}{% endfor %}{% endfor %}
-{% endmacro %}
 {# Rows and vectors past the end repeat the last ones, which then count for nothing. #}
 {% macro fetch_slabs(some, first_key) %}
-  {% call(name, held, slab, first) loads(some) -%}
-    {% set start, stop = ("top", S) if name == "q" else (first_key, "end") -%}
-    {{ held }} = fetch_{{ name }}(batch, head, min({{ start }} + thread / 4u + {{ first }}u, {{ stop }} - 1u), 4u * min({{ 4 * slab }}u + thread % 4u, {{ D - 1 }}u));
-  {%- endcall %}
+  {% for name, count, start, stop in (("q", queries, "top", S), ("k", keys, first_key, "end")) %}{% for slab in some %}
+    {% call(i) each_vector(count, 4, threads) %}
+      {{ name }}{{ slab % 4 }}_{{ i }} = fetch_{{ name }}(batch, head, min({{ start }} + tile_row, {{ stop }} - 1u), 4u * min({{ 4 * slab }}u + tile_column, {{ D - 1 }}u));
+    {% endcall %}
+  {% endfor %}{% endfor %}
 {% endmacro %}
 {% macro stash_slabs(some) %}
-  {% call(name, held, slab, first) loads(some) -%}
-    let row = thread / 4u + {{ first }}u;
-    {%- if name == "q" %} by_query[{{ slab % 4 }}][row / {{ TY }}u][row % {{ TY }}u][thread % 4u]
-    {%- else %} by_key[{{ slab % 4 }}][thread % 16u][row / 4u]{% endif %} = finish_{{ name }}({{ held }});
-  {%- endcall %}
+  {% for slab in some %}{% call(i) each_vector(queries, 4, threads) %}
+      by_query[{{ slab % 4 }}][tile_row / {{ TY }}u][tile_row % {{ TY }}u][tile_column] = finish_q(q{{ slab % 4 }}_{{ i }});
+  {% endcall %}{% endfor %}
+  {% for slab in some %}{% call(i) each_vector(keys, 4, threads) %}
+      by_key[{{ slab % 4 }}][thread % 16u][tile_row / 4u] = finish_k(k{{ slab % 4 }}_{{ i }});
+  {% endcall %}{% endfor %}
 {% endmacro %}
 {% macro fetch_strip(strip) %}
-  {% for c in strip %}{% for first in range(0, keys, TY) %}
-    v{{ c - strip[0] }}_{{ first }} = fetch_v(batch, head, min(first + ty + {{ first }}u, end - 1u), 4u * min(tx + {{ c * TX }}u, {{ DV - 1 }}u));
-  {% endfor %}{% endfor %}
+  {% for c in strip %}{% call(i) each_vector(keys, TX, threads) %}
+      v{{ c - strip[0] }}_{{ i }} = fetch_v(batch, head, min(first + tile_row, end - 1u), 4u * min(tile_column + {{ c * TX }}u, {{ DV - 1 }}u));
+  {% endcall %}{% endfor %}
 {% endmacro %}
 {% macro score(slab, depth) %}
   {% for u in range(depth) %}
@@ -45,40 +43,22 @@ var<workgroup> shares: array<array<vec4f, {{ TX }}>, {{ TY }}>;
         let four = transpose(mat4x4f({% for e in range(4) %}by_key[{{ slab }}][{{ 4 * e + u }}][tx], {% endfor %}));
     {% for r in rows %}
         let query{{ r }} = by_query[{{ slab }}][{{ r }}][ty][{{ u }}];
-        {% for e in range(4) %}score{{ r }} = fma(vec4f(query{{ r }}[{{ e }}]), four[{{ e }}], score{{ r }}); {% endfor +%}
+        {% for e in range(4) %}{{ multiply_add(["score%d" % r], "query%d[%d]" % (r, e), ["four[%d]" % e]) }}{% endfor %}
     {% endfor %}
       }
   {% endfor %}
 {% endmacro %}
 
 fn body(group: u32, thread: u32) {
-{% if causal %}
-  // The last queries see the most keys, so they start first.
-  let top = ({{ blocks }} - 1u - group / {{ layers }} % {{ blocks }}) * {{ queries }}u;
-  let layer = group % {{ layers }};
-{% else %}
-  let top = group % {{ blocks }} * {{ queries }}u;
-  let layer = group / {{ blocks }} % {{ layers }};
-{% endif %}
-  let head = layer % {{ heads }};
-  let batch = layer / {{ heads }};
+{{ block_position(queries, keys) }}
   let tx = thread % {{ TX }}u;
   let ty = thread / {{ TX }}u;
-  let visible = {{ "min(%s, top + %du + %s)" % (L, queries, offset) if causal else L }};
-{% if partial %}
-  let split = group / {{ blocks }} / {{ layers }};
-  let start = split * {{ chunk }};
-  let end = min(start + {{ chunk }}, visible);
-{% else %}
-  let start = 0u;
-  let end = visible;
-{% endif %}
 {% for slab in slabs[0] %}
-  {% for first in range(0, queries, each) %}var q{{ slab }}_{{ first }} = Held_q(); {% endfor +%}
-  {% for first in range(0, keys, each) %}var k{{ slab }}_{{ first }} = Held_k(); {% endfor +%}
+{{ registers("q%d_" % slab, "Fetched_q", queries, 4, threads) }}
+{{ registers("k%d_" % slab, "Fetched_k", keys, 4, threads) }}
 {% endfor %}
 {% for c in strips[0] %}
-  {% for first in range(0, keys, TY) %}var v{{ c }}_{{ first }} = Held_v(); {% endfor +%}
+{{ registers("v%d_" % c, "Fetched_v", keys, TX, threads) }}
 {% endfor %}
 {% for r in rows %}
   {% for c in range(columns) %}var sum{{ r }}_{{ c }} = vec4f(); {% endfor +%}
@@ -134,7 +114,7 @@ fn body(group: u32, thread: u32) {
 {% endfor %}
 {% for strip in strips %}
   {% for c in range(strip | length) %}{% for first in range(0, keys, TY) %}
-    by_key[{{ c * key_slabs + first // 16 }}][ty + {{ first % 16 }}u][tx] = select(vec4f(), finish_v(v{{ c }}_{{ first }}), first + ty + {{ first }}u < end);
+    by_key[{{ c * key_slabs + first // 16 }}][ty + {{ first % 16 }}u][tx] = select(vec4f(), finish_v(v{{ c }}_{{ loop.index0 }}), first + ty + {{ first }}u < end);
   {% endfor %}{% endfor %}
     workgroupBarrier();
 {{ fetch_slabs(slabs[0], "first + %du" % keys) if loop.last else fetch_strip(loop.nextitem) }}
@@ -146,7 +126,7 @@ fn body(group: u32, thread: u32) {
     {% endfor %}{% endfor %}
     {% for r in rows %}
         let p{{ r }} = by_query[slab][{{ r }}][ty][{{ u }}];
-        {% for e in range(4) %}{% for c in strip %}sum{{ r }}_{{ c }} = fma(vec4f(p{{ r }}[{{ e }}]), value{{ c }}_{{ e }}, sum{{ r }}_{{ c }}); {% endfor %}{% endfor +%}
+        {% for e in range(4) %}{% for c in strip %}{{ multiply_add(["sum%d_%d" % (r, c)], "p%d[%d]" % (r, e), ["value%d_%d" % (c, e)]) }}{% endfor %}{% endfor %}
     {% endfor %}
       }
   {% endfor %}
@@ -158,21 +138,11 @@ fn body(group: u32, thread: u32) {
   shares[ty][tx] = total;
   workgroupBarrier();
   total = {% for i in range(TX) %}{{ " + " if i }}shares[ty][{{ i }}]{% endfor %};
-  let reciprocal = select(1.0 / total, vec4f({{ empty }}), bitcast<vec4u>(total) == vec4u());
 {% for r in rows %}
   if (top + ty + {{ r * TY }}u < {{ S }}) {
-    let query = top + ty + {{ r * TY }}u;
-  {% if partial %}
-    let row = (batch * {{ S }} + query) * {{ heads }} + head;
-    if (tx == 0u) { store_chunk_weights(split, row, 0u, vec4f(peak[{{ r }}], total[{{ r }}], 0.0, 0.0)); }
-  {% endif %}
   {% for c in range(columns) %}
     if (tx + {{ c * TX }}u < {{ DV }}u) {
-    {% if partial %}
-      store_chunk_sums(split, row, (tx + {{ c * TX }}u) * 4u, sum{{ r }}_{{ c }});
-    {% else %}
-      store_y(batch, head, query, (tx + {{ c * TX }}u) * 4u, sum{{ r }}_{{ c }} * reciprocal[{{ r }}]);
-    {% endif %}
+{{ store_result("head", "top + ty + %du" % (r * TY), "(tx + %du) * 4u" % (c * TX), "sum%d_%d" % (r, c), "peak[%d]" % r, "total[%d]" % r, partial) }}
     }
   {% endfor %}
   }

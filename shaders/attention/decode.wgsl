@@ -1,17 +1,31 @@
 {# Attention for one query of G heads that share their keys, over one `chunk` of those.
    Four threads score a key. Then each thread sums one vector of the values of every `slots`-th
    key, by an online softmax of its own, and the slots are merged at the end.
-   With `merging`, the slots sum what workgroups left for their chunks instead.
    Sizes below count vectors. #}
+{% from "parts/attention.wgsl" import merge_partials, store_result with context %}
+{% from "parts/fold.wgsl" import declare_fold %}
 {% set slots, heads_here = 256 // lanes, range(G) %}
 {% set passes, depth = keys // 64, -(-D // 4) %}
-{% if not merging %}
+{% set shuffles = along_key.shared == 1 %}
 var<workgroup> queries: array<array<array<vec4f, 4>, {{ depth }}>, {{ G }}>;
+{% if shuffles %}
+{{ declare_fold("quarters", along_key, "f32", "plus") }}
+{% else %}
 var<workgroup> quarters: array<array<f32, 4>, {{ G * keys }}>;
-var<workgroup> scores: array<array<array<f32, {{ slots }}>, {{ keys // slots }}>, {{ G }}>;
 {% endif %}
+var<workgroup> scores: array<array<array<f32, {{ slots }}>, {{ keys // slots }}>, {{ G }}>;
 var<workgroup> sums: array<array<array<vec4f, {{ lanes }}>, {{ slots }}>, {{ G }}>;
 var<workgroup> weights: array<array<vec2f, {{ slots }}>, {{ G }}>;
+
+{# Masks the score of head `h` for the `i`-th key of this step, and leaves it in `scores`. #}
+{% macro keep_score(h, i, score) %}
+      var score = {{ score }};
+  {% if masked %}
+      let bias = load_mask(batch, first_head + {{ h }}, query, min(first + {{ i }}, end - 1u));
+      score = {{ "select(score, 0.0, bias < %s)" % fills_below if fills_below else "score" }} + bias;
+  {% endif %}
+      scores[{{ h }}][{{ i }} / {{ slots }}u][{{ i }} % {{ slots }}u] = select({{ lowest }}, score, first + {{ i }} < end);
+{% endmacro %}
 
 fn body(group: u32, thread: u32) {
   let first_head = group % ({{ heads }} / {{ G }}u) * {{ G }}u;
@@ -19,7 +33,6 @@ fn body(group: u32, thread: u32) {
   let query = rest % {{ S }};
   let batch = rest / {{ S }} % {{ batches }};
   let split = rest / {{ S }} / {{ batches }};
-  let first_row = (batch * {{ S }} + query) * {{ heads }} + first_head;
   let slot = thread / {{ lanes }}u;
   let column = 4u * min(thread % {{ lanes }}u, {{ DV - 1 }}u);
 {% for h in heads_here %}
@@ -28,20 +41,6 @@ fn body(group: u32, thread: u32) {
   var sum{{ h }} = vec4f();
 {% endfor %}
 
-{% if merging %}
-  for (var first = slot; first < {{ splits }}; first += {{ 2 * slots }}u) {
-  {% for u in range(2) %}
-    let weight{{ u }} = load_chunk_weights(min(first + {{ u * slots }}u, {{ splits }} - 1u), first_row, 0u);
-    let chunk{{ u }} = load_chunk_sums(min(first + {{ u * slots }}u, {{ splits }} - 1u), first_row, column);
-  {% endfor %}
-    let peak = max(peak0, max(weight0.x, weight1.x));
-    var factors = exp(vec3f(peak0, weight0.x, weight1.x) - softmax_shift(peak));
-    factors.z = select(0.0, factors.z, first + {{ slots }}u < {{ splits }});
-    peak0 = peak;
-    total0 = dot(factors, vec3f(total0, weight0.y, weight1.y));
-    sum0 = mat3x4f(sum0, chunk0, chunk1) * factors;
-  }
-{% else %}
   let start = split * {{ chunk }};
   let end = min(start + {{ chunk }}, {{ "min(%s, query + 1u + %s)" % (L, offset) if causal else L }});
   for (var first = start; first < end; first += {{ keys }}u) {
@@ -66,23 +65,25 @@ fn body(group: u32, thread: u32) {
   {% endfor %}
   {% for p in range(passes) %}
       let products{{ p }} = {% for d in range(depth) %}{{ " + " if d }}query{{ d }} * key{{ p }}_{{ d }}{% endfor %};
-      quarters[h * {{ keys }}u + {{ 64 * p }}u + thread / 4u][thread % 4u] = (products{{ p }}.x + products{{ p }}.y) + (products{{ p }}.z + products{{ p }}.w);
+      let quarter{{ p }} = (products{{ p }}.x + products{{ p }}.y) + (products{{ p }}.z + products{{ p }}.w);
+    {% if shuffles %}
+      let whole{{ p }} = quarters_shuffled(quarter{{ p }});
+      if (thread % 4u == 0u) {
+{{ keep_score("h", "(%du + thread / 4u)" % (64 * p), "whole%d" % p) }}
+      }
+    {% else %}
+      quarters[h * {{ keys }}u + {{ 64 * p }}u + thread / 4u][thread % 4u] = quarter{{ p }};
+    {% endif %}
   {% endfor %}
     }
     workgroupBarrier();
-  {% for first_score in range(0, G * keys, 256) %}
+  {% for first_score in range(0, G * keys, 256) if not shuffles %}
     {{ "if (thread < %du)" % (G * keys - first_score) if first_score + 256 > G * keys }} {
       let i = thread + {{ first_score }}u;
-      let key = first + i % {{ keys }}u;
-      var score = (quarters[i][0] + quarters[i][1]) + (quarters[i][2] + quarters[i][3]);
-    {% if masked %}
-      let bias = load_mask(batch, first_head + i / {{ keys }}u, query, min(key, end - 1u));
-      score = {{ "select(score, 0.0, bias < %s)" % fills_below if fills_below else "score" }} + bias;
-    {% endif %}
-      scores[i / {{ keys }}u][i % {{ keys }}u / {{ slots }}u][i % {{ slots }}u] = select({{ lowest }}, score, key < end);
+{{ keep_score("i / %du" % keys, "i %% %du" % keys, "(quarters[i][0] + quarters[i][1]) + (quarters[i][2] + quarters[i][3])") }}
     }
+    {{ "workgroupBarrier();" if loop.last }}
   {% endfor %}
-    workgroupBarrier();
     // The heads take turns in the first variables, which keeps the code short.
     for (var h = {{ zero if G > 1 else "0u" }}; h < {{ G }}u; h++) {
       var peak = peak0;
@@ -104,8 +105,8 @@ fn body(group: u32, thread: u32) {
       peak{{ h }} = peak{{ next }}; total{{ h }} = total{{ next }}; sum{{ h }} = sum{{ next }};
   {% endfor %}
     }
+    {{ "if (first + %du < end) { workgroupBarrier(); }" % keys if shuffles }}
   }
-{% endif %}
 
 {% for h in heads_here %}
   sums[{{ h }}][slot][thread % {{ lanes }}u] = sum{{ h }};
@@ -113,23 +114,10 @@ fn body(group: u32, thread: u32) {
 {% endfor %}
   workgroupBarrier();
   if (slot < {{ G }}u && thread % {{ lanes }}u < {{ DV }}u) {
-    var peak = {{ lowest }};
-{% for s in range(slots) %}
-    let weight{{ s }} = weights[slot][{{ s }}];
-    peak = max(peak, weight{{ s }}.x);
-{% endfor %}
+    var peak = 0.0;
     var total = 0.0;
     var sum = vec4f();
-{% for s in range(slots) %}
-    let factor{{ s }} = exp(weight{{ s }}.x - softmax_shift(peak));
-    total = fma(factor{{ s }}, weight{{ s }}.y, total);
-    sum = fma(vec4f(factor{{ s }}), sums[slot][{{ s }}][thread % {{ lanes }}u], sum);
-{% endfor %}
-{% if partial %}
-    store_chunk_sums(split, first_row + slot, column, sum);
-    if (column == 0u) { store_chunk_weights(split, first_row + slot, 0u, vec4f(peak, total, 0.0, 0.0)); }
-{% else %}
-    store_y(batch, first_head + slot, query, column, sum * select(1.0 / total, {{ empty }}, bitcast<u32>(total) == 0u));
-{% endif %}
+{{ merge_partials(numbered("weights[slot][%d]", slots), numbered("sums[slot][%%d][thread %%%% %du]" % lanes, slots)) }}
+{{ store_result("first_head + slot", "query", "column", "sum", "peak", "total", partial) }}
   }
 }

@@ -1,26 +1,40 @@
-{# Merges what a few workgroups left for their chunks of the keys. A thread takes one vector. #}
+{# Merges what workgroups left for their chunks of the keys. `slots` threads share the chunks of
+   one vector of the result: one where rows are many, and more where chunks are. #}
+{% from "parts/attention.wgsl" import merge_partials, store_result with context %}
+{% set items, together = threads // slots, 4 %}
+{% if slots > 1 %}
+var<workgroup> sums: array<array<vec4f, {{ items }}>, {{ slots }}>;
+var<workgroup> weights: array<array<vec2f, {{ items }}>, {{ slots }}>;
+{% endif %}
+
 fn body(group: u32, thread: u32) {
-  let row = (group * 128u + thread) / {{ DV }}u;
-  let column = (group * 128u + thread) % {{ DV }}u * 4u;
-  if (row >= {{ layers }} * {{ S }}) { return; }
+  let slot = thread / {{ items }}u;
+  let place = thread % {{ items }}u;
+  let item = group * {{ items }}u + place;
+  let row = min(item / {{ DV }}u, {{ rows }} - 1u);
+  let column = item % {{ DV }}u * 4u;
   var peak = {{ lowest }};
   var total = 0.0;
   var sum = vec4f();
-  for (var first = 0u; first < {{ splits }}; first += 4u) {
-{% for i in range(4) %}
-    {
-      let split = min(first + {{ i }}u, {{ splits }} - 1u);
-      let weight = load_chunk_weights(split, row, 0u);
-      let higher = max(peak, weight.x);
-      let factors = exp(vec2f(peak, weight.x) - softmax_shift(higher));
-      let counts = first + {{ i }}u < {{ splits }};
-      peak = higher;
-      total = dot(factors, vec2f(total, select(0.0, weight.y, counts)));
-      sum = mat2x4f(sum, select(vec4f(), load_chunk_sums(split, row, column), counts)) * factors;
-    }
+  for (var first = slot; first < {{ splits }}; first += {{ together * slots }}u) {
+{% for i in range(together) %}
+    let counts{{ i }} = first + {{ i * slots }}u < {{ splits }};
+    let split{{ i }} = select(first, first + {{ i * slots }}u, counts{{ i }});
+    let chunk_weight{{ i }} = load_chunk_weights(split{{ i }}, row, 0u).xy * vec2f(1.0, f32(counts{{ i }}));
+    let chunk_sum{{ i }} = select(vec4f(), load_chunk_sums(split{{ i }}, row, column), counts{{ i }});
 {% endfor %}
+{{ merge_partials(["vec2f(peak, total)"] + numbered("chunk_weight%d", together), ["sum"] + numbered("chunk_sum%d", together)) }}
   }
-  let query = row / {{ heads }};
-  sum *= select(1.0 / total, {{ empty }}, bitcast<u32>(total) == 0u);
-  store_y(query / {{ S }}, row % {{ heads }}, query % {{ S }}, column, sum);
+{% if slots > 1 %}
+  sums[slot][place] = sum;
+  weights[slot][place] = vec2f(peak, total);
+  workgroupBarrier();
+{% endif %}
+  if (slot == 0u && item < {{ rows }} * {{ DV }}u) {
+{% if slots > 1 %}
+{{ merge_partials(numbered("weights[%d][place]", slots), numbered("sums[%d][place]", slots)) }}
+{% endif %}
+    let batch = row / {{ heads }} / {{ S }};
+{{ store_result("row %% %s" % heads, "row / %s %% %s" % (heads, S), "column", "sum", "peak", "total", false) }}
+  }
 }

@@ -130,3 +130,6 @@ fn f32_next_after(a: f32, b: f32) -> f32 {
 
 // x, in a form that the compiler cannot see through. `zero` must be run-time data.
 fn hidden(x: f32, zero: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ bitcast<u32>(zero)); }
+
+fn plus(a: f32, b: f32) -> f32 { return a + b; }
+fn plus4(a: vec4f, b: vec4f) -> vec4f { return a + b; }

@@ -1,15 +1,13 @@
 {# The matmul for a few rows, bound by reading b: each element of it goes straight to registers.
    A workgroup takes BM rows and BN columns, and its `slices` of threads share K. #}
+{% from "parts/fold.wgsl" import declare_fold, run_folds %}
+{% from "parts/matmul.wgsl" import tile_position with context %}
 {% set TX = BN // 4 %}
-var<workgroup> shares: array<array<array<vec4f, {{ TX }}>, {{ slices }}>, {{ BM }}>;
+{{ declare_fold("slices", across_slices, "vec4f", "plus4", BM) }}
 
 fn body(group: u32, thread: u32) {
-  let column = (group % {{ tiles_n }} * {{ TX }}u + thread % {{ TX }}u) * 4u;
-  let top = group / {{ tiles_n }} % {{ tiles_m }} * {{ BM }}u;
-  let layer = group / {{ tiles_n }} / {{ tiles_m }};
-  let batch = layer % {{ batches }};
-  let start = layer / {{ batches }} * {{ chunk }};
-  let end = min(start + {{ chunk }}, {{ K }});
+{{ tile_position(BM, BN) }}
+  let column = left + thread % {{ TX }}u * 4u;
   let slice = thread / {{ TX }}u;
 {% for r in range(BM) %}
   var sum{{ r }} = vec4f();
@@ -29,11 +27,8 @@ fn body(group: u32, thread: u32) {
     }
 {% endfor %}
   }
-{% for r in range(BM) %}
-  shares[{{ r }}][slice][thread % {{ TX }}u] = sum{{ r }};
-{% endfor %}
-  workgroupBarrier();
+{{ run_folds([("slices", across_slices, numbered("sum%d", BM))]) }}
   if (slice < {{ BM }}u && top + slice < {{ M }} && column < {{ N }}) {
-    store_y(layer, top + slice, column, {% for z in range(slices) %}{{ " + " if z }}shares[slice][{{ z }}][thread % {{ TX }}u]{% endfor %});
+    store_y(layer, top + slice, column, slices_total(slice, thread));
   }
 }

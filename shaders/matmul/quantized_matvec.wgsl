@@ -2,18 +2,14 @@
    of weights, and TX threads share K, a block each at a time; that much of x is staged.
    The code is kept short: a token runs each layer's kernels once, and when together they outgrow
    the instruction cache, each takes twice as long. #}
-{% from "parts/quantized.wgsl" import levels, gate_function with context %}
-{% set TY, W = threads // TX, bits // 4 %}
-{% set firsts, x_loads = [TX, 8] | min, range(0, 8 * TX, threads) %}
+{% from "parts/fold.wgsl" import declare_fold, run_folds %}
+{% from "parts/matmul.wgsl" import declare_epilogue with context %}
+{% from "parts/quantized.wgsl" import levels with context %}
+{% set TY, W, x_loads = threads // TX, bits // 4, range(0, 8 * TX, threads) %}
 var<workgroup> staged: array<array<vec4f, {{ TX + 1 }}>, 8>;
-var<workgroup> shares: array<array<array<vec4f, {{ firsts }}>, {{ TX // firsts }}>, {{ TY }}>;
-{% if norm %}
-var<workgroup> squares: array<array<f32, 16>, {{ threads // 16 }}>;
-{% endif %}
-{{ gate_function(gate) if gate }}
-fn total(slot: u32) -> vec4f {
-  return {% for i in range(firsts) %}{{ " + " if i }}shares[slot][0][{{ i }}]{% endfor %};
-}
+{{ declare_fold("sums", along_k, "vec4f", "plus4") }}
+{{ declare_fold("squares", everyone, "f32", "plus") if norm }}
+{{ declare_epilogue(gate) }}
 
 {# Blocks past the end repeat the last one, and meet zeros. #}
 {% macro fetch(first) %}
@@ -36,13 +32,13 @@ fn body(group: u32, thread: u32) {
   let top = group / {{ M }} * {{ 4 * TY }}u;
   let tx = thread % {{ TX }}u;
   let ty = thread / {{ TX }}u;
-  let last = {{ rows }} - 1u;
+  let last = {{ N }} - 1u;
   let row = min(top + ty * 4u, last / 4u * 4u);
   var sum = vec4f();
   var square = 0.0;
   {% for r in range(4) %}{% for w in range(W) %}var next{{ r }}_{{ w }} = vec4u(); {% endfor %}{% endfor +%}
-  {% for i in x_loads %}var next_x{{ i }} = Held_x(); {{ "var next_gain%d = Held_gain(); " % i if norm }}{% endfor +%}
-  var next_scales = Held_scales();
+  {% for i in x_loads %}var next_x{{ i }} = Fetched_x(); {{ "var next_gain%d = Fetched_gain(); " % i if norm }}{% endfor +%}
+  var next_scales = Fetched_scales();
   {
 {{ fetch("0u") }}
   }
@@ -74,23 +70,11 @@ fn body(group: u32, thread: u32) {
     {{ "workgroupBarrier();" if repeats }}
   }
 
-  shares[ty][tx / {{ firsts }}u][tx % {{ firsts }}u] = sum;
-  {{ "squares[thread / 16u][thread % 16u] = square;" if norm }}
-  workgroupBarrier();
-{% if TX > firsts %}
-  if (tx < {{ firsts }}u) { shares[ty][0][tx] = sum{% for i in range(1, TX // firsts) %} + shares[ty][{{ i }}][tx]{% endfor %}; }
-{% endif %}
-{% if norm %}
-  if (thread < 16u) { squares[0][thread] = square{% for i in range(1, threads // 16) %} + squares[{{ i }}][thread]{% endfor %}; }
-{% endif %}
-  {{ "workgroupBarrier();" if norm or TX > firsts }}
-  let column = top{{ " / 2u" if gate }} + 4u * thread;
-  if (thread < {{ TY // 2 if gate else TY }}u && column < {{ rows }}{{ " / 2u" if gate }}) {
-{% if norm %}
-    let factor = inverseSqrt(({% for i in range(16) %}{{ " + " if i }}squares[0][{{ i }}]{% endfor %}) / f32(32u * {{ blocks }}) + {{ epsilon }});
-{% else %}
-    let factor = 1.0;
-{% endif %}
-    store_y(m, column, {{ "through_gate(total(2u * thread) * factor, total(2u * thread + 1u) * factor)" if gate else "total(thread) * factor" }});
+{{ run_folds([("sums", along_k, ["sum"])] + ([("squares", everyone, ["square"])] if norm else [])) }}
+{% set parts = 2 if gate else 1 %}
+  let column = top + {{ 4 * parts }}u * thread;
+  if (thread < {{ TY // parts }}u && column < {{ N }}) {
+    let factor = {{ "inverseSqrt(squares_total(0u, 0u) / f32(32u * %s) + %s)" % (blocks, epsilon) if norm else "1.0" }};
+    store_sums(0u, m, column{% for part in range(parts) %}, sums_total(0u, ({{ parts }}u * thread + {{ part }}u) * {{ TX }}u) * factor{% endfor %});
   }
 }

@@ -1,13 +1,12 @@
 {# Lays out four rows of x for `quantized_tiled.wgsl`, after their RMS norm if there is one.
 
-   With `coarse`, a block of 32 becomes 10 words: 8 of int8 values, then one for outliers, then the
+   With `int8`, a block of 32 becomes 10 words: 8 of int8 values, then one for outliers, then the
    scale. Language models have a few activations far larger than the rest, which would leave those
    only a few levels. So the word with the largest value has a second digit, worth 32 of the
    first, and the scale's lowest bits say which word that is. #}
+{% from "parts/fold.wgsl" import declare_fold, fold_in_place %}
 {% set lanes = threads // 4 %}
-{% if norm %}
-var<workgroup> squares: array<f32, {{ threads }}>;
-{% endif %}
+{{ declare_fold("squares", along_k, "f32", "plus") if norm }}
 
 fn body(group: u32, thread: u32) {
   let place = 4u * group + thread % 4u;
@@ -20,18 +19,14 @@ fn body(group: u32, thread: u32) {
   {% endfor %}
     square += {% for j in range(8) %}{{ " + " if j }}dot(x{{ j }}, x{{ j }}){% endfor %};
   }
-  squares[thread] = square;
-  workgroupBarrier();
-  if (thread < 32u) { squares[thread] = square{% for i in range(32, threads, 32) %} + squares[thread + {{ i }}u]{% endfor %}; }
-  workgroupBarrier();
-  square = {% for i in range(0, 32, 4) %}{{ " + " if i }}squares[thread % 4u + {{ i }}u]{% endfor %};
+{{ fold_in_place("squares", along_k, ["square"]) }}
   let factor = inverseSqrt(square / f32(32u * {{ blocks }}) + {{ epsilon }});
 {% endif %}
   for (var block = thread / 4u; block < {{ blocks }}; block += {{ lanes }}u) {
 {% for j in range(8) %}
     let x{{ j }} = load_x(row, 32u * block + {{ 4 * j }}u){{ " * factor * load_gain(32u * block + %du)" % (4 * j) if norm }};
 {% endfor %}
-{% if coarse %}
+{% if int8 %}
     // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
     var largest = 0u;
     var second = 0u;

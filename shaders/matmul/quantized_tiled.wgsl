@@ -1,42 +1,33 @@
 {# Many rows of x, as `quantized_rows.wgsl` leaves them, times quantized weights [rows, K].
    A workgroup takes BM rows of x and BN of the weights, KB blocks of K at a time, and a thread
    TM by 8 of those. `slices` copies of the thread grid share each step, and are summed at the end.
-   A line of the tile holds one word for each row: a float, or with `coarse` four int8 values. #}
-{% from "parts/quantized.wgsl" import levels, gate_function with context %}
+   A line of the tile holds one word for each row: a float, or with `int8` four int8 values. #}
+{% from "parts/matmul.wgsl" import declare_epilogue with context %}
+{% from "parts/quantized.wgsl" import levels with context %}
+{% from "parts/tiles.wgsl" import each_vector, registers, multiply_add %}
 {% set TX, TY = BN // 8, BM // TM %}
 {% set plane, a_pitch, b_pitch = TX * TY, BM // 4, BN // 4 + 1 %}
 {% set threads = plane * slices %}
-{% set a_lines, b_lines = (10, 9) if coarse else (32, 32) %}
-{% set a_count, words = KB * a_lines * a_pitch, KB * bits %}
-{% set b_count = words * BN // 4 %}
+{% set a_lines, b_lines = (10, 9) if int8 else (32, 32) %}
+{% set words = KB * bits %}
 {# The lines that one pass of a slice reads form a page, within which its indices are constants. #}
-{% set pages, a_page, b_page = (KB, a_lines, b_lines) if coarse else (4 * KB, 8, 8) %}
+{% set pages, a_page, b_page = (KB, a_lines, b_lines) if int8 else (4 * KB, 8, 8) %}
 var<workgroup> a_tile: array<array<array<vec4u, {{ a_pitch }}>, {{ a_page }}>, {{ pages }}>;
 var<workgroup> b_tile: array<array<array<vec4u, {{ b_pitch }}>, {{ b_page }}>, {{ pages }}>;
 {% macro nth(name, i) -%}
   {% set pitch, page = (a_pitch, a_page) if name == "a" else (b_pitch, b_page) -%}
   {{ name }}_tile[{{ i }} / {{ pitch * page }}u][{{ i }} / {{ pitch }}u % {{ page }}u][{{ i }} % {{ pitch }}u]
 {%- endmacro %}
-{{ gate_function(gate) if gate }}
-{# Runs `caller` on this thread's share of `count` items. #}
-{% macro each(count) %}
-  {% for i in range(0, count, threads) %}
-    {{ "if (thread < %du)" % (count - i) if i + threads > count }} {
-      let item = thread + {{ i }}u;
-{{ caller(loop.index0) }}
-    }
-  {% endfor %}
-{% endmacro %}
+{{ declare_epilogue(gate) }}
 {# Blocks and rows past the end repeat the last ones. #}
 {% macro fetch() %}
-  {% call(i) each(a_count) %}
-      next_a{{ i }} = bitcast<vec4u>(load_rows(min({{ a_lines }}u * first + item / {{ a_pitch }}u, {{ a_lines }}u * {{ blocks }} - 1u), min(top + item % {{ a_pitch }}u * 4u, ({{ M }} - 1u) / 4u * 4u)));
+  {% call(i) each_vector(KB * a_lines, a_pitch, threads) %}
+      next_a{{ i }} = bitcast<vec4u>(load_rows(min({{ a_lines }}u * first + tile_row, {{ a_lines }}u * {{ blocks }} - 1u), min(top + tile_column * 4u, ({{ M }} - 1u) / 4u * 4u)));
   {% endcall %}
-  {% call(i) each(b_count) %}
+  {% call(i) each_vector(BN // 4, words, threads) %}
       // A thread's two vectors of columns lie TX apart, so that neighbours read different banks.
-      let place = item / {{ words }}u;
-      let row = min(left + place % {{ TX }}u * 8u + place / {{ TX }}u * 4u, last / 4u * 4u);
-      let word = min({{ bits }}u * first + item % {{ words }}u, {{ bits }}u * {{ blocks }} - 1u);
+      let row = min(left + tile_row % {{ TX }}u * 8u + tile_row / {{ TX }}u * 4u, last / 4u * 4u);
+      let word = min({{ bits }}u * first + tile_column, {{ bits }}u * {{ blocks }} - 1u);
       next_b{{ i }} = bitcast<vec4u>(vec4i({% for r in range(4) %}load_codes(min(row + {{ r }}u, last), word), {% endfor %}));
       next_scales{{ i }} = fetch_scales(word / {{ bits }}u / {{ group_blocks }}, row);
   {% endcall %}
@@ -51,12 +42,12 @@ var<workgroup> b_tile: array<array<array<vec4u, {{ b_pitch }}>, {{ b_page }}>, {
 {% endmacro %}
 
 fn finish(row: u32, column: u32, low: vec4f, high: vec4f) {
-  if (row < {{ M }} && column < {{ rows }}) {
+  if (row < {{ M }} && column < {{ N }}) {
 {% if gate %}
-    store_y(row, column / 2u, through_gate(low, high));
+    store_sums(0u, row, column, low, high);
 {% else %}
-    store_y(row, column, low);
-    if (column + 4u < {{ rows }}) { store_y(row, column + 4u, high); }
+    store_sums(0u, row, column, low);
+    if (column + 4u < {{ N }}) { store_sums(0u, row, column + 4u, high); }
 {% endif %}
   }
 }
@@ -64,27 +55,27 @@ fn finish(row: u32, column: u32, low: vec4f, high: vec4f) {
 fn body(group: u32, thread: u32) {
   let top = group % {{ tiles_m }} * {{ BM }}u;
   let left = group / {{ tiles_m }} * {{ BN }}u;
-  let last = {{ rows }} - 1u;
+  let last = {{ N }} - 1u;
   let tx = thread % {{ TX }}u;
   let ty = thread % {{ plane }}u / {{ TX }}u;
   let slice = thread / {{ plane }}u;
-{% call(n, row, column, r) results() %}var sum{{ n }} = 0.0;{% endcall %}
-  {% for i in range(-(-a_count // threads)) %}var next_a{{ i }} = vec4u(); {% endfor +%}
-  {% for i in range(-(-b_count // threads)) %}var next_b{{ i }} = vec4u(); var next_scales{{ i }} = Held_scales(); {% endfor +%}
+  {% for r in range(TM) %}var sum{{ r }}_0 = vec4f(); var sum{{ r }}_1 = vec4f(); {% endfor +%}
+{{ registers("next_a", "vec4u", KB * a_lines, a_pitch, threads) }}
+{{ registers("next_b", "vec4u", BN // 4, words, threads) }}
+{{ registers("next_scales", "Fetched_scales", BN // 4, words, threads) }}
 
   var first = 0u;
 {{ fetch() }}
   while (first < {{ blocks }}) {
-{% call(i) each(a_count) %}
-      {{ nth("a", "item") }} = {{ "select(vec4u(), next_a%d, first + item / %du < %s)" % (i, a_lines * a_pitch, blocks) if ragged else "next_a%d" % i }};
+{% call(i) each_vector(KB * a_lines, a_pitch, threads) %}
+      a_tile[tile_row / {{ a_page }}u][tile_row % {{ a_page }}u][tile_column] = {{ "select(vec4u(), next_a%d, first + tile_row / %du < %s)" % (i, a_lines, blocks) if ragged else "next_a%d" % i }};
 {% endcall %}
-{% call(i) each(b_count) %}
-      let word = item % {{ words }}u;
-      let page = word / {{ bits }}u * {{ pages // KB }}u;
-      let line = word % {{ bits }}u;
-      let place = item / {{ words }}u;
+{% call(i) each_vector(BN // 4, words, threads) %}
+      let page = tile_column / {{ bits }}u * {{ pages // KB }}u;
+      let line = tile_column % {{ bits }}u;
+      let place = tile_row;
       let scales = finish_scales(next_scales{{ i }});
-  {% if coarse %}
+  {% if int8 %}
       b_tile[page][line][place] = ((next_b{{ i }} << vec4u(4u)) & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
       b_tile[page][line + 4u][place] = (next_b{{ i }} & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
       if (line == 0u) { b_tile[page][8][place] = bitcast<vec4u>(scales); }
@@ -100,7 +91,7 @@ fn body(group: u32, thread: u32) {
     workgroupBarrier();
     first += {{ KB }}u;
 {{ fetch() }}
-{% if coarse %}
+{% if int8 %}
   {% for block in range(0, KB, slices) %}
     {
       let page = slice + {{ block }}u;
@@ -117,7 +108,7 @@ fn body(group: u32, thread: u32) {
       {% call(n, row, column, r) results() %}dots{{ n }} += dot4I8Packed(a{{ line }}{{ row }}, b{{ line }}{{ column }});{% endcall %}
     {% endfor %}
       let b_scales = {{ b_line(8) }};
-    {% call(n, row, column, r) results() %}{ let scale = bitcast<f32>(b_scales{{ column }}); sum{{ n }} = fma(fma(bitcast<f32>(dots{{ n }}), scale, scale * -12582912.0), bitcast<f32>(a_scales{{ row }}), sum{{ n }}); }{% endcall %}
+    {% call(n, row, column, r) results() %}{ let scale = bitcast<f32>(b_scales{{ column }}); {% set sum = "sum%d_%s" % (r, column[1] ~ column[3:]) %}{{ sum }} = fma(fma(bitcast<f32>(dots{{ n }}), scale, scale * -12582912.0), bitcast<f32>(a_scales{{ row }}), {{ sum }}); }{% endcall %}
     }
   {% endfor %}
 {% else %}
@@ -125,7 +116,9 @@ fn body(group: u32, thread: u32) {
   {% for line in range(8) %}
       let a{{ line }} = {{ a_line(line) }};
       let b{{ line }} = {{ b_line(line) }};
-    {% call(n, row, column, r) results() %}sum{{ n }} = fma(bitcast<f32>(a{{ line }}{{ row }}), bitcast<f32>(b{{ line }}{{ column }}), sum{{ n }});{% endcall %}
+    {% for r in range(TM) %}
+{{ multiply_add(numbered("sum%d_%%d" % r, 2), "bitcast<f32>(a%d[%d][%d])" % (line, r // 4, r % 4), ["bitcast<vec4f>(b%d[0])" % line, "bitcast<vec4f>(b%d[1])" % line]) }}
+    {% endfor %}
   {% endfor %}
     }
 {% endif %}
@@ -135,8 +128,8 @@ fn body(group: u32, thread: u32) {
 {% for r in range(TM) %}
   {
     let row = top + 4u * (ty + {{ r // 4 * TY }}u) + {{ r % 4 }}u;
-    let low = vec4f({% for c in range(4) %}sum{{ r }}_{{ c }}, {% endfor %});
-    let high = vec4f({% for c in range(4, 8) %}sum{{ r }}_{{ c }}, {% endfor %});
+    let low = sum{{ r }}_0;
+    let high = sum{{ r }}_1;
   {% if slices == 1 %}
     finish(row, left + 8u * tx, low, high);
   {% else %}

@@ -5,19 +5,18 @@
    With `half`, each lane holds two neighbours along K as f16. A step's products are summed so,
    and the steps in f32.
    Sizes below count vectors. #}
+{% from "parts/matmul.wgsl" import tile_position with context %}
+{% from "parts/tiles.wgsl" import each_vector, registers, multiply_add %}
 {% set TX, TY, columns, pair = BN // TN, BM // TM, TN // 4, 2 if half else 1 %}
 {% set plane, lanes, block = TX * TY, [TX, TY] | max, 4 if flip else 1 %}
 {% set threads, depth, width = plane * slices, BK // 4 // pair, BN // 4 %}
 {% set turns, eager = depth // slices, half and TM > 4 %}
-{% set a_rows, b_rows = threads // depth * block, threads // width %}
-{% set a_loads, b_loads = -(-BM // a_rows), -(-4 * depth // b_rows) %}
 {# Each operand's first line of the tile, and the lines that it has for one place along K. #}
 {% set first_line = {"a": 0, "b": BM // lanes} %}
 {% set lines = {"a": BM // block // lanes, "b": -(-width // lanes)} %}
 {% set staged = first_line.b + 4 * lines.b %}
 {% set summed = TM * plane // lanes // turns if slices > 1 else 0 %}
 {% set sums = "totals" if half else "tile" %}
-{{ "enable f16;" if half }}
 {# Every index that is not a constant is clamped, at two instructions each time. So whatever differs
    between threads has dims of its own. The spare lanes keep a line's neighbours in other banks. #}
 var<workgroup> tile: array<array<array<array<{{ "mat2x4<f16>" if half else "vec4f" }}, {{ lanes + (2 if depth == 4 else 1) }}>, {{ slices }}>, {{ turns }}>, {{ staged if half else [staged, summed] | max }}>;
@@ -33,54 +32,43 @@ var<workgroup> totals: array<array<array<array<vec4f, {{ lanes }}>, {{ slices }}
 {# Each is a thread's row within the tile, for an expression or a number. #}
 {% macro row_of(r) %}(ty + {{ r }} / {{ block }}u * {{ TY }}u) * {{ block }}u + {{ r }} % {{ block }}u{% endmacro %}
 {% macro guard(place, first, each, count) %}{{ "if (%s + %du < %du)" % (place, first, count) if first + each > count }}{% endmacro %}
-{% macro a_at(p) %}k + a_k * {{ 4 * pair }}u + {{ 4 * p }}u{% endmacro %}
-{% macro b_at(i, p) %}k + b_k * {{ pair }}u + {{ i * b_rows * pair + p }}u{% endmacro %}
+{% macro a_at(p) %}k + tile_column * {{ 4 * pair }}u + {{ 4 * p }}u{% endmacro %}
+{% macro b_at(p) %}k + tile_row * {{ pair }}u + {{ p }}u{% endmacro %}
 {% macro fetch(start) %}
       let k = {{ start }};
-  {% for i in range(a_loads * block) %}
-    {% set first = i // block * a_rows %}
-      {{ guard("a_row", first, a_rows, BM) }} {
+  {% call(i) each_vector(BM // block, depth, threads) %}
+    {% for r in range(block) %}{% for p in range(pair) %}
+      next_a{{ r + p }}_{{ i }} = fetch_a(batch, min(top + tile_row * {{ block }}u + {{ r }}u, last_row), {{ "min(%s, (end - 1u) / 4u * 4u)" % a_at(p) if ragged else a_at(p) }});
+    {% endfor %}{% endfor %}
+  {% endcall %}
+  {% call(i) each_vector(4 * depth, width, threads) %}
     {% for p in range(pair) %}
-        next_a{{ i }}_{{ p }} = fetch_a(batch, min(top + a_row + {{ first + i % block }}u, last_row), {{ "min(%s, (end - 1u) / 4u * 4u)" % a_at(p) if ragged else a_at(p) }});
+      next_b{{ p }}_{{ i }} = fetch_b(batch, {{ "min(%s, end - 1u)" % b_at(p) if ragged else b_at(p) }}, min(left + tile_column * 4u, last_column));
     {% endfor %}
-      }
-  {% endfor %}
-  {% for i in range(b_loads) %}
-      {{ guard("b_k", i * b_rows, b_rows, 4 * depth) }} {
-    {% for p in range(pair) %}
-        next_b{{ i }}_{{ p }} = fetch_b(batch, {{ "min(%s, end - 1u)" % b_at(i, p) if ragged else b_at(i, p) }}, b_column);
-    {% endfor %}
-      }
-  {% endfor %}
+  {% endcall %}
 {% endmacro %}
-{% macro finished(name, i, p, k) %}
-  {%- set value = "finish_%s(next_%s%d_%d)" % (name, name, i, p) %}
+{% macro finished(name, part, i, k) %}
+  {%- set value = "finish_%s(next_%s%d_%d)" % (name, name, part, i) %}
   {{- "select(vec4f(), %s, %s < end)" % (value, k) if ragged else value }}
 {%- endmacro %}
 {% macro halves(low, high) %}mat2x4(vec4<f16>({{ low }}), vec4<f16>({{ high }})){% endmacro %}
 {% macro stash() %}
-  {% for i in range(a_loads) %}
-    {{ guard("a_row", i * a_rows, a_rows, BM) }} {
-      let x = (a_row + {{ i * a_rows }}u) / {{ block }}u;
+  {% call(i) each_vector(BM // block, depth, threads) %}
     {% for r in range(block) %}{% for p in range(pair) %}
-      let v{{ r + p }} = {{ finished("a", i * block + r, p, a_at(p)) }};
+      let v{{ r + p }} = {{ finished("a", r + p, i, a_at(p)) }};
     {% endfor %}{% endfor %}
     {% for e in range(4 if flip else 0) %}
-      {{ written("a", "x", "a_k", "%du" % e) }} = vec4f(v0[{{ e }}], v1[{{ e }}], v2[{{ e }}], v3[{{ e }}]);
+      {{ written("a", "tile_row", "tile_column", "%du" % e) }} = vec4f(v0[{{ e }}], v1[{{ e }}], v2[{{ e }}], v3[{{ e }}]);
     {% else %}
-      {{ written("a", "x", "a_k", "0u") }} = {{ halves("v0", "v1") if half else "v0" }};
+      {{ written("a", "tile_row", "tile_column", "0u") }} = {{ halves("v0", "v1") if half else "v0" }};
     {% endfor %}
-    }
-  {% endfor %}
-  {% for i in range(b_loads) %}
-    {{ guard("b_k", i * b_rows, b_rows, 4 * depth) }} {
-      let at = b_k + {{ i * b_rows }}u;
+  {% endcall %}
+  {% call(i) each_vector(4 * depth, width, threads) %}
     {% for p in range(pair) %}
-      let v{{ p }} = {{ finished("b", i, p, b_at(i, p)) }};
+      let v{{ p }} = {{ finished("b", p, i, b_at(p)) }};
     {% endfor %}
-      {{ written("b", "b_x", "at / 4u", "at % 4u") }} = {{ halves("vec4(v0.x, v1.x, v0.y, v1.y)", "vec4(v0.z, v1.z, v0.w, v1.w)") if half else "v0" }};
-    }
-  {% endfor %}
+      {{ written("b", "tile_column", "tile_row / 4u", "tile_row % 4u") }} = {{ halves("vec4(v0.x, v1.x, v0.y, v1.y)", "vec4(v0.z, v1.z, v0.w, v1.w)") if half else "v0" }};
+  {% endcall %}
 {% endmacro %}
 {% if half %}
 
@@ -96,13 +84,7 @@ fn exactly(batch: u32, row: u32, column: u32, start: u32, end: u32) -> vec4f {
 {% endif %}
 
 fn body(group: u32, thread: u32) {
-  let left = group % {{ tiles_n }} * {{ BN }}u;
-  let top = group / {{ tiles_n }} % {{ tiles_m }} * {{ BM }}u;
-  let layer = group / {{ tiles_n }} / {{ tiles_m }};
-  let batch = layer % {{ batches }};
-  let start = layer / {{ batches }} * {{ chunk }};
-  let end = min(start + {{ chunk }}, {{ K }});
-
+{{ tile_position(BM, BN) }}
   let slice = thread / {{ plane }}u;
   let cell = thread % {{ plane }}u;
 {% if TX > 8 and TY % 4 == 0 %}
@@ -113,21 +95,18 @@ fn body(group: u32, thread: u32) {
   let tx = cell % {{ TX }}u;
   let ty = cell / {{ TX }}u;
 {% endif %}
-  let a_row = thread / {{ depth }}u * {{ block }}u;
-  let a_k = thread % {{ depth }}u;
-  let b_k = thread / {{ width }}u;
-  let b_x = thread % {{ width }}u;
   // Rows and columns past the edge repeat the last ones, and store the same results again. With
   // no branch around each store, the loads of an epilogue overlap.
   let last_row = {{ M }} - 1u;
   let last_column = ({{ N }} - 1u) / 4u * 4u;
-  let b_column = min(left + b_x * 4u, last_column);
 {% for r in range(TM) %}
   {% for c in range(columns) %}var sum{{ r }}_{{ c }} = vec4f(); {% endfor +%}
 {% endfor %}
-{% for p in range(pair) %}
-  {% for i in range(a_loads * block) %}var next_a{{ i }}_{{ p }} = Held_a(); {% endfor +%}
-  {% for i in range(b_loads) %}var next_b{{ i }}_{{ p }} = Held_b(); {% endfor +%}
+{% for part in range(block * pair) %}
+{{ registers("next_a%d_" % part, "Fetched_a", BM // block, depth, threads) }}
+{% endfor %}
+{% for part in range(pair) %}
+{{ registers("next_b%d_" % part, "Fetched_b", 4 * depth, width, threads) }}
 {% endfor %}
 
   var k = start;
@@ -138,7 +117,8 @@ fn body(group: u32, thread: u32) {
 {{ stash() }}
     workgroupBarrier();
     k += {{ BK }}u;
-    {# A branch keeps the fetch early. Packed products gain more from having none. #}
+    {# The branch stops the driver from moving the fetch past the products. Large f16 tiles are
+       faster without one. #}
     let next = {{ "min(k, end - %du)" % BK if eager and not ragged else "k" }};
     {{ "if (k < end)" if not eager }} {
 {{ fetch("next") }}
@@ -159,7 +139,7 @@ fn body(group: u32, thread: u32) {
       let columns{{ e }}_{{ c }} = {{ read("b", c * TX, turn, e) }};
     {% endfor %}
     {% if flip %}
-      {# Going to and fro, each product shares a register with the one before. #}
+      {# Serpentine order: consecutive multiply-adds share an operand, so the register cache hits. #}
       {% for n in range(TN) %}
       {% for r in range(TM) | sort(reverse=n is odd) %}sum{{ r }}_{{ n // 4 }}[{{ n % 4 }}] = fma(rows{{ e }}_{{ r // 4 }}[{{ r % 4 }}], columns{{ e }}_{{ n // 4 }}[{{ n % 4 }}], sum{{ r }}_{{ n // 4 }}[{{ n % 4 }}]); {% endfor +%}
       {% endfor %}
@@ -168,7 +148,7 @@ fn body(group: u32, thread: u32) {
         {% for part in ("low", "high") if half %}
       {{ part }}{{ r }}_{{ c }} = fma(row{{ r }}[{{ e // 2 }}].{{ "zwzw" if e % 2 else "xyxy" }}, columns{{ e }}_{{ c }}[{{ loop.index0 }}], {{ part }}{{ r }}_{{ c }});
         {% else %}
-      sum{{ r }}_{{ c }} = fma(vec4f(row{{ r }}[{{ e }}]), columns{{ e }}_{{ c }}, sum{{ r }}_{{ c }});
+{{ multiply_add(["sum%d_%d" % (r, c)], "row%d[%d]" % (r, e), ["columns%d_%d" % (e, c)]) }}
         {% endfor %}
       {% endfor %}{% endfor %}
     {% endif %}

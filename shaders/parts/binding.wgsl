@@ -16,10 +16,17 @@
 var<storage, {{ "read_write" if writable else "read" }}> b{{ n }}_{{ part }}: array<{{ "atomic<u32>" if atomic else unit }}>;
 {% endfor %}
 fn decode_{{ n }}(w: {{ raw }}) -> {{ T }} { return {{ decode }}; }
-{% if not writable %}
-fn fetch_{{ n }}(i: u32) -> {{ unit }} {
+{% if readable %}
+fn fetch{{ "8" if packed }}_{{ n }}(i: u32) -> {{ unit }} {
   {% call(cell) located("i") %}return {{ cell }};{% endcall %}
 }
+  {% if packed %}
+    {% set unit, words = "vec2u", 2 %}
+fn fetch_{{ n }}(i: u32) -> vec2u {
+  let w = fetch8_{{ n }}(i / 2u);
+  return select(w.xy, w.zw, i % 2u == 1u);
+}
+  {% endif %}
   {% if scalar %}
 fn get_{{ n }}(i: u32) -> {{ T }} {
   let j = i / {{ per_word }}u;
@@ -41,7 +48,8 @@ fn unpack4_{{ n }}(w: {{ unit }}) -> vec4<{{ T }}> {
     {% endif %}
 }
   {% endif %}
-{% else %}
+{% endif %}
+{% if writable %}
 fn encode_{{ n }}(v: {{ T }}) -> {{ raw }} { return {{ encode }}; }
   {% if vector %}
 fn put4_{{ n }}(i: u32, v: vec4<{{ T }}>) {

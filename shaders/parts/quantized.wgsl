@@ -5,18 +5,8 @@
   {{ "byte" if bits == 8 else "nibble" }}_levels({{ word }}{{ " >> 16u" if half }}, {{ zero }}){{ ".yxwz" if high_first }}
 {%- endmacro %}
 
-{# `steps` are WGSL expressions, each with the positions of its arguments; 0 is the gate itself. #}
-{% macro gate_function(steps) %}
-  {% for code, arguments in steps %}
-fn gate_step{{ loop.index }}({% for _ in arguments %}{{ "abcdefgh"[loop.index0] }}: f32, {% endfor %}) -> f32 { return {{ code }}; }
-  {% endfor %}
-fn activate(v0: f32) -> f32 {
-  {% for _, arguments in steps %}
-  let v{{ loop.index }} = gate_step{{ loop.index }}({% for argument in arguments %}v{{ argument }}, {% endfor %});
-  {% endfor %}
-  return v{{ steps | length }};
-}
-fn through_gate(gate: vec4f, up: vec4f) -> vec4f {
-  return vec4f(activate(gate.x), activate(gate.y), activate(gate.z), activate(gate.w)) * up;
-}
-{% endmacro %}
+{# Eight weights of a word of nibbles, times an f16 `scale`, as packed f16. The levels come two at
+   a time, by the method of `library/levels.wgsl`. #}
+{% macro scaled_halves(word, scale) -%}
+  vec4u({% for pair in range(4) %}bitcast<u32>((bitcast<vec2h>((((({{ word }} >> {{ 8 * pair }}u) & 0xffu) * 0x1001u) & 0x000f000fu) | ({{ zero }} + 0x64006400u)) - 1032h){{ ".yx" if high_first }} * {{ scale }}), {% endfor %})
+{%- endmacro %}

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from harness import Dyn, check, dispatches, exported, load, rand, reference
+from harness import Dyn, check, dispatches, draw, exported, load, rand, reference
 from torch import nn
 from torch.nn import functional as F
 
@@ -214,3 +214,33 @@ def test_transpositions_walk_in_tiles():
         return first.half(), (x.mT + 1)[:, 1:], first.long(), y.T + y.T.flip(0), y[::2].T * 2
 
     check(transposed, rand(2, Dyn(3, 40), 48, 24), rand(Dyn(3, 1100), 64), wide=False)
+
+
+class DenseBlock(nn.Module):
+    def __init__(self, nested, reads_early_ones=False):
+        super().__init__()
+        self.nested, self.reads_early_ones = nested, reads_early_ones
+        self.layers = nn.ModuleList(nn.Conv2d(4 + 4 * i, 4, 3, padding=1) for i in range(5))
+
+    def forward(self, x):
+        pieces, joined = [x], [x]
+        for layer in self.layers:
+            pieces.append(layer(joined[-1].tanh()))
+            joined.append(torch.cat([joined[-1], pieces[-1]] if self.nested else pieces, 1))
+        return joined[::-1] if self.reads_early_ones else joined[-1]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_chain_of_concatenations_copies_nothing(nested):
+    content, inputs = (
+        exported(DenseBlock(nested).eval(), rand(2, 4, 5, 5)),
+        draw([rand(2, 4, 5, 5)]),
+    )
+    with load(content) as program:
+        copies = [d for d in dispatches(program, inputs) if d.ops == ["aten.cat.default"]]
+        assert len(copies) <= 3  # the first piece, clearing the rest, and the output's order
+    check(DenseBlock(nested), rand(Dyn(1, 3), 4, 5, 5))
+
+
+def test_a_chain_whose_early_parts_are_read_last():
+    check(DenseBlock(False, reads_early_ones=True), rand(2, 4, 5, 5))

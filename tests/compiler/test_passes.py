@@ -12,7 +12,7 @@ import delegate
 from delegate.compiler.pipeline import PASSES, make_plan, stages
 from delegate.compiler.printer import text_of
 from delegate.loading import read_program
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 
 
 @pytest.fixture(scope="module")
@@ -136,8 +136,8 @@ def test_activations_are_stored_as_half_and_outputs_are_not():
 
 
 def test_loops_and_host_calls_are_printed():
-    layer = nn.GRU(4, 4)
-    found = texts(Layers(lambda x, gru: (y := gru(x)[0])[y > 0], layer), rand(Dyn(2, 9), 2, 4))
+    layer = nn.LSTM(4, 4, proj_size=2)  # which is exported as a loop
+    found = texts(Layers(lambda x, lstm: (y := lstm(x)[0])[y > 0], layer), rand(Dyn(2, 9), 2, 4))
     assert "count=s1" in found["cse"] and "repeat s1 times:" in found["schedule"]
     assert "on_host(" in found["cse"] and "segment 1:" in found["lower"]
 

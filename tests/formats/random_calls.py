@@ -6,7 +6,7 @@ from delegate.compiler.frontend.tracer import trace
 from delegate.compiler.pipeline import make_plan
 from delegate.ops import OPS
 from delegate.ops.ir import arguments
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.primitives import Stored
 from delegate.ops.ir.sizes import highest
 from delegate.ops.ir.tensor import Tensor

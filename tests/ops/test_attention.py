@@ -2,10 +2,11 @@ import math
 
 import pytest
 import torch
-from harness import Dyn, check, rand
+from harness import Dyn, assert_matches, check, exported, load, rand
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from delegate.ops.kernels.attention.blocks import BLOCKS, SPLIT
+from delegate.ops.kernels.attention.problem import FORCED_SPLIT as SPLIT
+from delegate.ops.kernels.attention.tiles import TILES as BLOCKS
 
 B, S, L = Dyn(1, 2), Dyn(1, 67), Dyn(1, 131)
 SMALLEST = [*BLOCKS][-1].name
@@ -97,3 +98,38 @@ def test_a_fill_hides_keys_that_are_not_finite():
         return (q @ k.mT).masked_fill(padding, -math.inf).softmax(-1) @ v
 
     check(attention, rand(2, 5, 8), keys, rand(2, 6, 8), padding, routes=["attention/decode"])
+
+
+def banded(queries, keys):
+    """A sliding window, with one row that sees nothing and one whose window lies elsewhere."""
+    keep = (torch.arange(queries)[:, None] * 3 - torch.arange(keys)).abs() < 40
+    keep[70], keep[150] = False, keep[150].flip(0)
+    return keep
+
+
+@pytest.mark.parametrize("lowest", [None, torch.finfo().min])
+def test_a_sliding_window(lowest):
+    keep = banded(200, 600)
+    mask = keep if lowest is None else torch.where(keep, 0, lowest)
+    specs = rand(1, 2, 200, 8), rand(1, 2, 600, 8), mask
+    routes = [(SMALLEST, SPLIT), "attention/decode"]
+    check(
+        lambda q, kv, mask: sdpa(q, kv, kv, mask), *specs, routes=routes, wide=False, unfused=False
+    )
+
+
+def test_keys_that_a_window_hides_from_a_whole_block_are_not_read():
+    q, kv = torch.randn(1, 1, 200, 8), torch.randn(1, 1, 600, 8)
+    keep = banded(200, 600)
+    want = sdpa(q, kv, kv, keep)[..., :64, :]
+    with load(exported(lambda q, kv, keep: sdpa(q, kv, kv, keep), q, kv, keep)) as program:
+        kv[..., 400:, :] = math.nan
+        assert_matches([program(q, kv, keep)[..., :64, :]], [want])
+
+
+def test_a_window_over_sizes_that_vary():
+    def attend(x):
+        places = torch.arange(x.shape[2])
+        return sdpa(x, x, x, (places[:, None] - places).abs() < 20)
+
+    check(attend, rand(B, 2, Dyn(2, 530), 4), unfused=False)

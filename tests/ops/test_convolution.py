@@ -4,6 +4,8 @@ from harness import Dyn, check, rand
 from torch import nn
 from torch.nn import functional as F
 
+from delegate.ops.kernels.depthwise import STRIPS
+
 N, H, W = Dyn(1, 3), Dyn(7, 12), Dyn(8, 15)
 
 CASES = {
@@ -54,3 +56,17 @@ def test_integers_are_exact():
 
 def test_a_filter_of_one_channel_is_no_product():
     check(nn.Conv2d(1, 2, 5, padding=2), rand(2, 1, Dyn(5, 12), 9), routes=["reduce/serial"])
+
+
+DEPTHWISE = {
+    "large": (lambda: nn.Conv2d(12, 12, 7, 1, 3, groups=12), (N, 12, 8, Dyn(1, 19))),
+    "strided": (lambda: nn.Conv2d(6, 6, (3, 5), (1, 2), 2, (2, 3), groups=6), (2, 6, 5, 23)),
+    "1d": (lambda: nn.Conv1d(5, 5, 31, padding=15, groups=5), (2, 5, 21)),
+    "3d": (lambda: nn.Conv3d(4, 4, 3, padding=1, groups=4), (1, 4, 3, 4, 9)),
+}
+
+
+@pytest.mark.parametrize("name", DEPTHWISE)
+def test_depthwise_strips(name):
+    make, shape = DEPTHWISE[name]
+    check(make(), rand(*shape), routes=[f"depthwise/{strip}" for strip in STRIPS], unfused=False)

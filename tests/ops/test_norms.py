@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from harness import Dyn, check, rand
+from harness import Dyn, check, exported, load, rand
 from torch import nn
 from torch.nn import functional as F
 
@@ -86,3 +86,16 @@ def test_squares_do_not_overflow_float16():
 )
 def test_channel_norms(make):
     check(trained(make()), rand(N, 12, 7, 5))
+
+
+@pytest.mark.parametrize("value", [2048.0, 1234.567, 3e30])
+@pytest.mark.parametrize("length", [50, 9000])
+def test_a_constant_row_has_no_variance(value, length):
+    def norms(x):
+        images = x.view(3, 2, -1)
+        by_rows = F.layer_norm(x, [length]), F.group_norm(images, 1), F.instance_norm(images)
+        return *by_rows, F.layer_norm(x.T, [3]), x.var(1), x.std(0)
+
+    x = torch.full((3, length), value)
+    with load(exported(norms, x)) as program:
+        assert [abs(y).max() for y in program(x.numpy())] == [0] * 6

@@ -9,7 +9,7 @@ from harness import Dyn, check, dispatches, draw, exported, load, poison, rand, 
 from torch import nn
 
 import delegate
-from delegate.ops.kernels.matmul.quantized import TILES
+from delegate.ops.kernels.matmul.quantized_tiles import TILES
 
 ROWS = Dyn(1, 70)
 
@@ -46,9 +46,9 @@ class Block(nn.Module):
         return x + self.down(self.activation(self.gate(normed)) * self.up(normed)), q, k
 
 
-def routes(device, coarse):
+def routes(device, int8):
     fitting = (tile for tile in TILES if tile.workgroup_bytes <= device.caps.workgroup_bytes)
-    return ["quantized/vector", *(tile.name for tile in fitting if tile.coarse == coarse)]
+    return ["quantized/vector", *(tile.name for tile in fitting if tile.int8 == int8)]
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -116,7 +116,7 @@ def test_int8_activations_on_every_tile(device):
     x[5, 7] = math.nan
     wanted = [y.numpy() for y in reference(block, [x])]
     for route in routes(device, True)[1:]:
-        with load(content, [route], int8_dots=True) as program:
+        with load(content, [route], int8_dots=True, matrix=None) as program:
             poison(program)
             for got, want in zip(delegate.run(program, [x.numpy()]), wanted, strict=True):
                 np.testing.assert_allclose(got, want, atol=2e-2 * np.nanmax(np.abs(want)))
@@ -127,7 +127,9 @@ def test_an_outlier_does_not_coarsen_its_neighbours():
     layer, x = linear(64, 40).eval(), torch.randn(20, 64)
     layer.weight.data[:, 5::32] = 0
     x[torch.arange(20), 5 + 32 * (torch.arange(20) % 2)] = 60
-    with load(exported(layer, x, weights="int4", precision="fp16"), int8_dots=True) as program:
+    with load(
+        exported(layer, x, weights="int4", precision="fp16"), int8_dots=True, matrix=None
+    ) as program:
         (got,), (want,) = delegate.run(program, [x.numpy()]), reference(layer, [x])
         assert dispatches(program, [x])[-1].launch.route.endswith("int8")
     np.testing.assert_allclose(got, want, atol=1e-2 * want.abs().max().item())

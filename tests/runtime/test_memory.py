@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import delegate
 from delegate.compiler.codegen import shader
 from delegate.export import export
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.runtime import linker
 
 SMALL_BINDING = 1 << 12

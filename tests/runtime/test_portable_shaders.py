@@ -6,7 +6,7 @@ from pathlib import Path
 
 from delegate import shaders
 from delegate.compiler.variants import every_variant
-from delegate.ops.kernels.attention.blocks import BLOCKS
+from delegate.ops.kernels.attention.tiles import TILES as BLOCKS
 from delegate.ops.kernels.matmul.tiles import TILES
 from delegate.runtime.devices import open_device
 from delegate.runtime.linker import source_of
@@ -38,6 +38,7 @@ def test_every_variant_compiles(monkeypatch):
     folder = Path(shaders.__file__).parent
     names = {path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.wgsl")}
     templates = {name for name in names if not name.startswith(("parts/", "library/", "custom"))}
+    templates -= {"matmul/matrix", "attention/matrix"}  # tests/dawn has those
     # A new template needs a call that uses it in delegate/compiler/variants.py.
     assert {variant.template for variant in variants} == templates | {"library"}
     fitting = [tile.name for tile in TILES if tile.workgroup_bytes <= 16384 and not tile.half]

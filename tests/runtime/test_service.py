@@ -109,7 +109,7 @@ def test_changing_shapes_and_closing_leave_nothing_behind(path, device):
     def alive():
         gc.collect()
         device.gpu.finish()
-        if device.library == "dawn":
+        if device.gpu.library == "dawn":
             from wgpudawn.backends.dawn import extras
 
             usage = extras.get_memory_usage(device.gpu.native)

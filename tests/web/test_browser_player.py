@@ -13,7 +13,7 @@ import delegate
 from delegate.cli.folders import replace_folder
 from delegate.export import export
 from delegate.loading import read_program
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.web.folder import MANIFEST, site_files
 
 TABLE = torch.arange(30.0).reshape(10, 3)

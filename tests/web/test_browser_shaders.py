@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from delegate.compiler.variants import every_variant
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 
 PROBLEMS = """async ([shaders, makesPipelines]) => {
     const adapter = await navigator.gpu.requestAdapter();

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from delegate.compiler.codegen.writer import ShaderWriter
 from delegate.compiler.ir import expressions
 from delegate.compiler.ir.expressions import Apply, FusedExpr, Load, Produced, Uniform
@@ -11,34 +13,59 @@ from delegate.ops.ir.layout import Runs
 from delegate.ops.ir.primitives import Require
 from delegate.ops.ir.sizes import Size, divides, product
 from delegate.schema.dtypes import DType
+from delegate.shaders.render import render
 
 _LANES = 4
 
 
 def accessor(writer: ShaderWriter, name: str, port: Port) -> str:
-    function = _Function(writer, port)
     dtype, wide = port.access.tensor.dtype, port.access.vector is not None
     kind = vector_type(dtype) if wide else wgsl_type(dtype)
-    coordinates = [f"i{dim}: u32" for dim in range(len(port.shape))]
+    if port.access.packed:
+        return _packed(writer, name, port)
+    function = _Function(writer, port)
     if port.target is not None:
         function.store(port.target)
-        return _text(f"store_{name}", [*coordinates, f"value: {kind}"], None, function.lines)
+        return _text(f"store_{name}", [*_coordinates(port), f"value: {kind}"], None, function.lines)
     result = function.load()
-    if not port.access.staged:
-        return _text(f"load_{name}", coordinates, kind, [*function.lines, f"return {result};"])
-    held = f"Held_{name}"
-    function.held = function.held or {"i0": "u32"}  # a fill holds nothing, and a struct must
-    fields = ", ".join(f"{value}: {type_}" for value, type_ in function.held.items())
-    fetch = [*function.lines, f"return {held}({', '.join(function.held)});"]
-    finish = [f"let {value} = held.{value};" for value in function.held]
+    if port.access.staged:
+        return _staged(name, function, kind, result)
+    return _text(f"load_{name}", _coordinates(port), kind, [*function.lines, f"return {result};"])
+
+
+def _coordinates(port: Port) -> list[str]:
+    return [f"i{dim}: u32" for dim in range(len(port.shape))]
+
+
+def _staged(name: str, function: _Function, kind: str, result: str) -> str:
+    fetched = f"Fetched_{name}"
+    held = function.held or {"i0": "u32"}  # a fill holds nothing, and a struct must
+    fields = ", ".join(f"{value}: {type_}" for value, type_ in held.items())
+    fetch = [*function.lines, f"return {fetched}({', '.join(held)});"]
+    finish = [f"let {value} = fetched.{value};" for value in held]
     finish += [*function.late_lines, f"return {result};"]
     return "\n".join(
         [
-            f"struct {held} {{ {fields} }}",
-            _text(f"fetch_{name}", coordinates, held, fetch),
-            _text(f"finish_{name}", [f"held: {held}"], kind, finish),
+            f"struct {fetched} {{ {fields} }}",
+            _text(f"fetch_{name}", _coordinates(function.port), fetched, fetch),
+            _text(f"finish_{name}", [f"fetched: {fetched}"], kind, finish),
         ]
     )
+
+
+def _packed(writer: ShaderWriter, name: str, port: Port) -> str:
+    """Float16 in memory is copied as it is. Anything else is made of loads of four floats."""
+    assert port.expr is not None and port.access.vector is not None
+    axis, is_half = port.access.vector, port.access.packed == "f16"
+    function = _Function(writer, replace(port, access=replace(port.access, staged=False)), 8)
+    if is_half and function.can_copy_halves(port.expr):
+        return _staged(name, function, "vec4u", function.halves(port.expr))
+    fours = accessor(writer, f"{name}_4", replace(port, access=replace(port.access, packed="")))
+    rounds = is_half and not expressions.is_half(port.expr)
+    writer.watches_range |= rounds
+    extent = writer.size(port.shape[axis]) if function.ragged else None
+    options = {"rank": len(port.shape), "axis": axis, "half": is_half, "rounds": rounds}
+    return f"{fours}\n{render('parts/packed', name=name, extent=extent, **options)}"
 
 
 def _text(name: str, parameters: list[str], result: str | None, lines: list[str]) -> str:
@@ -49,15 +76,17 @@ def _text(name: str, parameters: list[str], result: str | None, lines: list[str]
 class _Function:
     """A value is a list of names: one for each lane, or one that all lanes share."""
 
-    def __init__(self, writer: ShaderWriter, port: Port) -> None:
+    def __init__(self, writer: ShaderWriter, port: Port, lanes: int = _LANES) -> None:
+        self.lanes = lanes
         self.writer = writer
         self.port = port
         self.axis = port.access.vector
         self.lines: list[str] = []
         self.values: dict[int, list[str]] = {}
+        self._uniform: dict[int, bool] = {}
         self.names: dict[str, str] = {}
-        self.extent: Size = _LANES if self.axis is None else port.shape[self.axis]
-        self.ragged = not divides(_LANES, self.extent)
+        self.extent: Size = self.lanes if self.axis is None else port.shape[self.axis]
+        self.ragged = not divides(self.lanes, self.extent)
         # Lanes past the end may hold anything, unless a check would look at them.
         self.may_overread = port.expr is None or not expressions.can_fail(port.expr)
         # In a staged load, whatever uses memory's contents is late; what it needs of the rest is
@@ -76,7 +105,7 @@ class _Function:
         if self.axis is None:
             return lanes[0]
         self.defers = self.port.access.staged
-        lanes = [self._hold(lane, wgsl_type(dtype)) for lane in _spread(lanes)]
+        lanes = [self._hold(lane, wgsl_type(dtype)) for lane in self._spread(lanes)]
         for lane in (1, 2, 3) if self.ragged else ():
             padding = self.writer.literal(self.port.access.padding, dtype)
             inside = self._hold(self._let(self._inside(lane)), "bool")
@@ -86,20 +115,53 @@ class _Function:
     def store(self, target: Load) -> None:
         assert target.storage is not None
         lanes = self._value(self.port.expr or Produced(target.dtype))
-        binding = self.writer.binding(target, writable=True)
+        if target.is_rounded and not (self.port.expr and expressions.is_half(self.port.expr)):
+            self._watch_range(lanes)
+        binding = self.writer.binding(target)
         binding.update = self.port.access.update
         # A last vector may spill into the padding behind the storage, but nowhere else.
         spills_safely = self.extent == target.storage.count
         owns_words = target.dtype.bits >= 8 and self._is_aligned(target)
         if owns_words and (not self.ragged or spills_safely):
             binding.vector = True
-            value = f"{vector_type(target.dtype)}({', '.join(_spread(lanes))})"
+            value = f"{vector_type(target.dtype)}({', '.join(self._spread(lanes))})"
             self.lines.append(f"put4_{binding.number}({self._offset(target, None)}, {value});")
             return
         binding.scalar = True
-        for lane, value in enumerate(lanes if self.axis is None else _spread(lanes)):
+        for lane, value in enumerate(lanes if self.axis is None else self._spread(lanes)):
             put = f"put_{binding.number}({self._offset(target, lane)}, {value});"
             self.lines.append(f"if ({self._inside(lane)}) {{ {put} }}" if self.ragged else put)
+
+    def can_copy_halves(self, expr: FusedExpr) -> bool:
+        """Whether the lanes are 16 aligned bytes of float16, or else padding for all of them."""
+        if isinstance(expr, Load):
+            is_half = expr.storage is not None and expr.element is DType.FLOAT16
+            return is_half and not self.ragged and self._is_aligned(expr)
+        if not isinstance(expr, Apply) or not expressions.is_half(expr):
+            return False
+        conditions = expr.children[2:]
+        return self.can_copy_halves(expr.children[0]) and all(map(self._is_uniform, conditions))
+
+    def halves(self, expr: FusedExpr) -> str:
+        """Those 16 bytes, for the late part of a staged load."""
+        if isinstance(expr, Load):
+            binding = self.writer.binding(expr)
+            binding.readable = binding.packed = True
+            words = self._let(f"fetch8_{binding.number}({self._offset(expr, None)})")
+            self.held[words] = "vec4u"
+            return words
+        words = self.halves(expr.children[0])
+        if not (conditions := [self._value(child)[0] for child in expr.children[2:]]):
+            return words
+        self.held[inside := self._let(" & ".join(conditions))] = "bool"
+        return f"select(vec4u(), {words}, {inside})"
+
+    def _watch_range(self, lanes: list[str]) -> None:
+        self.writer.watches_range = True
+        for lane, value in enumerate(lanes):  # those past the end may hold anything
+            is_inside = not (self.ragged and lane)
+            value = value if is_inside else f"select(0.0, {value}, {self._inside(lane)})"
+            self.lines.append(f"watch_range({value});")
 
     def _inside(self, lane: int) -> str:
         return f"i{self.axis} + {lane}u < {self.writer.size(self.extent)}"
@@ -138,7 +200,7 @@ class _Function:
             args = [[self.writer.literal(x.value, x.dtype, hidden=True)] for x in numbers]
         else:
             args = [self._value(child) for child in expr.children]
-        lanes = list(zip(*map(_spread, args)))[: max(map(len, args))]
+        lanes = list(zip(*map(self._spread, args)))[: max(map(len, args))]
         if isinstance(expr.primitive, Require):
             code = self.writer.failure_code(expr)
             for value, valid in lanes:
@@ -157,14 +219,11 @@ class _Function:
         return [self._let(f"{function}({', '.join(lane)})", late) for lane in lanes]
 
     def _load(self, load: Load) -> list[str]:
-        runs = () if self.axis is None else load.layout.dims[self.axis]
-        same = all(stride == 0 for _, stride in runs) or (
-            runs[-1][1] == 0 and divides(_LANES, runs[-1][0])
-        )
-        lanes = range(1 if same and self._picks_agree(load) else _LANES)
+        lanes = range(1 if self._is_uniform(load) else self.lanes)
         if load.storage is None:
             return [self._let(f"i32({self._offset(load, lane)})") for lane in lanes]
-        binding = self.writer.binding(load, writable=False)
+        binding = self.writer.binding(load)
+        binding.readable = True
         if len(lanes) > 1 and self._is_aligned(load) and (not self.ragged or self.may_overread):
             binding.vector = True
             vector = self._load_vector(load, binding.number)
@@ -181,11 +240,24 @@ class _Function:
         words = self._hold(self._let(f"fetch_{number}({index})"), f"Unit_{number}")
         return self._let(f"unpack4_{number}({words}{shift})", late=True)
 
-    def _picks_agree(self, load: Load) -> bool:
-        return all(len(self._value(index)) == 1 for index in load.children)
+    def _is_uniform(self, expr: FusedExpr) -> bool:
+        """Whether all lanes have one value."""
+        if id(expr) not in self._uniform:
+            runs = (
+                expr.layout.dims[self.axis]
+                if isinstance(expr, Load) and self.axis is not None
+                else ()
+            )
+            is_still = all(stride == 0 for _, stride in runs) or (
+                runs[-1][1] == 0 and divides(self.lanes, runs[-1][0])
+            )
+            self._uniform[id(expr)] = is_still and all(map(self._is_uniform, expr.children))
+        return self._uniform[id(expr)] and not (
+            isinstance(expr, Produced) and self.axis is not None
+        )
 
     def _is_aligned(self, load: Load) -> bool:
-        """Whether the four lanes are one aligned vector in memory."""
+        """Whether the lanes are one aligned vector in memory."""
         if self.axis is None or load.element.bits > 32 or not load.layout.dims[self.axis]:
             return False
         *outer, (size, stride) = load.layout.dims[self.axis]
@@ -193,14 +265,14 @@ class _Function:
         others += [run for d, runs in enumerate(load.layout.dims) if d != self.axis for run in runs]
         return (
             stride == 1
-            and (not outer or divides(_LANES, size))
-            and all(divides(_LANES, n) for n in (load.layout.offset, *(s for _, s in others)))
-            and self._picks_agree(load)
+            and (not outer or divides(self.lanes, size))
+            and all(divides(self.lanes, n) for n in (load.layout.offset, *(s for _, s in others)))
+            and all(map(self._is_uniform, load.children))
         )
 
     def _offset(self, load: Load, lane: int | None) -> str:
         """Where a lane lies, in elements; for no lane, where the vector lies, in vectors."""
-        unit = _LANES if lane is None else 1
+        unit = self.lanes if lane is None else 1
         parts: list[str] = []
         step = ""
         for dim, runs in enumerate(load.layout.dims):
@@ -208,15 +280,20 @@ class _Function:
             if dim == self.axis and runs:
                 size, stride = runs[-1]
                 if lane is None:
-                    coordinate, runs = f"(i{dim} / 4u)", (*runs[:-1], (size // _LANES, _LANES))
-                elif lane and divides(_LANES, size):  # the lanes stay within one run
+                    coordinate, runs = (
+                        f"(i{dim} / {self.lanes}u)",
+                        (*runs[:-1], (size // self.lanes, self.lanes)),
+                    )
+                elif lane and divides(self.lanes, size):  # the lanes stay within one run
                     step = f" + {self.writer.size(stride * lane)}"
                 elif lane:
                     last = self.writer.size(self.extent - 1)
                     coordinate = self._let(f"min(i{dim} + {lane}u, {last})")
             parts += self._addends(coordinate, runs, unit)
         for index, runs in load.picks:
-            parts += self._addends(f"u32({_spread(self._value(index))[lane or 0]})", runs, unit)
+            parts += self._addends(
+                f"u32({self._spread(self._value(index))[lane or 0]})", runs, unit
+            )
         if load.layout.offset != 0 or not parts:
             parts.append(self.writer.size(load.layout.offset // unit))
         return self._let(" + ".join(parts)) + step
@@ -235,6 +312,5 @@ class _Function:
             addends.append(index if stride == unit else f"{index} * {size(stride // unit)}")
         return addends
 
-
-def _spread(lanes: list[str]) -> list[str]:
-    return lanes * (_LANES // len(lanes))
+    def _spread(self, lanes: list[str]) -> list[str]:
+        return lanes * (self.lanes // len(lanes))

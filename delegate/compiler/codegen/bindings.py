@@ -34,15 +34,18 @@ class Binding:
     element: DType
     number: int
     writable: bool
+    readable: bool = False
     scalar: bool = False
     vector: bool = False
+    packed: bool = False  # float16 that is also read eight at a time, by `fetch8_N(i / 8)`
     update: str | None = None
 
     def declarations(self, first: int, parts: int, part_bytes: int) -> str:
         bits = self.element.bits
         # Neighbours share a word, so another thread may be writing it.
         atomic = self.writable and (self.update is not None or (self.scalar and bits < 32))
-        words = 1 if atomic else max(1, bits * (4 if self.vector else 1) // 32)
+        lanes = 8 if self.packed else 4 if self.vector else 1
+        words = 1 if atomic else max(1, bits * lanes // 32)
         decode, encode = _CODECS.get(self.element, ("w", "v"))
         return render(
             "parts/binding",
@@ -58,6 +61,8 @@ class Binding:
             encode=encode,
             atomic=atomic,
             writable=self.writable,
+            readable=self.readable,
+            packed=self.packed,
             scalar=self.scalar,
             vector=self.vector,
             update=self.update,

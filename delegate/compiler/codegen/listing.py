@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from delegate.compiler.codegen.shader import Shader, write_shader
 from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Plan
+from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.evaluation import evaluator
-from delegate.ops.ir.kernel import Caps
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,9 @@ from delegate.schema.dtypes import DType
 from delegate.shaders.render import render, with_library
 
 MOST_GROUPS_PER_AXIS = 65535
+HALF_OVERFLOW = (
+    'a value is too large for float16; export with an example like this input, or precision="fp32"'
+)
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,13 @@ def write_shader(
 ) -> Shader:
     """`failures` collects the message for each failure code. Fixed sizes go into the text if
     `specialise`: that is faster to run, but is compiled again for each shape."""
-    writer, launch = ShaderWriter(failures, specialise), dispatch.launch
+    writer, launch = ShaderWriter(failures, specialise, dispatch.writes), dispatch.launch
     variables: dict[str, Any] = dict(launch.options)
     sizes = {name: writer.size(size) for name, size in launch.sizes.items()}
     variables.update(sizes, sizes=sizes)
     variables.update((name, writer.literal(x, DType.FLOAT32)) for name, x in launch.floats.items())
-    pieces = [render(launch.template, **variables)]
+    directives = "".join(f"enable {name};\n" for name in launch.enables)
+    pieces = [directives + render(launch.template, **variables)]
     pieces += [accessor(writer, name, port) for name, port in dispatch.ports.items()]
     pieces += [f"fn {name}{rest}" for rest, name in writer.functions.items()]
     buffers: list[tuple[Storage, int, bool]] = []
@@ -58,6 +62,8 @@ def write_shader(
         buffers += [(binding.storage, part, binding.writable) for part in range(count)]
     folds = not specialise or highest(launch.groups) > MOST_GROUPS_PER_AXIS
     groups = writer.size(launch.groups) if folds else None
+    rounds = writer.watches_range or launch.rounds_to_half
+    overflow = writer.failure(HALF_OVERFLOW) if rounds else None
     entry = render(
         "parts/entry",
         groups=groups,
@@ -66,6 +72,8 @@ def write_shader(
         parameters=len(writer.parameters),
         can_fail=writer.can_fail,
         hides=writer.hides,
+        overflow=overflow,
+        by_subgroups=launch.by_subgroups,
     )
     code = _completed("\n".join([*pieces, entry]))
     return Shader(code, tuple(buffers), tuple(writer.parameters), writer.can_fail)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from string import ascii_lowercase
 
 from delegate.compiler.codegen.bindings import Binding
@@ -18,14 +19,16 @@ from delegate.schema.dtypes import DType
 class ShaderWriter:
     """Collects what the generated functions of one shader share."""
 
-    def __init__(self, failures: list[str], specialise: bool) -> None:
+    def __init__(self, failures: list[str], specialise: bool, written: Container[Storage]) -> None:
+        self._written = written
         self.failures = failures
         self.specialise = specialise
         self.parameters: list[Parameter] = []
-        self.bindings: dict[tuple[Storage | None, DType, bool], Binding] = {}
+        self.bindings: dict[tuple[Storage, DType], Binding] = {}
         self.functions: dict[str, str] = {}
         self.can_fail = False
         self.hides = False
+        self.watches_range = False  # whether it rounds to float16, and so calls `watch_range`
 
     def size(self, size: Size) -> str:
         # A literal 0 could make a constant expression that does not compile, such as n / 0u.
@@ -56,9 +59,10 @@ class ShaderWriter:
             return f"({bits} != 0u)"
         return bits if kind.endswith("u") else f"bitcast<{kind}>({bits})"
 
-    def binding(self, load: Load, writable: bool) -> Binding:
+    def binding(self, load: Load) -> Binding:
+        """What the dispatch writes is read through the same binding, as WebGPU demands."""
         assert load.storage is not None
-        key = (load.storage, load.element, writable)
+        key, writable = (load.storage, load.element), load.storage in self._written
         if key not in self.bindings:
             self.bindings[key] = Binding(load.storage, load.element, len(self.bindings), writable)
         return self.bindings[key]
@@ -74,7 +78,10 @@ class ShaderWriter:
         assert isinstance(expr.primitive, Require)
         names = [s.name for s in expressions.storages(expr.children[0]) if s.role == "input"]
         culprits = "".join(f"input '{name}': " for name in names)
-        message = f"{culprits}{expr.source}: {expr.primitive.message}"
+        return self.failure(f"{culprits}{expr.source}: {expr.primitive.message}")
+
+    def failure(self, message: str) -> str:
+        """The code by which the failure flag reports that."""
         if message not in self.failures:
             self.failures.append(message)
         self.can_fail = True

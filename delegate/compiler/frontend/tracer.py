@@ -327,7 +327,8 @@ class _Tracer:
         ):
             need(len(block.outputs) == expected, "a block must have {} results", expected)
             self.result.fallbacks += block.fallbacks
-        if not any(block.tracing.host_calls or block.tracing.random_ops for block in traces):
+        contexts = [block.tracing for block in traces]
+        if not any(c.host_calls or c.random_ops or c.repeats_launches for c in contexts):
             inner = [partial(self._run_inside, block) for block in blocks]
             if is_loop:
                 made = inline_loop(inner[0], inner[1], operands, carried)

@@ -26,7 +26,7 @@ class Storage:
     name: str = ""
     identity: object = None  # equal for the weights, constants and states that methods share
     data: memoryview | None = None
-    exact: bool = False  # its bytes are read as they are, so it is never narrowed
+    exact: bool = False  # never stored as float16: its bytes are read as they are, or lack range
     reserve: int = 0  # the fewest elements to allocate
 
     @property
@@ -70,6 +70,11 @@ class Load:
     @property
     def children(self) -> tuple[FusedExpr, ...]:
         return tuple(index for index, _ in self.picks)
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the values are float32, and the storage keeps them as float16."""
+        return self.dtype is DType.FLOAT32 and self.element is DType.FLOAT16
 
     @property
     def element(self) -> DType:
@@ -127,6 +132,15 @@ def can_fail(expr: FusedExpr) -> bool:
 def is_plain(expr: FusedExpr) -> bool:
     """Whether the expression is a view of memory and no more."""
     return isinstance(expr, Load) and expr.storage is not None and not expr.picks
+
+
+def is_half(expr: FusedExpr) -> bool:
+    """Whether the values are float16 from memory, at most widened or padded with zeros."""
+    if not isinstance(expr, Apply):
+        return isinstance(expr, Load) and expr.element is DType.FLOAT16
+    name, (values, *rest) = expr.primitive.name, expr.children
+    pads = name == "pad" and isinstance(rest[0], Uniform) and repr(rest[0].value) in ("0", "0.0")
+    return (pads or (name == "cast" and expr.dtype is DType.FLOAT32)) and is_half(values)
 
 
 def is_cheap(root: FusedExpr) -> bool:

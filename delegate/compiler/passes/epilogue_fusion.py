@@ -7,7 +7,8 @@ from delegate.compiler.ir import expressions
 from delegate.compiler.ir.expressions import FusedExpr, Load, Produced, Storage
 from delegate.compiler.ir.schedule import Job, Schedule, Step
 from delegate.compiler.passes.scheduler import binding_budget, bindings_for
-from delegate.ops.ir.kernel import Caps, Kernel
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Kernel
 from delegate.ops.ir.layout import Layout, inverse, permuted, reshaped
 from delegate.ops.ir.sizes import Size
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from delegate.compiler.ir.expressions import Apply, FusedExpr, Load, Storage, Uniform
 from delegate.compiler.ir.schedule import Job, Schedule
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.ops.kernels.reduce import Reduce
 from delegate.schema.dtypes import DType
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from delegate.compiler.ir.schedule import Job, Step
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 
 _MOST_SIBLINGS = 4
 

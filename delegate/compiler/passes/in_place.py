@@ -3,7 +3,7 @@
 from delegate.compiler.ir import expressions
 from delegate.compiler.ir.expressions import FusedExpr, Load, Storage
 from delegate.compiler.ir.schedule import Job, Schedule, Step
-from delegate.ops.ir.kernel import Caps
+from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.sizes import product
 
 

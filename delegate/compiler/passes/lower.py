@@ -8,15 +8,17 @@ from dataclasses import replace
 from delegate.compiler.ir import expressions
 from delegate.compiler.ir.expressions import FusedExpr, Load, Storage, check_count
 from delegate.compiler.ir.plan import Dispatch, Plan, Port, Segment
-from delegate.compiler.ir.schedule import HostStep, Job, Schedule
+from delegate.compiler.ir.schedule import HostStep, Job, LoopStep, Schedule
 from delegate.compiler.ir.trace import Trace
 from delegate.compiler.passes.horizontal_fusion import siblings_together
 from delegate.compiler.passes.iteration_order import flattened
 from delegate.compiler.passes.scheduler import stored_key
-from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, Scratch
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Kernel, Launch, Scratch
 from delegate.ops.ir.layout import dense
 from delegate.ops.ir.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
 from delegate.ops.ir.tensor import Tensor
+from delegate.schema.dtypes import DType
 
 
 def lower(steps: Schedule, trace: Trace, caps: Caps) -> Plan:
@@ -63,13 +65,15 @@ def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:
     kernel = job.node.primitive
     assert isinstance(kernel, Kernel)
     operands: dict[Tensor | Scratch, FusedExpr] = dict(zip(job.node.args, job.operands))
+    operands[job.node] = job.target
     has_results = product(job.shape) > 0
 
     def expr(tensor: Tensor | Scratch) -> FusedExpr:
         if tensor not in operands:
             assert isinstance(tensor, Scratch)
             role = job.written.role if job.written.role == "constant" else "temporary"
-            storage = Storage(role, tensor.dtype, product(tensor.shape), job.source, tensor)
+            stored = DType.FLOAT16 if tensor.half_storage else tensor.dtype
+            storage = Storage(role, stored, product(tensor.shape), job.source, tensor)
             storage.reserve = tensor.capacity
             operands[tensor] = Load(storage, dense(tensor.shape), tensor.dtype)
         return operands[tensor]
@@ -77,12 +81,13 @@ def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:
     for launch in kernel.launches(caps, job.node, *job.node.args):
         ports = {name: Port(access, expr(access.tensor)) for name, access in launch.reads.items()}
         for name, access in launch.writes.items():
-            target = job.target if access.tensor is job.node else expr(access.tensor)
+            target = expr(access.tensor)
             assert isinstance(target, Load)
             ports[name] = Port(access, job.epilogue if target is job.target else None, target)
         when = all_of(launch.when, has_results)
         if when is not False:
-            yield _dispatch(launch, when, ports, job.source)
+            loop = None if launch.repeats is None else LoopStep(launch.repeats, Schedule())
+            yield replace(_dispatch(launch, when, ports, job.source), loop=loop)
 
 
 def _pointwise(jobs: Sequence[Job]) -> Dispatch:

@@ -16,19 +16,19 @@ Canonical = dict[Any, Tensor]
 
 def eliminate_common(roots: Sequence[Tensor], constants: Canonical) -> list[Tensor]:
     """Common subexpression elimination. Dead code needs no pass: no root leads to it."""
-    return _rebuild(roots, constants, lambda old, new: None)
+    return rebuild(roots, constants, lambda old, new: None)
 
 
 def apply_rules(
     rules: Sequence[Rule], roots: Sequence[Tensor], constants: Canonical
 ) -> list[Tensor]:
     """One sweep from the inputs to the roots, in which each rule sees every tensor once."""
-    return _rebuild(roots, constants, partial(Uses(in_order(roots, ()), roots).apply, rules))
+    return rebuild(roots, constants, partial(Uses(in_order(roots, ()), roots).apply, rules))
 
 
 def expand_composites(roots: Sequence[Tensor], constants: Canonical) -> list[Tensor]:
     while any(isinstance(node.primitive, Composite) for node in in_order(roots, ())):
-        roots = _rebuild(roots, constants, _expand)
+        roots = rebuild(roots, constants, _expand)
     return list(roots)
 
 
@@ -36,7 +36,7 @@ def _expand(old: Tensor, new: Tensor) -> Tensor | None:
     return new.primitive.expand(new, *new.args) if isinstance(new.primitive, Composite) else None
 
 
-def _rebuild(
+def rebuild(
     roots: Sequence[Tensor], constants: Canonical, change: Callable[[Tensor, Tensor], Tensor | None]
 ) -> list[Tensor]:
     """Rebuilds with CSE. `change` gets each old tensor and its copy, and may replace the copy."""
@@ -49,7 +49,7 @@ def _rebuild(
         key = (node.primitive, args, node.shape, node.dtype)
         found = variables.get(key) or constants.get(key)
         if found is None:
-            context.source = node.source
+            context.source, context.wide = node.source, node.is_wide
             found = node if args == node.args else Tensor(node.primitive, args, *key[2:])
             (constants if found.is_constant else variables)[key] = found
         rebuilt[node] = rebuilt[found] = found
@@ -57,7 +57,7 @@ def _rebuild(
 
     for node in in_order(roots, ()):
         twin = share(node)
-        context.source = node.source
+        context.source, context.wide = node.source, node.is_wide
         replacement = change(node, twin)
         if replacement is not None:
             for added in in_order([replacement], rebuilt):

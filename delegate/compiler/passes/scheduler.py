@@ -11,7 +11,8 @@ from delegate.compiler.ir.graph import Graph, in_order
 from delegate.compiler.ir.host import Repeat
 from delegate.compiler.ir.schedule import HostStep, Job, LoopStep, Schedule
 from delegate.ops.ir import primitives
-from delegate.ops.ir.kernel import Caps, Kernel
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Kernel
 from delegate.ops.ir.layout import Layout, dense, restrided
 from delegate.ops.ir.primitives import Pointwise, Stored
 from delegate.ops.ir.tensor import Tensor
@@ -187,7 +188,7 @@ class _Scheduler:
 
     def _allocate(self, node: Tensor, layout: Layout) -> Load:
         storage = Storage("constant" if node.is_constant else "temporary", node.dtype, node.numel)
-        storage.name, storage.identity = node.source, (node, layout)
+        storage.name, storage.identity, storage.exact = node.source, (node, layout), node.is_wide
         return Load(storage, layout, node.dtype)
 
     def _add(self, node: Tensor, job: Job) -> Load:
@@ -211,7 +212,8 @@ class _Scheduler:
             case primitives.Take():
                 return self._take(node)
             case primitives.Buffered():
-                return self.in_memory(node.args[0], primitive.order, primitive.half_storage)
+                half_storage = primitive.half_storage and not node.is_wide
+                return self.in_memory(node.args[0], primitive.order, half_storage)
             case primitives.Inline():
                 return Apply(_IDENTITY, (self.exprs[node.args[0]],), node.dtype, node.source, True)
             case primitives.Reinterpret():

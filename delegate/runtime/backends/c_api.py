@@ -49,14 +49,6 @@ class CApi:
         """Command buffers are no longer released."""
         self._release.__setstate__((id, (), {}, None))  # type: ignore[attr-defined]
 
-    def subgroup_sizes(self, adapter: Any) -> tuple[int, int]:
-        """The Python classes misspell these fields, and so always report their defaults."""
-        info = self.ffi.new("WGPUAdapterInfo *")
-        self.lib.wgpuAdapterGetInfo(adapter._internal, info)
-        sizes = info.subgroupMinSize, info.subgroupMaxSize
-        self.lib.wgpuAdapterInfoFreeMembers(info[0])
-        return sizes
-
     def record(
         self,
         device: Any,

@@ -14,7 +14,7 @@ from typing import Any, cast
 import wgpudawn
 from wgpudawn.backends.dawn import _api, extras
 
-from delegate.ops.ir.kernel import MatrixShape
+from delegate.ops.ir.caps import MatrixShape
 from delegate.runtime.backends import c_api
 from delegate.runtime.backends.interface import Adapter, Command, Copy, Fence, Gpu, Recording
 from delegate.runtime.backends.python_api import described
@@ -91,14 +91,29 @@ def adapters() -> list[Adapter]:
     return [_described(native) for native in found]
 
 
+def _least_subgroup(native: Any) -> int:
+    """The Python classes misspell this field, and so always report their default."""
+    info = _ffi.new("WGPUAdapterInfo *")
+    _lib.wgpuAdapterGetInfo(native._internal, info)
+    least: int = info.subgroupMinSize
+    _lib.wgpuAdapterInfoFreeMembers(info[0])
+    return least
+
+
 def _described(native: Any) -> Adapter:
     configs = extras.get_adapter_properties(native).get("subgroup_matrix_configs", ())
     matrices = [
-        MatrixShape(c["m"], c["n"], c["k"], c["component_type"], c["max_subgroup_size"])
+        MatrixShape(
+            c["m"],
+            c["n"],
+            c["k"],
+            c["component_type"],
+            (c["min_subgroup_size"], c["max_subgroup_size"]),
+        )
         for c in configs
         if c["result_component_type"] == "f32"
     ]
-    return described(native, _C_API.subgroup_sizes(native), matrices)
+    return described(native, _least_subgroup(native), matrices)
 
 
 def open(adapter: Adapter, features: Sequence[str], limits: Mapping[str, int]) -> Gpu:
@@ -135,7 +150,7 @@ def abandon() -> None:
 class DawnGpu(c_api.CGpu):
     """A lost device ignores every call without an error, so `check` always asks."""
 
-    api = _C_API
+    library, api = "dawn", _C_API
     can_discard = True
     _errors = (wgpudawn.GPUError, RuntimeError)
 

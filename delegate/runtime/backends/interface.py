@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NewType, Protocol, TypeAlias
 
-from delegate.ops.ir.kernel import MatrixShape
+from delegate.ops.ir.caps import MatrixShape
 from delegate.schema.errors import DeviceError
 
 Pipeline = NewType("Pipeline", object)
@@ -30,7 +30,7 @@ class Adapter:
     driver: str
     features: frozenset[str]
     limits: Mapping[str, int]
-    subgroup_sizes: tuple[int, int]  # the least and the most; zeros if they are unknown
+    least_subgroup: int  # no subgroup has fewer threads
     matrices: tuple[MatrixShape, ...]
     native: object
 
@@ -82,6 +82,7 @@ class Staging(Protocol):
 class Gpu(Protocol):
     """A device and its queue. Threads may share it. Every failure is a `DeviceError`."""
 
+    library: str  # the backend: "wgpu" or "dawn"
     adapter: Adapter
     native: object
     features: frozenset[str]

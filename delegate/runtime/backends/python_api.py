@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from delegate.ops.ir.kernel import MatrixShape
+from delegate.ops.ir.caps import MatrixShape
 from delegate.runtime.backends.interface import (
     LOST,
     STORAGE,
@@ -58,9 +58,7 @@ class NativeBuffer:
         self.native.destroy()
 
 
-def described(
-    native: Any, subgroup_sizes: tuple[int, int], matrices: Sequence[MatrixShape] = ()
-) -> Adapter:
+def described(native: Any, least_subgroup: int, matrices: Sequence[MatrixShape] = ()) -> Adapter:
     info = native.info
     return Adapter(
         info["device"],
@@ -69,7 +67,7 @@ def described(
         info["description"],
         frozenset(native.features),
         dict(native.limits),
-        subgroup_sizes,
+        least_subgroup,
         tuple(matrices),
         native,
     )
@@ -78,6 +76,7 @@ def described(
 class PythonGpu(ABC):
     """All of `Gpu` that a library's public API can do. A backend adds the rest."""
 
+    library: str
     can_discard = False
     _is_thread_safe = True
     _errors: tuple[type[Exception], ...]  # what the library raises

@@ -22,6 +22,7 @@ from delegate.runtime.backends.python_api import described
 from delegate.schema.errors import DeviceError
 
 _HANDLE_BYTES = 17  # of a command buffer: a pointer, an id and a flag
+_SUBGROUPS_OF_32 = (0x10DE, 0x1002)  # or more: NVIDIA's and AMD's PCI ids
 _RAW_VERSION = (0, 33)  # the C API changes between releases
 _ffi, _lib, _checked_lib = _api.ffi, _api.lib, _api.libf  # the last raises what the C API reports
 shortcut_type_parsing(_ffi)
@@ -43,7 +44,11 @@ def adapters() -> list[Adapter]:
 
 
 def _described(native: Any) -> Adapter:
-    return described(native, _C_API.subgroup_sizes(native))
+    """wgpu-native does not pass the subgroup sizes on. WebGPU promises 4, and some makers more."""
+    is_wide = native.info["vendor_id"] in _SUBGROUPS_OF_32 or native.info["device"].startswith(
+        "Apple"
+    )
+    return described(native, 32 if is_wide else 4)
 
 
 def open(adapter: Adapter, features: Sequence[str], limits: Mapping[str, int]) -> Gpu:
@@ -72,7 +77,7 @@ def abandon() -> None:
 
 
 class WgpuGpu(c_api.CGpu):
-    api = _C_API
+    library, api = "wgpu", _C_API
     _errors = (wgpu.GPUError, RuntimeError)
 
     def __init__(self, device: Any, adapter: Adapter, borrowed: bool) -> None:

@@ -1,99 +1,94 @@
 """Attention a query at a time, for decoding: the keys are split across workgroups."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 
-from delegate.ops.ir.kernel import Access, Caps, Launch, Scratch
-from delegate.ops.ir.sizes import (
-    Condition,
-    Size,
-    all_of,
-    ceil_div,
-    clamp,
-    maximum,
-    negate,
-    round_up,
-    select,
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Launch
+from delegate.ops.ir.sizes import ceil_div, maximum
+from delegate.ops.kernels.attention.problem import MERGE, Partials, Problem
+from delegate.ops.kernels.folds import Fold, with_folds
+from delegate.ops.kernels.tuning.costs import (
+    Candidate,
+    Choice,
+    Split,
+    split_options,
+    whole_and_split,
 )
-from delegate.schema.dtypes import DType
 
-ROUTE = "attention/decode"
-_MOST_WAVES = 3  # the keys are split until there are this many workgroups for each core
-_UNSPLIT_STEPS = 3  # merging the splits takes as long as these
+ROUTE, FORCED_SPLIT = "attention/decode", "attention/decode-split"
+_THREADS = 256
+_WAVES = (3,)  # the keys are split until there are this many workgroups for each core
+_MERGE_SLOTS = 8
+_MOST_QUERIES = 8
 
 
 @dataclass(frozen=True)
-class _Team:
-    """The parameters of `attention_rows.wgsl`."""
+class Tile:
+    """The parameters of `attention/decode.wgsl`: G heads with one cache, `keys` at a time."""
 
     G: int
-    D: int
-    DV: int
-    lanes: int
     keys: int
+    lanes: int
 
-    @property
-    def workgroup_bytes(self) -> int:
-        return self.G * (16 * (self.D + 3) + 20 * self.keys + 4096 + 2048 // self.lanes)
-
-
-def chunk_results(whole: Launch, splits: Size, most_rows: int) -> dict[str, Access]:
-    """Where workgroups leave each query's sums, maximum and total weight, for their keys."""
-    batch, heads, queries, size = whole.writes["y"].tensor.shape
-    assert isinstance(size, int)
-    widths = {"chunk_sums": size + -size % 4, "chunk_weights": 4}
-    reserved = 0 if isinstance(splits, int) else most_rows
-    return {
-        name: Access(Scratch((splits, batch * queries * heads, n), DType.FLOAT32, reserved * n), 2)
-        for name, n in widths.items()
-    }
+    def workgroup_bytes(self, problem: Problem) -> int:
+        return self.G * (16 * (problem.depth + 3) + 20 * self.keys + 4096 + 2048 // self.lanes)
 
 
-def by_rows(caps: Caps, whole: Launch, shared_heads: int) -> Iterator[Launch]:
-    """The launches that do the work of `whole`, which says what to read, write and mask."""
-    q, y = whole.reads["q"].tensor, whole.writes["y"].tensor
-    (batch, heads, queries, size), length = q.shape, whole.sizes["L"]
-    depth, value_depth = ceil_div(size, 4), ceil_div(y.shape[3], 4)
-    assert isinstance(depth, int) and isinstance(value_depth, int)
-    lanes = max(8, 1 << (value_depth - 1).bit_length())
-    alone = _Team(1, depth, value_depth, lanes, 128 if max(depth, lanes) <= 16 else 64)
-    teams = (
-        replace(alone, G=count, keys=64) for count in (4, 3, 2, 1) if shared_heads % count == 0
-    )
-    team = next(team for team in teams if team.workgroup_bytes <= caps.workgroup_bytes)
+def candidates(caps: Caps, problem: Problem) -> list[Candidate[Tile]]:
+    """One head alone, which suits few keys; and as many heads as can share each load."""
+    lanes = max(8, 1 << (problem.value_depth - 1).bit_length())
+    alone = Tile(1, 128 if max(problem.depth, lanes) <= 16 else 64, lanes)
+    groupings = (Tile(n, 64, lanes) for n in (4, 3, 2, 1) if problem.shared_heads % n == 0)
+    grouped = next(t for t in groupings if t.workgroup_bytes(problem) <= caps.workgroup_bytes)
 
-    rows = batch * heads * queries
-    steps, most = ceil_div(length, team.keys), _MOST_WAVES * caps.cores
-    short = all_of(length <= _UNSPLIT_STEPS * alone.keys, rows <= most)
-    wanted = select(short, 1, clamp(most // maximum(rows // team.G, 1), 1, maximum(steps, 1)))
-    if f"{ROUTE}-split" in caps.forced_routes:
-        short, wanted = False, 3
-    chunk = round_up(maximum(ceil_div(length, wanted), 1), team.keys)
-    splits = select(whole.when, ceil_div(length, chunk), 1)
-    is_split = splits > 1
-    chunks = chunk_results(whole, select(is_split, splits, 0), most * team.G)
-    reads = {name: Access(a.tensor) if name == "mask" else a for name, a in whole.reads.items()}
-
-    def launch(team: _Team, when: Condition, layers: Size, **changes: object) -> Launch:
-        options = {**whole.options, **asdict(team), "partial": False, "merging": False, **changes}
-        # A size of 0 is passed at run time, so a loop that starts there is not unrolled.
-        return replace(
-            whole,
-            template="attention/decode",
-            route=ROUTE,
-            reads=reads,
-            groups=layers * (rows // team.G),
-            options=options,
-            sizes={**whole.sizes, "batches": batch, "chunk": chunk, "zero": 0},
-            when=all_of(whole.when, when),
-            loops=2 * chunk // team.keys + 2,
+    def candidate(tile: Tile) -> Candidate[Tile]:
+        groups, steps = problem.rows // tile.G, ceil_div(problem.keys, tile.keys)
+        options = split_options(caps, FORCED_SPLIT, _WAVES, groups, maximum(steps, 1))
+        split = Split(options, f"{MERGE}-{_MERGE_SLOTS}", problem.rows * 4 * problem.value_depth)
+        return Candidate(
+            tile,
+            ROUTE,
+            groups,
+            steps,
+            step_length=(problem.depth + lanes) // 8 + 2,
+            split=split if tile == grouped else None,
+            applies=problem.queries <= _MOST_QUERIES,
+            cost=f"{ROUTE}-{tile.G}x{tile.keys}",
         )
 
-    yield launch(alone, short, 1)
-    yield launch(team, all_of(negate(short), negate(is_split)), 1)
-    yield replace(
-        launch(team, is_split, splits, partial=True), route=f"{ROUTE} split", writes=chunks
-    )
-    merge = launch(alone, is_split, 1, merging=True)
-    sizes = {"heads": heads, "S": queries, "batches": batch, "splits": splits}
-    yield replace(merge, route="attention/merge", reads=chunks, sizes=sizes, loops=splits, flops=0)
+    tiles = [grouped] if FORCED_SPLIT in caps.forced_routes else dict.fromkeys([alone, grouped])
+    return [candidate(tile) for tile in tiles]
+
+
+def launches(
+    caps: Caps, problem: Problem, whole: Launch, choices: Sequence[Choice[Tile]]
+) -> Iterator[Launch]:
+    """`whole` says what to read, write and mask."""
+    largest = max((choice.variant.G for choice in choices), default=0)
+    partials = Partials.of(problem, choices, max(_WAVES) * caps.cores * largest)
+    reads = {name: whole.reads[name] for name in "qkv"}
+    reads |= {"mask": Access(whole.reads["mask"].tensor)} if "mask" in whole.reads else {}
+    for choice in choices:
+        tile = choice.variant
+        for is_split, when in whole_and_split(choice):
+            splits = choice.splits if is_split else 1
+            steps = ceil_div(ceil_div(problem.keys, tile.keys), splits)
+            batches = whole.reads["q"].tensor.shape[0]
+            launch = replace(
+                whole,
+                template=ROUTE,
+                route=ROUTE + " split" * is_split,
+                reads=reads,
+                writes=partials.accesses if is_split else whole.writes,
+                groups=splits * (problem.rows // tile.G),
+                threads=_THREADS,
+                options={**whole.options, **asdict(tile), "partial": is_split},
+                # A size of 0 is passed at run time, so a loop that starts there is not unrolled.
+                sizes={**whole.sizes, "batches": batches, "chunk": steps * tile.keys, "zero": 0},
+                when=when,
+                loops=2 * (tile.G + 1) * steps + 2,
+                work=choice.work,
+            )
+            yield with_folds(caps, launch, along_key=Fold(_THREADS, 4, 1, caps.subgroup))
+    yield from partials.merge(whole, problem, _MERGE_SLOTS)

@@ -2,28 +2,35 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar
 
-from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Kernel, Launch
 from delegate.ops.ir.layout import Layout, Shape, dense
-from delegate.ops.ir.sizes import Size, all_of, any_of, ceil_div, last_symbol, negate
+from delegate.ops.ir.sizes import Size, ceil_div, clamp, last_symbol
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.kernels.attention import decode
-from delegate.ops.kernels.attention.blocks import by_blocks
+from delegate.ops.kernels.attention import blocks, decode
+from delegate.ops.kernels.attention.problem import Problem
+from delegate.ops.kernels.tuning.costs import Candidate, Choice, choose
 
 WIDEST_HEAD = 256  # a wider one would not fit a thread's registers
 ABSORBS_SCORES = -1e30  # adding a mask below this to any sane score gives the mask
-_FEW_QUERIES = 8
+SPAN_QUERIES = 64
 
 
 @dataclass(frozen=True)
 class Attention(Kernel):
+    """After the mask may come spans[B, H, n, 2]: for every `SPAN_QUERIES` queries, how many keys
+    at the start and at the end the mask hides from them all. With n = 0, none is skipped."""
+
     scale: float
     causal_offset: Size | None = None  # query i sees the keys up to i + this
     safe: bool = True  # a query with every key masked gives zeros, not NaN
     shared_heads: int = 1  # how many neighbouring heads have the same keys and values
     fills: bool = False  # a mask below `ABSORBS_SCORES` replaces the score, even a NaN
+    half_operands: bool = False  # whether q, k and v may be rounded to float16
     streams: ClassVar[bool] = False
     half_storage: ClassVar[bool] = True
 
@@ -35,35 +42,48 @@ class Attention(Kernel):
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
         q, k, v = args[:3]
-        (batch, heads, queries, size), keys = q.shape, k.shape[2]
-        depth, value_depth = ceil_div(size, 4), ceil_div(v.shape[3], 4)
-        assert isinstance(depth, int) and isinstance(value_depth, int)
-        causal = {} if self.causal_offset is None else {"offset": self.causal_offset}
+        (batch, heads, queries, size), keys, value_size = q.shape, k.shape[2], v.shape[3]
+        assert isinstance(size, int) and isinstance(value_size, int)
+        reads = {name: Access(x, 3) for name, x in zip(("q", "k", "v", "mask"), args)}
+        sizes, seen = {"heads": heads, "S": queries, "L": keys}, keys
+        if self.causal_offset is not None:
+            sizes["offset"] = self.causal_offset
+            seen = clamp(self.causal_offset + ceil_div(queries, 2), 0, keys)
+        for spans in args[4:]:
+            reads["spans"], sizes["spans"] = Access(spans), spans.shape[2]
+        causal = self.causal_offset is not None
+        problem = Problem(
+            batch * heads, queries, keys, seen, size, value_size, causal, self.shared_heads
+        )
         whole = Launch(
-            "attention/blocks",
             "",
-            {name: Access(x, 3) for name, x in zip(("q", "k", "v", "mask"), args)},
+            "",
+            reads,
             {"y": Access(out, 3)},
             groups=0,
             options={
-                "D": depth,
-                "DV": value_depth,
-                "causal": bool(causal),
-                "masked": len(args) > 3,
+                "D": problem.depth,
+                "DV": problem.value_depth,
+                "causal": causal,
+                "masked": "mask" in reads,
+                "span_queries": SPAN_QUERIES * ("spans" in reads),
                 "fills_below": self.fills and ABSORBS_SCORES,
             },
-            sizes={"heads": heads, "S": queries, "L": keys, **causal},
+            sizes=sizes,
             floats={
                 "scale": self.scale,
                 "lowest": -math.inf,
                 "empty": 0.0 if self.safe else math.nan,
             },
-            flops=2 * batch * heads * queries * keys * (size + v.shape[3]),
+            flops=2 * problem.rows * keys * (size + value_size),
         )
-        few = any_of(queries <= 1, all_of(queries <= _FEW_QUERIES, keys >= 128))
-        if any(route.startswith("attention/") for route in caps.forced_routes):
-            few = decode.ROUTE in caps.forced_routes
-        if few is not False:
-            yield from decode.by_rows(caps, replace(whole, when=few), self.shared_heads)
-        if few is not True:
-            yield from by_blocks(caps, replace(whole, when=negate(few)))
+        choices = _choices(caps, problem, self.half_operands)
+        by_rows = [choice for choice in choices if isinstance(choice.variant, decode.Tile)]
+        yield from decode.launches(caps, problem, whole, by_rows)
+        yield from blocks.launches(caps, problem, whole, [c for c in choices if c not in by_rows])
+
+
+@lru_cache(maxsize=1024)
+def _choices(caps: Caps, problem: Problem, half_operands: bool) -> list[Choice[Any]]:
+    candidates: list[Candidate[Any]] = [*decode.candidates(caps, problem)]
+    return choose(caps, candidates + blocks.candidates(caps, problem, half_operands))

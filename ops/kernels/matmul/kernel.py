@@ -4,14 +4,20 @@ Linear layers, convolutions and quantized weights differ only in what the genera
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
 from typing import ClassVar
 
-from delegate.ops.ir.kernel import Access, Caps, Kernel, Launch, Scratch
-from delegate.ops.ir.sizes import Condition, Size, all_of, ceil_div, divides, highest, select
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Access, Kernel, Launch
+from delegate.ops.ir.sizes import Size, divides, highest, last_symbol
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.kernels.matmul.tiles import MOST_SPLIT_WAVES, Tile, choose, chunk_of
-from delegate.schema.dtypes import DType
+from delegate.ops.kernels.folds import Fold, with_folds
+from delegate.ops.kernels.matmul.matrix_tiles import MATRIX_TILES, MatrixTile, usable_matrix_tiles
+from delegate.ops.kernels.matmul.split_k import Problem, tiled_launches
+from delegate.ops.kernels.matmul.tiles import Tile, usable_tiles
+from delegate.ops.kernels.subgroup_matrix import operand
+from delegate.ops.kernels.tuning.costs import Choice, choose
 
 _MOST_VECTOR_STEPS = 4  # whose loads are in flight together, for one row
 
@@ -20,67 +26,49 @@ _MOST_VECTOR_STEPS = 4  # whose loads are in flight together, for one row
 class Matmul(Kernel):
     """`b` may have more columns than the result, as a packed weight does."""
 
-    half: bool = False  # whether the program's precision allows packed f16 arithmetic
+    half_operands: bool = False  # whether they may be rounded to float16, for subgroup matrices
+    half_sums: bool = False  # whether runs of products may also be summed in float16
     streams: ClassVar[bool] = False
     half_storage: ClassVar[bool] = True
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
         a, b = args
         batches, m, n = out.shape
-        choices = choose(caps, self.half, batches, m, n, a.shape[2])
-        splits: Size = 0
-        for choice in choices:
-            splits = select(all_of(choice.when, choice.splits > 1), choice.splits, splits)
-        width = ceil_div(n, 4)
-        # K is split only while the tiles are too few for the cores, which bounds the partial sums.
-        largest = max(choice.tile.BM * choice.tile.BN for choice in choices)
-        reserve = 0 if isinstance(splits, int) else MOST_SPLIT_WAVES * caps.cores * largest
-        partial = Scratch((splits * batches, m, 4 * width), DType.FLOAT32, reserve)
-        for choice in choices:
-            whole, split = (all_of(choice.when, c) for c in (choice.splits <= 1, choice.splits > 1))
-            if whole is not False:
-                yield _tiled(choice.tile, a, b, out, out, 1, whole)
-            if split is not False:
-                yield _tiled(choice.tile, a, b, out, partial, choice.splits, split)
-        if (splits > 1) is not False:
-            yield Launch(
-                "matmul/sum",
-                "matmul/sum",
-                {"x": Access(partial, 2)},
-                {"y": Access(out, 2)},
-                groups=ceil_div(batches * m * width, 128),
-                threads=128,
-                options={"unrolled": splits if isinstance(splits, int) else 8},
-                sizes={"batches": batches, "M": m, "width": width, "splits": splits},
-                when=splits > 1,
-            )
+        problem = Problem(batches, m, n, a.shape[2])
+
+        def complete(tile: Tile | MatrixTile, base: Launch, chunk: Size) -> Launch:
+            if isinstance(tile, Tile):
+                return _on_multiply_adds(caps, tile, base, a, b, chunk)
+            unit = caps.matrix
+            assert unit is not None
+            reads = {"a": operand(unit, a), "b": operand(unit, b)}
+            options = {"ragged": not divides(tile.BK, problem.k), "gate": ()}
+            return tile.launch(unit, replace(base, reads=reads, options=options))
+
+        return tiled_launches(caps, problem, _choices(caps, self, problem), out, complete)
 
 
-def _tiled(
-    tile: Tile,
-    a: Tensor,
-    b: Tensor,
-    out: Tensor,
-    y: Tensor | Scratch,
-    splits: Size,
-    when: Condition,
+@lru_cache(maxsize=1024)
+def _choices(caps: Caps, kernel: Matmul, problem: Problem) -> list[Choice[Tile | MatrixTile]]:
+    matrices = usable_matrix_tiles(caps, MATRIX_TILES) if kernel.half_operands else []
+    tiles = usable_tiles(caps, kernel.half_sums, problem.k)
+    if matrices:  # the others can win only for a few rows, or for small fixed shapes
+        is_fixed = last_symbol(problem) < 0
+        kept = [tile for tile in tiles if not tile.TM or (is_fixed and not tile.half)]
+        tiles = [tile for tile in tiles if tile in kept or tile.name in caps.forced_routes]
+    every: list[Tile | MatrixTile] = [*tiles, *matrices]
+    return choose(caps, problem.candidates(caps, every))
+
+
+def _on_multiply_adds(
+    caps: Caps, tile: Tile, base: Launch, a: Tensor, b: Tensor, chunk: Size
 ) -> Launch:
-    (batches, m, n), k = out.shape, a.shape[2]
-    tiles_m, tiles_n, chunk = ceil_div(m, tile.BM), ceil_div(n, tile.BN), chunk_of(tile, k, splits)
-    sizes = {"batches": batches, "M": m, "N": n, "K": k, "chunk": chunk}
-    options = {**asdict(tile), "ragged": not divides(tile.BK if tile.TM else 4, k)}
-    if not tile.TM:
-        options["unrolled"] = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS // tile.BM))
-    return Launch(
-        "matmul/tiled" if tile.TM else "matmul/matvec",
-        tile.name + (" split" if y is not out else ""),
-        {"a": Access(a, 2, staged=tile.TM > 0), "b": Access(b, 2, staged=tile.TM > 0)},
-        {"y": Access(y, 2)},
-        groups=splits * batches * tiles_m * tiles_n,
-        threads=tile.threads,
-        options=options,
-        sizes={**sizes, "tiles_m": tiles_m, "tiles_n": tiles_n},
-        when=when,
-        loops=tile.loops(chunk),
-        flops=2 * batches * m * n * k,
-    )
+    options = {**asdict(tile), "ragged": not divides(tile.BK if tile.TM else 4, a.shape[2])}
+    reads = {"a": Access(a, 2, staged=tile.TM > 0), "b": Access(b, 2, staged=tile.TM > 0)}
+    launch = replace(base, reads=reads, options=options, loops=tile.loops(chunk))
+    if tile.TM:
+        return replace(launch, template="matmul/tiled", enables=("f16",) * tile.half)
+    unrolled = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS // tile.BM))
+    launch = replace(launch, template="matmul/matvec", options={**options, "unrolled": unrolled})
+    slices = Fold(tile.threads, tile.slices, tile.BN // 4, caps.subgroup, most_read=tile.slices)
+    return with_folds(caps, launch, across_slices=slices)

@@ -1,50 +1,165 @@
-"""Chooses a kernel's variant, and how many workgroups share its sums, by estimated time."""
+"""The one way in which a kernel chooses its route: by the least estimated time.
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+A kernel lists candidates, each with its workgroups and the steps of its loop. The device's cost
+table turns those into nanoseconds. Sizes may be symbolic, so a choice is a condition on a launch.
+"""
 
-from delegate.ops.ir.sizes import Condition, Size, ceil_div, clamp, equal, minimum, select
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
-_Variant = TypeVar("_Variant")
+from delegate.ops.ir.caps import Caps, Cost, CostTable, MergeCost
+from delegate.ops.ir.kernel import Work
+from delegate.ops.ir.sizes import (
+    Condition,
+    Size,
+    all_of,
+    ceil_div,
+    clamp,
+    equal,
+    maximum,
+    minimum,
+    negate,
+    select,
+)
+
+Variant = TypeVar("Variant")
+
+REFERENCE_FILE = Path(__file__).with_name("reference.json")
+# Among `Caps.forced_routes`: every subgroup-matrix route; and for tuning, every candidate at once.
+ANY_MATRIX, EVERY_CANDIDATE = "matrix", "every candidate"
+_NEVER = 1 << 62
 
 
-class Cost(NamedTuple):
-    """A variant's time on one core, in nanoseconds. The tuning benchmarks fit these."""
+class Split(NamedTuple):
+    """How a candidate's loop may be divided among workgroups, as in split-K."""
 
-    resident: int  # how many workgroups a core runs at once: a wave
-    wave: int
-    wave_step: int  # for each step, the latency that a wave cannot hide
-    group: int
-    group_step: int
-
-    def of(self, groups: Size, steps: Size) -> Size:
-        waves = ceil_div(groups, self.resident)
-        return waves * (self.wave + steps * self.wave_step) + groups * (
-            self.group + steps * self.group_step
-        )
+    options: Sequence[Size]
+    merge: str  # the key of the merging launch's cost
+    floats: Size  # that each part leaves to be merged
 
 
-def split_options(cores: int, waves: Iterable[int], count: Size, most: Size) -> list[Size]:
-    """No split, and those that make of `count` workgroups so many for each core."""
-    options: list[Size] = [1, *(clamp(wave * cores // count, 1, most) for wave in waves)]
-    return list(dict.fromkeys(options))
+class Candidate(NamedTuple, Generic[Variant]):
+    variant: Variant
+    route: str
+    groups: Size
+    steps: Size
+    step_length: int = 1  # where steps differ by more than the variant, as with the head size
+    split: Split | None = None
+    applies: Condition = True  # where it is worth considering; it must be right for any size
+    cost: str = ""  # the key into the cost table, if that is not the route
 
 
-def best_split(
-    options: Sequence[Size], working: Callable[[Size], Size], merging: Callable[[Size], Size]
-) -> tuple[Size, Size]:
+class Choice(NamedTuple, Generic[Variant]):
+    variant: Variant
+    when: Condition
+    splits: Size
+    work: Work
+
+
+@cache
+def reference() -> CostTable:
+    """An H100's costs, as `benchmarks/tune.py` fits them."""
+    data = json.loads(REFERENCE_FILE.read_text(encoding="utf-8"))
+    return CostTable(
+        {route: Cost(*numbers) for route, numbers in data["kernels"].items()},
+        {route: MergeCost(*numbers) for route, numbers in data["merges"].items()},
+    )
+
+
+def nanoseconds(cost: Cost, cores: int, groups: Size, steps: Size) -> Size:
+    per_core = ceil_div(groups, cores)
+    waves = ceil_div(per_core, cost.resident)
+    return waves * (cost.wave + steps * cost.wave_step) + per_core * (
+        cost.group + steps * cost.group_step
+    )
+
+
+def split_options(
+    caps: Caps, forcing: str, waves: Iterable[int], groups: Size, most: Size
+) -> list[Size]:
+    """No split, and those that give each core so many workgroups; 3 if `forcing` is forced."""
+    if forcing in caps.forced_routes:
+        return [3]
+    count = maximum(groups, 1)
+    return list(dict.fromkeys([1, *(clamp(n * caps.cores // count, 1, most) for n in waves)]))
+
+
+def choose(caps: Caps, candidates: Sequence[Candidate[Variant]]) -> list[Choice[Variant]]:
+    """The candidates that may run. At any size, exactly one does."""
+    if EVERY_CANDIDATE in caps.forced_routes:
+        every = [(c, n) for c in candidates if c.applies for n in _options(c)]
+        return [_choice(c, True, n) for c, n in sorted(every, key=lambda pair: pair[1])]
+    forced = [c for c in candidates if c.route in caps.forced_routes]
+    if not forced and ANY_MATRIX in caps.forced_routes:
+        forced = [c for c in candidates if ANY_MATRIX in c.route]
+    candidates = [c._replace(applies=True) for c in forced] or candidates
+    timed = [(c, *_fastest_split(caps, c)) for c in candidates if c.applies is not False]
+    times = [(select(c.applies, time, _NEVER), place) for place, (c, time, _) in enumerate(timed)]
+    _, best = _least(times)
+    choices = (_choice(c, equal(best, place), n) for place, (c, _, n) in enumerate(timed))
+    return [choice for choice in choices if choice.when is not False]
+
+
+def first_of(caps: Caps, routes: Mapping[str, Condition]) -> dict[str, Condition]:
+    """For memory-bound kernels, whose routes differ only in the shapes that they suit: when each
+    runs, which is when it is the first whose condition holds. Each must be right if forced."""
+    for name in routes:
+        if name in caps.forced_routes:
+            return {name: True}
+    chosen: dict[str, Condition] = {}
+    remaining: Condition = True
+    for name, wanted in routes.items():
+        chosen[name] = all_of(remaining, wanted)
+        remaining = all_of(remaining, negate(wanted))
+    return {name: when for name, when in chosen.items() if when is not False}
+
+
+def splits_taken(choices: Iterable[Choice[Variant]]) -> Size:
+    """How many parts there are to merge; 0 if the choice that runs is not split."""
+    splits: Size = 0
+    for choice in choices:
+        splits = select(all_of(choice.when, choice.splits > 1), choice.splits, splits)
+    return splits
+
+
+def whole_and_split(choice: Choice[Variant]) -> Iterable[tuple[bool, Condition]]:
+    """A choice's launches, each with whether it is the split one and when it runs."""
+    cases = ((False, choice.splits <= 1), (True, choice.splits > 1))
+    launches = ((is_split, all_of(choice.when, holds)) for is_split, holds in cases)
+    return [launch for launch in launches if launch[1] is not False]
+
+
+def _options(candidate: Candidate[Variant]) -> Sequence[Size]:
+    return candidate.split.options if candidate.split else [1]
+
+
+def _work(candidate: Candidate[Variant], splits: Size) -> Work:
+    steps = ceil_div(candidate.steps, splits) * candidate.step_length
+    return Work(candidate.cost or candidate.route, steps)
+
+
+def _choice(candidate: Candidate[Variant], when: Condition, splits: Size) -> Choice[Variant]:
+    return Choice(candidate.variant, when, splits, _work(candidate, splits))
+
+
+def _fastest_split(caps: Caps, candidate: Candidate[Variant]) -> tuple[Size, Size]:
+    def time(splits: Size) -> Size:
+        key, steps = _work(candidate, splits)
+        cost = caps.costs.kernels.get(key) or reference().kernels[key]
+        working = nanoseconds(cost, caps.cores, candidate.groups * splits, steps)
+        if not (split := candidate.split):
+            return working
+        fixed, rate = caps.costs.merges.get(split.merge) or reference().merges[split.merge]
+        return working + select(splits > 1, fixed + splits * split.floats // rate, 0)
+
+    return _least([(time(splits), splits) for splits in _options(candidate)])
+
+
+def _least(options: Sequence[tuple[Size, Size]]) -> tuple[Size, Size]:
     """The least time, and the option that takes it."""
-    return _cheapest([(working(n) + select(n > 1, merging(n), 0), n) for n in options])
-
-
-def fastest(timed: Mapping[_Variant, tuple[Size, Size]]) -> list[tuple[_Variant, Condition, Size]]:
-    """From each variant's `best_split`: those that may run, with when, and with their splits."""
-    _, best = _cheapest([(time, number) for number, (time, _) in enumerate(timed.values())])
-    choices = ((variant, equal(best, i), timed[variant][1]) for i, variant in enumerate(timed))
-    return [choice for choice in choices if choice[1] is not False]
-
-
-def _cheapest(options: Sequence[tuple[Size, Size]]) -> tuple[Size, Size]:
     least, best = options[0]
     for time, option in options[1:]:
         least, best = minimum(time, least), select(time < least, option, best)

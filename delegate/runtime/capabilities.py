@@ -1,0 +1,61 @@
+"""Describes an open device to the compiler."""
+
+from delegate.ops.ir.caps import Caps, MatrixShape
+from delegate.ops.kernels.tuning.costs import ANY_MATRIX
+from delegate.runtime.adapters import setting
+from delegate.runtime.backends.interface import Adapter, Gpu
+
+_MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
+_SUBGROUP_FEATURES = ("subgroup", "subgroups")  # wgpu's own, and the standard one
+WANTED_FEATURES = ("shader-f16", "timestamp-query", *_SUBGROUP_FEATURES, _MATRIX_FEATURE)
+_LARGEST_PART = 1 << 31
+
+# WebGPU does not say how many cores a GPU has. These estimates only steer the choice of tiles.
+_CORES_BY_TYPE = {"DiscreteGPU": 48, "CPU": 4}
+_CORES_BY_NAME = {"H100": 132, "H200": 132, "A100": 108, "B200": 148, "4090": 128, "5090": 170}
+_LLVMPIPE_LOOP_BUDGET = 65535
+
+
+def matrix_shape(adapter: Adapter) -> MatrixShape | None:
+    """The largest product that the kernels can use, with f16 operands if there is one."""
+    usable = [
+        shape
+        for shape in adapter.matrices
+        if {shape.M, shape.N, shape.K} <= {8, 16}
+        and (
+            shape.operand == "f32" or (shape.operand == "f16" and "shader-f16" in adapter.features)
+        )
+    ]
+    best = max(usable, key=lambda s: (s.operand == "f16", s.M * s.N * s.K), default=None)
+    return best and best._replace(is_emulated=adapter.kind == "CPU")
+
+
+def capabilities(gpu: Gpu, portable: bool) -> Caps:
+    adapter, limits = gpu.adapter, gpu.limits
+    part = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_PART)
+    known = (cores for model, cores in _CORES_BY_NAME.items() if model in adapter.name)
+    wish = setting("DELEGATE_MATRIX", "auto", "always", "never")
+    # A software adapter only emulates its matrices.
+    is_wanted = wish == "always" or (wish == "auto" and adapter.kind != "CPU")
+    has_matrices = gpu.features >= {
+        _MATRIX_FEATURE,
+        "subgroups",
+        *adapter.features & {"shader-f16"},
+    }
+    has_subgroups = not gpu.features.isdisjoint(_SUBGROUP_FEATURES)
+    return Caps(
+        cores=next(known, _CORES_BY_TYPE.get(adapter.kind, Caps.cores)),
+        workgroup_bytes=limits["max-compute-workgroup-storage-size"],
+        storage_bindings=min(
+            limits["max-storage-buffers-per-shader-stage"],
+            limits["max-bindings-per-bind-group"] - 1,  # the parameters take one
+        ),
+        binding_bytes=1 << (part.bit_length() - 1),
+        f16="shader-f16" in gpu.features,
+        int8_dots=not portable and adapter.api in ("Vulkan", "D3D12"),
+        loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in adapter.name else None,
+        subgroup=max(1, adapter.least_subgroup) if has_subgroups else 1,
+        enables_subgroups=gpu.library != "wgpu",
+        matrix=matrix_shape(adapter) if is_wanted and has_matrices else None,
+        forced_routes=frozenset([ANY_MATRIX] * (wish == "always")),
+    )

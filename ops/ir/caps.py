@@ -1,0 +1,69 @@
+"""What the compiler knows about a device: its limits, its features and its kernels' costs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class MatrixShape(NamedTuple):
+    """A subgroup matrix product that the device has: [M, K] by [K, N], summed in f32."""
+
+    M: int
+    N: int
+    K: int
+    operand: str  # "f16" or "f32"
+    subgroup_sizes: tuple[int, int]  # the fewest and the most threads that share one matrix
+    is_emulated: bool = False  # each product expands to much code, so kernels do not unroll them
+
+    @property
+    def per_vector(self) -> int:
+        """The operand's elements in 16 bytes."""
+        return 8 if self.operand == "f16" else 4
+
+
+class Cost(NamedTuple):
+    """A kernel's time on one core, in nanoseconds: so much for each wave and each workgroup."""
+
+    resident: int  # how many workgroups a core runs at once, as a wave
+    wave: int
+    wave_step: int  # for each step of the kernel's loop, the latency that a wave cannot hide
+    group: int
+    group_step: int
+
+
+class MergeCost(NamedTuple):
+    """The time of the launch that combines the partial results of a split kernel."""
+
+    nanoseconds: int
+    floats_per_nanosecond: int
+
+
+@dataclass(frozen=True, eq=False)
+class CostTable:
+    """By route. What it lacks is taken from `ops/kernels/tuning/reference.json`."""
+
+    kernels: Mapping[str, Cost] = field(default_factory=dict)
+    merges: Mapping[str, MergeCost] = field(default_factory=dict)
+
+
+_UNMEASURED = CostTable()
+
+
+@dataclass(frozen=True)
+class Caps:
+    """The defaults are WebGPU's portable limits."""
+
+    cores: int = 16  # workgroups that run side by side; an estimate
+    workgroup_bytes: int = 16384
+    storage_bindings: int = 8
+    binding_bytes: int = 128 << 20
+    f16: bool = False
+    int8_dots: bool = False  # whether `dot4I8Packed` is likely to be one instruction
+    loop_budget: int | None = None  # iterations after which the driver silently ends a loop
+    subgroup: int = 1  # every subgroup has at least so many threads; 1 without the feature
+    enables_subgroups: bool = True  # whether WGSL needs `enable subgroups`, which wgpu refuses
+    matrix: MatrixShape | None = None
+    costs: CostTable = _UNMEASURED
+    # For tests and tuning: routes to take wherever they apply, and whether to fuse.
+    forced_routes: frozenset[str] = frozenset()
+    fuse: bool = True

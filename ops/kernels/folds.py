@@ -1,0 +1,41 @@
+"""The shape of a reduction across a workgroup's threads, for `shaders/parts/fold.wgsl`."""
+
+from dataclasses import dataclass, replace
+
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Launch
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Each `count` threads that lie `stride` apart combine their values. All are powers of two."""
+
+    threads: int
+    count: int
+    stride: int
+    subgroup: int
+    most_read: int = 16  # entries of workgroup memory that one thread combines
+
+    @property
+    def shuffled(self) -> int:
+        """How many of them are in one subgroup, and so combine by shuffles."""
+        return max(1, min(self.count, self.subgroup // self.stride))
+
+    @property
+    def shared(self) -> int:
+        """How many partial results then pass through workgroup memory."""
+        return self.count // self.shuffled
+
+    @property
+    def last(self) -> int:
+        """How many are left for the last step. If that is fewer, a step comes between."""
+        return min(self.shared, self.most_read)
+
+
+def with_folds(caps: Caps, launch: Launch, **folds: Fold) -> Launch:
+    """The launch with these template variables, and with subgroups if a fold needs them."""
+    launch = replace(launch, options={**launch.options, **folds})
+    if all(fold.shuffled == 1 for fold in folds.values()):
+        return launch
+    enables = ("subgroups",) * caps.enables_subgroups
+    return replace(launch, enables=launch.enables + enables, by_subgroups=True)

@@ -1,0 +1,60 @@
+"""The variants of the quantized matmul on ordinary multiply-adds and packed dot products."""
+
+from dataclasses import dataclass
+
+BLOCK = 32  # weights of a row that are decoded together
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The parameters of `matmul/quantized_matvec.wgsl`."""
+
+    TX: int
+    threads: int = 128
+
+    @property
+    def rows(self) -> int:
+        return 4 * self.threads // self.TX
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The parameters of `matmul/quantized_tiled.wgsl`."""
+
+    BM: int
+    BN: int
+    TM: int
+    KB: int
+    slices: int
+    int8: bool  # whether the activations are rounded to int8
+    for_any_size: bool = True
+
+    @property
+    def BK(self) -> int:
+        return BLOCK * self.KB
+
+    @property
+    def name(self) -> str:
+        return f"quantized/{self.BM}x{self.BN}-{self.threads}{'-int8' * self.int8}"
+
+    @property
+    def threads(self) -> int:
+        return self.BM // self.TM * self.BN // 8 * self.slices
+
+    @property
+    def workgroup_bytes(self) -> int:
+        a_lines, b_lines = (10, 9) if self.int8 else (32, 32)
+        return 4 * self.KB * (a_lines * self.BM + b_lines * (self.BN + 4))
+
+
+STRIPS = tuple(map(Strip, (4, 8, 16, 32, 64)))
+TILES = (
+    Tile(64, 64, 4, 2, 1, int8=True),
+    Tile(64, 64, 4, 2, 2, int8=True),
+    Tile(32, 32, 4, 4, 4, int8=True),
+    Tile(32, 16, 4, 8, 8, int8=True),
+    Tile(128, 128, 8, 1, 1, int8=False),
+    Tile(64, 64, 8, 1, 2, int8=False),
+    Tile(64, 32, 4, 1, 2, int8=False),
+    Tile(32, 32, 4, 1, 4, int8=False),
+)

@@ -1,0 +1,52 @@
+"""What the kernels on subgroup matrices share: how subgroups divide a tile, and the launch."""
+
+from dataclasses import dataclass, replace
+
+from delegate.ops.ir.caps import MatrixShape
+from delegate.ops.ir.kernel import Access, Launch, Scratch
+from delegate.ops.ir.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Subgroups, `down` by `across`, each with `rows` by `columns` matrices of the result.
+    `slices` copies of the grid divide the inner dim. Any further subgroups only load and store."""
+
+    down: int
+    across: int
+    slices: int
+    rows: int
+    columns: int
+
+    @staticmethod
+    def of(rows: int, columns: int, subgroups: int, slices: int = 1) -> "Grid":
+        """For so many matrices. Each subgroup's part is as square as can be, to load the least."""
+        grid = Grid(1, 1, min(slices, subgroups), rows, columns)
+        while 2 * grid.subgroups <= subgroups and grid.rows * grid.columns > 1:
+            if grid.rows >= grid.columns:
+                grid = replace(grid, down=2 * grid.down, rows=grid.rows // 2)
+            else:
+                grid = replace(grid, across=2 * grid.across, columns=grid.columns // 2)
+        return grid
+
+    @property
+    def subgroups(self) -> int:
+        return self.down * self.across * self.slices
+
+
+def operand(unit: MatrixShape, x: Tensor | Scratch) -> Access:
+    """Loads along the last dim, in the type that the unit multiplies."""
+    return Access(x, len(x.shape) - 1, staged=True, packed=unit.operand)
+
+
+def on_matrices(unit: MatrixShape, grid: Grid, launch: Launch) -> Launch:
+    """The launch with what `shaders/parts/matrix.wgsl` needs."""
+    has_idle = grid.subgroups * unit.subgroup_sizes[0] < launch.threads
+    options = {"unit": unit, "grid": grid, "has_idle": has_idle, "threads": launch.threads}
+    enables = ("f16",) * (unit.operand == "f16") + (
+        "subgroups",
+        "chromium_experimental_subgroup_matrix",
+    )
+    return replace(
+        launch, options={**launch.options, **options}, enables=enables, by_subgroups=True
+    )

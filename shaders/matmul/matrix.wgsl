@@ -1,0 +1,132 @@
+{# y[batch, M, N] = a[batch, M, K] @ b[batch, K, N] on subgroup matrices, a BM x BN tile for each
+   workgroup. Both operands pass through workgroup memory, BK of K at a time, while the next step is
+   being fetched. With `quantized`, b is rows of codes [N, K], which are decoded on the way.
+   A matrix's elements cannot be addressed, so the sums leave through workgroup memory too.
+   Sizes below count vectors of 16 bytes. A spare one in each row avoids bank conflicts. #}
+{% from "parts/matmul.wgsl" import tile_position, declare_epilogue with context %}
+{% from "parts/matrix.wgsl" import declare_matrices, load_matrix, store_matrix, multiply_add_matrices with context %}
+{% from "parts/quantized.wgsl" import levels, scaled_halves with context %}
+{% from "parts/tiles.wgsl" import each_vector, registers, repeat %}
+{% set per = unit.per_vector %}
+{% set depth, width = BK // per, BN // per %}
+{% set a_pitch, b_pitch = depth + 1, (depth if quantized else width) + 1 %}
+{% set b_start = BM * a_pitch %}
+{% set staged = b_start + (BN if quantized else BK) * b_pitch %}
+{% set b_rows, b_width = (BN, BK * bits // 128) if quantized else (BK, width) %}
+{% set rows, columns = range(grid.rows), range(grid.columns) %}
+{% set working = "if (subgroup < %du)" % grid.subgroups if has_idle else "" %}
+{{ declare_matrices() }}
+var<workgroup> tile: array<vec4u, {{ vectors }}>;
+{{ declare_epilogue(gate) }}
+
+{# Rows and columns past the edge repeat the last ones. Past the end of K, the stash puts zeros. #}
+{% macro within(k, step) %}{{ "min(%s, (end - 1u) / %du * %du)" % (k, step, step) if ragged else k }}{% endmacro %}
+{% macro fetch(k) %}
+  {% call(i) each_vector(BM, depth, threads) %}
+      next_a{{ i }} = fetch_a({{ "batch, " if not quantized }}min(top + tile_row, last_row), {{ within("%s + tile_column * %du" % (k, per), per) }});
+  {% endcall %}
+  {% call(i) each_vector(b_rows, b_width, threads) %}
+    {% if quantized %}
+      let row = min(left + tile_row, {{ N }} - 1u);
+      let at = {{ within("%s + tile_column * %du" % (k, 128 // bits), 128 // bits) }};
+      next_b{{ i }} = bitcast<vec4u>(load_codes(row, at / {{ 128 // bits }}u * 4u));
+      next_scale{{ i }} = fetch_scales(at / 32u / {{ group_blocks }}, row);
+    {% else %}
+      next_b{{ i }} = fetch_b(batch, {{ within("%s + tile_row" % k, 1) }}, min(left + tile_column * {{ per }}u, ({{ N }} - 1u) / {{ per }}u * {{ per }}u));
+    {% endif %}
+  {% endcall %}
+{% endmacro %}
+{% macro or_zeros(value, k) %}{{ "select(vec4u(), %s, %s < end)" % (value, k) if ragged else value }}{% endmacro %}
+{% macro stash() %}
+  {% call(i) each_vector(BM, depth, threads) %}
+      tile[base + tile_row * {{ a_pitch }}u + tile_column] = {{ or_zeros("finish_a(next_a%d)" % i, "k + tile_column * %du" % per) }};
+  {% endcall %}
+  {% call(i) each_vector(b_rows, b_width, threads) %}
+    {% if quantized %}
+      {% set count = 128 // bits // per %}
+      let scale = finish_scales(next_scale{{ i }});
+      {{ "watch_range(scale * %d.0);" % 2 ** (bits - 1) if per == 8 }}
+      {% macro four(n) %}{{ levels("next_b%d[%d]" % (i, n * bits // 8), n % (8 // bits)) }} * scale{% endmacro %}
+      {% for j in range(count) %}
+      tile[base + {{ b_start }}u + tile_row * {{ b_pitch }}u + tile_column * {{ count }}u + {{ j }}u] =
+        {% if per == 4 %}
+        bitcast<vec4u>({{ four(j) }});
+        {% elif bits == 4 and half_scales %}
+        {{ scaled_halves("next_b%d[%d]" % (i, j), "f16(scale)") }};
+        {% else %}
+        pack_halves({{ four(2 * j) }}, {{ four(2 * j + 1) }});
+        {% endif %}
+      {% endfor %}
+    {% else %}
+      tile[base + {{ b_start }}u + tile_row * {{ b_pitch }}u + tile_column] = {{ or_zeros("finish_b(next_b%d)" % i, "k + tile_row") }};
+    {% endif %}
+  {% endcall %}
+{% endmacro %}
+
+fn body(group: u32, thread: u32) {
+{{ tile_position(BM, BN) }}
+  let last_row = {{ M }} - 1u;
+  // A subgroup has every `down`-th row of matrices, and neighbouring columns.
+  let down = subgroup / {{ grid.across }}u % {{ grid.down }}u;
+  let across = subgroup % {{ grid.across }}u;
+  let slice = subgroup / {{ grid.across * grid.down }}u % {{ grid.slices }}u;
+{% set k_step, n_step = unit.K // per, unit.N // per %}
+{% set b_k, b_n = (k_step, unit.N * b_pitch) if quantized else (unit.K * b_pitch, n_step) %}
+  let own_a = down * {{ unit.M * a_pitch }}u + slice * {{ k_step }}u;
+  let own_b = {{ b_start }}u + across * {{ grid.columns * b_n }}u + slice * {{ b_k }}u;
+{% for r in rows %}
+  {% for c in columns %}var sum{{ r }}_{{ c }} = Sums(); {% endfor +%}
+{% endfor %}
+{{ registers("next_a", "Fetched_a", BM, depth, threads) }}
+{{ registers("next_b", "vec4u" if quantized else "Fetched_b", b_rows, b_width, threads) }}
+{{ registers("next_scale", "Fetched_scales", b_rows, b_width, threads) if quantized }}
+
+  if (start < end) {
+{{ fetch("start") }}
+  }
+  let steps = (max(end, start) - start + {{ BK - 1 }}u) / {{ BK }}u;
+  for (var step = 0u; step < steps; step++) {
+    let k = start + step * {{ BK }}u;
+    let base = step % {{ buffers }}u * {{ staged }}u;
+{{ stash() }}
+    workgroupBarrier();
+    if (step + 1u < steps) {
+{{ fetch("k + %du" % BK) }}
+    }
+    {{ working }} {
+{% call repeat("i", BK // unit.K // grid.slices, unit.is_emulated) %}
+  {% for r in rows %}
+      let a{{ r }} = {{ load_matrix("Left", "base + own_a + i * %du + %du" % (grid.slices * k_step, r * grid.down * unit.M * a_pitch), a_pitch) }};
+  {% endfor %}
+  {% for c in columns %}
+      let b{{ c }} = {{ load_matrix("Right", "base + own_b + i * %du + %du" % (grid.slices * b_k, c * b_n), b_pitch, quantized) }};
+    {% for r in rows %}
+      {{ multiply_add_matrices("sum%d_%d" % (r, c), "a%d" % r, "b%d" % c) }}
+    {% endfor %}
+  {% endfor %}
+{% endcall %}
+    }
+    {{ "workgroupBarrier();" if buffers == 1 }}
+  }
+
+{# As many rows of matrices leave at a time as fit. Each slice has its own copy of them. #}
+{% set pitch, band, parts = BN // 4 + 2, grid.down * unit.M, 2 if gate else 1 %}
+{% for some in rows | batch(vectors // (pitch * band * grid.slices)) %}
+  {% set height = some | length * band %}
+  {{ "workgroupBarrier();" if buffers > 1 or not loop.first }}
+  {{ working }} {
+  {% for r in some %}{% for c in columns %}
+    {{ store_matrix("sum%d_%d" % (r, c), "(slice * %du + down * %du) * %du + across * %du + %du" % (height, unit.M, pitch, grid.columns * unit.N // 4, (r - some[0]) * band * pitch + c * unit.N // 4), pitch) }}
+  {% endfor %}{% endfor %}
+  }
+  workgroupBarrier();
+  {# Rows past the edge store the last one's sums again. With no branch between the stores, the
+     loads of an epilogue overlap. #}
+  if (left + thread % {{ BN // 4 // parts }}u * {{ 4 * parts }}u < {{ N }}) {
+  {% call(i) each_vector(height, BN // 4 // parts, threads) %}
+      store_sums(layer, min(top + {{ some[0] * band }}u + tile_row, last_row), left + tile_column * {{ 4 * parts }}u
+      {%- for part in range(parts) %}, {% for z in range(grid.slices) %}{{ " + " if z }}bitcast<vec4f>(tile[tile_row * {{ pitch }}u + tile_column * {{ parts }}u + {{ z * height * pitch + part }}u]){% endfor %}{% endfor %});
+  {% endcall %}
+  }
+{% endfor %}
+}

@@ -1,5 +1,6 @@
 """Reads the .pt2 files of `torch.export.save`. Torch unpickles them, so they must be trusted."""
 
+import warnings
 import zipfile
 
 import torch
@@ -16,7 +17,9 @@ def load_exported(path: str) -> torch.export.ExportedProgram:
     except zipfile.BadZipFile:
         raise FormatError(problem) from None
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb") as file, warnings.catch_warnings():
+            # Torch 2.11 warns of its own `frombuffer` call, once in a process.
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
             return torch.export.load(file)
     except Exception as error:  # torch has no class of its own for these
         raise FormatError(f"torch cannot load {path}: {error}") from error

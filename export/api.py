@@ -15,7 +15,7 @@ from delegate.export.torch_compat.inference import INFERENCE_PATCHES
 from delegate.export.torch_compat.patches import patched
 from delegate.export.weights import Weights
 from delegate.program import Program
-from delegate.schema.errors import InputError, UnsupportedError
+from delegate.schema.errors import FormatError, InputError, UnsupportedError
 from delegate.schema.native.writer import write_methods
 
 
@@ -67,7 +67,10 @@ def export(
             raise UnsupportedError(f"these ops cannot run on the GPU, and fallback=False:{listing}")
         warnings.warn(f"these ops will run in torch on the host:{listing}", stacklevel=2)
     content = memoryview(b"".join(write_methods(methods)))
-    return Program(content, custom_ops={report.op for report in on_host})
+    try:
+        return Program(content, custom_ops={report.op for report in on_host})
+    except FormatError as error:  # the reader holds the limits, such as those on rank and nesting
+        raise UnsupportedError(f"the model does not fit the file format: {error}") from error
 
 
 def _dynamic_dims(program: ExportedProgram) -> Iterator[tuple[str, torch.SymInt]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +15,7 @@ from delegate.export.torch_compat.guards import is_about_layout
 from delegate.export.torch_compat.size_one import NEVER_ONE
 from delegate.ops.ir.sizes import INT64_MAX, INT64_MIN, LARGEST_SIZE
 from delegate.schema.graph import Formula, Symbol
-from delegate.schema.limits import MAX_ELEMENTS
+from delegate.schema.limits import MAX_ELEMENTS, MAX_NESTING
 
 # By class name, since torch's own functions move between modules from release to release.
 OPERATORS = {
@@ -79,8 +78,10 @@ class Symbols:
             bounds[largest] //= 2
         return tuple(bounds), sizes if varying else None
 
-    def formula(self, expr: sympy.Basic) -> Formula | None:
-        """The expression as a formula; None if it needs more than integer arithmetic."""
+    def formula(self, expr: sympy.Basic, depth: int = 0) -> Formula | None:
+        """The formula; None if it needs more than integer arithmetic, or nests too deep."""
+        if depth > MAX_NESTING:
+            return None
         if expr.is_Integer:
             return int(expr)
         if expr.is_Symbol:
@@ -88,14 +89,12 @@ class Symbols:
         if isinstance(expr, sympy.GreaterThan | sympy.StrictGreaterThan):
             expr = expr.reversed
         operator = OPERATORS.get(type(expr).__name__)
-        operands: list[Any] = [self.formula(operand) for operand in expr.args]
+        operands: list[Any] = [self.formula(operand, depth + 1) for operand in expr.args]
         if operator is None or None in operands or (expr.is_Pow and not expr.exp.is_positive):
             return None
-        if operator == "not":
-            return operator, operands[0]
         if operator in ("add", "mul", "min", "max", "and", "or"):
             operands.sort(key=repr)
-        return functools.reduce(lambda left, right: (operator, left, right), operands)
+        return operator, *operands  # flat, since a file's formulas nest only so deep
 
     def assumptions(self) -> Iterator[sympy.Basic]:
         """The guards of tracing that the symbols' bounds do not imply."""

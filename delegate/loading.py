@@ -10,8 +10,8 @@ from typing import IO, Any, TypeAlias
 from delegate.program import Program
 from delegate.runtime.devices import Choice
 from delegate.runtime.tensors import GpuTensor
-from delegate.schema.errors import FormatError, MissingData
-from delegate.schema.mapping import read_file
+from delegate.schema.content import Bytes, open_file
+from delegate.schema.errors import FormatError, MissingData, host_memory_reported
 from delegate.schema.reader import read_methods
 from delegate.schema.recognise import HEAD_BYTES, explain_failed_download, is_data_file
 
@@ -43,6 +43,7 @@ def load(
     return program
 
 
+@host_memory_reported()
 def read_program(
     source: Source,
     data: Sequence[Source] | Source | None = None,
@@ -102,13 +103,13 @@ def _described(path: Path, head: bytes) -> str:
     return f"{path.name} ({explain_failed_download(head) or 'not a .ptd file'})"
 
 
-def _content(source: Any) -> memoryview:
+def _content(source: Any) -> Bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         return memoryview(bytes(source))  # a copy, unless it is immutable
     if isinstance(source, str | os.PathLike):
         if os.path.isdir(source):
             raise FormatError(f"{os.fspath(source)} is a folder; pass the .pte file itself")
-        return read_file(source)
+        return open_file(source)
     if not hasattr(source, "read"):
         kind = type(source).__name__
         raise FormatError(f"expected a path, bytes or a file object, not {kind}")

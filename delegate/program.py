@@ -23,9 +23,15 @@ from delegate.runtime.profile import Profile
 from delegate.runtime.shared import Shared
 from delegate.runtime.tensors import GpuTensor, dtype_of
 from delegate.schema.atomic import write_atomically
-from delegate.schema.errors import DelegateError, DeviceError, InputError
+from delegate.schema.content import Bytes, check_unchanged, chunks, read
+from delegate.schema.errors import (
+    DelegateError,
+    DeviceError,
+    InputError,
+    host_memory_reported,
+    out_of_host_memory,
+)
 from delegate.schema.graph import Method
-from delegate.schema.mapping import check_unchanged
 from delegate.schema.reader import read_methods
 
 
@@ -37,8 +43,8 @@ class Program:
 
     def __init__(
         self,
-        content: memoryview,
-        data: Sequence[memoryview] = (),
+        content: Bytes,
+        data: Sequence[Bytes] = (),
         device: devices.Choice = None,
         custom_ops: Collection[str] = (),
         verify_weights: bool = False,
@@ -77,6 +83,7 @@ class Program:
         self._run(inputs, method, profile=profile)
         return profile
 
+    @host_memory_reported()
     def warm_up(
         self, inputs: Sequence[Any] | Mapping[str, Any] | None = None, method: str = "forward"
     ) -> None:
@@ -110,7 +117,7 @@ class Program:
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"save needs a path, not {type(path).__name__}")
         self._check_files()
-        write_atomically(path, [self._content])
+        write_atomically(path, chunks(self._content))
 
     def reset(self) -> None:
         """Sets every mutable buffer back to its initial value."""
@@ -156,9 +163,9 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as the file does: mutable buffers start again from their initial values."""
         self._check_files()
-        data = [bytes(content) for content in self._data]
+        data = [bytes(read(content)) for content in self._data]
         device = self._device_choice if isinstance(self._device_choice, str | Integral) else None
-        return _unpickled, (bytes(self._content), data, device, self._custom_ops)
+        return _unpickled, (bytes(read(self._content)), data, device, self._custom_ops)
 
     def __repr__(self) -> str:
         return f"<delegate.Program {', '.join(self._methods)}{' (closed)' * self._closed}>"
@@ -258,7 +265,7 @@ class Program:
             with _repeatable(self._open().seeds):
                 return executor.run(inputs, profile, on_gpu)
         except MemoryError as error:
-            raise DeviceError(f"the host is out of memory: {error}") from None
+            raise out_of_host_memory(error) from None
 
     def _reset_in_turn(self) -> None:
         self._check_files()

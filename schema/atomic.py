@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def write_atomically(path: str | os.PathLike[str], pieces: Iterable[bytes | memoryview]) -> None:
-    """Replaces `path` in one step. A program that has the old file mapped keeps its bytes."""
+    """Replaces `path` in one step. A program that has the old file open keeps its bytes."""
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device; a folder raises
         with open(path, "wb") as stream:
             stream.writelines(pieces)

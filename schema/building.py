@@ -3,10 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from delegate.schema.binary.container import NAMED, VK_DATATYPES, Weights
 from delegate.schema.binary.flat import Table
+from delegate.schema.content import Bytes
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError, UnsupportedError
 from delegate.schema.graph import Argument, Arguments, Method, Node, NumberInfo, Ref, TensorInfo
@@ -32,10 +31,6 @@ def located(where: str) -> Iterator[None]:
 
 def relocate(error: Exception, where: str) -> Exception:
     return type(error)(f"{where}: {error}")
-
-
-def is_zero(data: memoryview) -> bool:
-    return not np.frombuffer(data, np.uint8).any()
 
 
 class MethodBuilder:
@@ -141,8 +136,8 @@ def graph_dtype(code: int) -> DType:
 
 
 def graph_constant(
-    graph: Table, inline: memoryview, weights: Weights, tensor: Table, size: int
-) -> memoryview:
+    graph: Table, inline: Bytes, weights: Weights, tensor: Table, size: int
+) -> Bytes:
     """A constant's bytes. The file may hold more: the whole storage of which it was a view."""
     stored = pick(graph.constants, tensor.constant, "constant")
     if stored.length < size:

@@ -1,5 +1,8 @@
 """The errors that users see; `delegate` exports them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class DelegateError(Exception):
     """The base of every error that this library raises."""
@@ -27,3 +30,15 @@ class MissingData(FormatError):
 
 class OtherBackend(FormatError, UnsupportedError):
     """The file is sound, but was exported for a backend whose data only that backend reads."""
+
+
+@contextmanager
+def host_memory_reported() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise out_of_host_memory(error) from None
+
+
+def out_of_host_memory(error: MemoryError) -> DeviceError:
+    return DeviceError(f"the host is out of memory: {error}".removesuffix(": "))

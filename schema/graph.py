@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from delegate.schema.content import Bytes
 from delegate.schema.dtypes import DType
 
 
@@ -42,7 +43,7 @@ class TensorInfo:
     # The upper bounds; the example's size where a dim has none.
     shape: tuple[int, ...]
     # Row-major bytes of a constant, or of a state's initial value (None: zeros).
-    data: memoryview | None = None
+    data: Bytes | None = None
     # Given for inputs and kernel-call results whose shape varies. None as an item: the dim may
     # be anything up to its bound.
     sizes: tuple[Formula | None, ...] | None = None

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
+from delegate.schema.content import Bytes
 from delegate.schema.errors import FormatError
 
 MAX_NODES = 1_000_000  # in a method
@@ -35,7 +36,7 @@ def pick(items: Sequence[T], index: int, what: str) -> T:
     return items[index]
 
 
-def cut(content: memoryview, offset: int, size: int, what: str) -> memoryview:
+def cut(content: Bytes, offset: int, size: int, what: str) -> Bytes:
     """A range of bytes that a file described."""
     if offset + size > len(content):
         raise FormatError(

@@ -4,26 +4,28 @@ from collections.abc import Sequence
 
 from delegate.schema.binary.container import Container, Weights, read_graph
 from delegate.schema.building import located
+from delegate.schema.content import Bytes, read
 from delegate.schema.errors import FormatError
 from delegate.schema.executorch.plan_reader import PlanReader, check_backends
 from delegate.schema.executorch.vk_reader import read_bare_graph
 from delegate.schema.graph import Method, TensorInfo
 from delegate.schema.limits import Budget
 from delegate.schema.native.reader import OwnMethodReader, is_ours, verified_record
-from delegate.schema.recognise import explain_foreign_file
+from delegate.schema.recognise import HEAD_BYTES, explain_foreign_file
 from delegate.schema.walk import check_order
 
 
 def read_methods(
-    content: memoryview, data: Sequence[memoryview] = (), *, verify_weights: bool = False
+    content: Bytes, data: Sequence[Bytes] = (), *, verify_weights: bool = False
 ) -> dict[str, Method]:
     """The file's methods by name. Their constants are views of `content` and `data` (.ptd files).
 
     The graph's checksum is always checked, if the file has one; `verify_weights` adds the weights'.
     """
-    identifier = bytes(content[4:8])
+    head = bytes(read(content[:HEAD_BYTES]))
+    identifier = head[4:8]
     if identifier not in (b"ET12", b"VH00", b"VK00"):
-        raise FormatError(explain_foreign_file(content))
+        raise FormatError(explain_foreign_file(head))
     weights = Weights(data)
     budget = Budget(len(content))
     if identifier != b"ET12":

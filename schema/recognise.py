@@ -21,9 +21,8 @@ def explain_failed_download(head: bytes) -> str | None:
     return None
 
 
-def explain_foreign_file(content: memoryview) -> str:
-    """Says what `content` is, given that it is not a program, and what to do."""
-    head = bytes(content[:HEAD_BYTES])
+def explain_foreign_file(head: bytes) -> str:
+    """Says what a file that starts with these bytes is, if it is not a program, and what to do."""
     if failure := explain_failed_download(head):
         return failure
     if is_data_file(head):

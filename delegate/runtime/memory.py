@@ -11,6 +11,7 @@ from delegate.compiler.ir.plan import Plan
 from delegate.compiler.passes.liveness import planned_slots
 from delegate.runtime.backends.interface import Buffer, Copy
 from delegate.runtime.devices import Device
+from delegate.schema.content import Bytes
 from delegate.schema.errors import DeviceError, UnsupportedError
 from delegate.schema.limits import MAX_BYTES
 
@@ -52,7 +53,7 @@ class Allocation:
         for buffer, (start, size) in zip(self.buffers, self._parts(nbytes)):
             yield buffer, start, size + -size % 4
 
-    def write(self, data: memoryview) -> None:
+    def write(self, data: Bytes) -> None:
         for buffer, start, size in self.pieces(len(data)):
             self.device.gpu.write(buffer, data[start : start + size])
 
@@ -82,7 +83,7 @@ class Residents:
             assert isinstance(storage.nbytes, int)
             block = Allocation(self.device, storage.nbytes)
             if storage.data is not None:
-                block.write(storage.data.cast("B")[: storage.nbytes])
+                block.write(storage.data[: storage.nbytes])
             if storage.role == "state":
                 self._states.append(storage)
             self._blocks[storage.key] = block
@@ -99,7 +100,7 @@ class Residents:
     def reset_states(self) -> None:
         for state in self._states:
             assert isinstance(state.nbytes, int)
-            data = memoryview(bytes(state.nbytes)) if state.data is None else state.data.cast("B")
+            data = memoryview(bytes(state.nbytes)) if state.data is None else state.data
             self[state].write(data[: state.nbytes])
 
     @contextmanager

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from delegate.compiler.ir.expressions import Storage
 from delegate.ops.ir.sizes import highest
+from delegate.schema.content import Bytes, is_zero, read
 
 CHUNK_BYTES = 16 << 20  # some static hosts refuse files over 25 MiB
 
@@ -13,7 +12,7 @@ CHUNK_BYTES = 16 << 20  # some static hosts refuse files over 25 MiB
 class Weights:
     def __init__(self) -> None:
         self._offsets: dict[tuple[int, int], int | None] = {}
-        self._pieces: list[memoryview] = []
+        self._pieces: list[Bytes] = []
         self._nbytes = 0
 
     def offset(self, storage: Storage) -> int | None:
@@ -22,8 +21,8 @@ class Weights:
             return None
         key = id(storage.data), highest(storage.nbytes)
         if key not in self._offsets:
-            data = storage.data.cast("B")[: key[1]] if key[1] else memoryview(b"")
-            self._offsets[key] = self._append(data) if np.asarray(data).any() else None
+            data = storage.data[: key[1]]
+            self._offsets[key] = None if is_zero(data) else self._append(data)
         return self._offsets[key]
 
     def chunks(self) -> Iterator[bytes]:
@@ -31,7 +30,7 @@ class Weights:
         for rest in self._pieces:
             while rest:
                 room = CHUNK_BYTES - len(chunk)
-                chunk += rest[:room]
+                chunk += read(rest[:room])
                 rest = rest[room:]
                 if len(chunk) == CHUNK_BYTES:
                     yield bytes(chunk)
@@ -39,7 +38,7 @@ class Weights:
         if chunk:
             yield bytes(chunk)
 
-    def _append(self, data: memoryview) -> int:
+    def _append(self, data: Bytes) -> int:
         offset, padding = self._nbytes, -len(data) % 4  # WebGPU writes whole words
         self._pieces += [data, memoryview(bytes(padding))]
         self._nbytes += len(data) + padding

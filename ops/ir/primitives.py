@@ -10,6 +10,7 @@ from delegate.ops.ir import layout as layouts
 from delegate.ops.ir.layout import Layout, Runs, Shape, dense, order_by_pace, pace
 from delegate.ops.ir.sizes import Expr, Real, Size, last_symbol
 from delegate.ops.ir.tensor import Primitive, Scalar, Tensor
+from delegate.schema.content import Bytes
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Stored(Primitive):
     role: Literal["input", "weight", "state", "host"]
     name: str
     identity: object  # what makes two of them the same memory
-    data: memoryview | None = field(default=None, compare=False)
+    data: Bytes | None = field(default=None, compare=False)
     serial: int = field(default_factory=itertools.count().__next__, compare=False, repr=False)
 
     def is_fixed(self) -> bool:

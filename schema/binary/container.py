@@ -5,9 +5,10 @@ import struct
 from collections.abc import Sequence
 
 from delegate.schema.binary.flat import PTD, PTE, VK, Table
+from delegate.schema.content import Bytes, are_equal, read
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError, MissingData
-from delegate.schema.limits import cut, pick
+from delegate.schema.limits import Budget, cut, pick
 from delegate.schema.recognise import HEAD_BYTES, explain_failed_download, is_data_file
 
 # After a magic word and its own length, each header holds what its comment lists.
@@ -48,24 +49,24 @@ def byte_size(dtype: DType, shape: Sequence[int]) -> int:
 class Weights:
     """Finds stored bytes. Equal ranges come back as one object, so they are uploaded once."""
 
-    def __init__(self, data_files: Sequence[memoryview]) -> None:
-        self._named: dict[str, list[memoryview]] = {}  # a key's bytes in each file that has it
+    def __init__(self, data_files: Sequence[Bytes]) -> None:
+        self._named: dict[str, list[Bytes]] = {}  # a key's bytes in each file that has it
         self._agreed: set[tuple[int, int]] = set()
         self._comparable = sum(map(len, data_files))  # bytes; only overlapping segments exceed it
-        self._ranges: dict[tuple[int, int, int], tuple[memoryview, memoryview]] = {}
+        self._ranges: dict[tuple[int, int, int], tuple[Bytes, Bytes]] = {}
         for number, content in enumerate(data_files):
             try:
-                self._add_data_file(content.cast("B"))
+                self._add_data_file(content)
             except FormatError as error:
                 raise FormatError(f"data file {number}: {error}") from None
 
-    def _add_data_file(self, content: memoryview) -> None:
-        head = bytes(content[:HEAD_BYTES])
+    def _add_data_file(self, content: Bytes) -> None:
+        head = bytes(read(content[:HEAD_BYTES]))
         if not is_data_file(head):
             other = f"this is not a .ptd file: it starts with {head[:12]!r}"
             raise FormatError(explain_failed_download(head) or other)
         magic, _, offset, size, base = _PTD_HEADER.unpack(
-            cut(content, 8, _PTD_HEADER.size, "the header")
+            read(cut(content, 8, _PTD_HEADER.size, "the header"))
         )
         if magic != b"FH01":
             raise FormatError(f"expected the header FH01 at byte 8, found {magic!r}")
@@ -73,18 +74,18 @@ class Weights:
         for key, store in _by_key(root, read_segments(root, content, base)).items():
             self._named.setdefault(key, []).append(store)
 
-    def add_own(self, program: Table, segments: list[memoryview]) -> None:
+    def add_own(self, program: Table, segments: list[Bytes]) -> None:
         """Adds the .pte's own named data, which takes precedence over any data file's."""
         self._named.update((key, [store]) for key, store in _by_key(program, segments).items())
 
-    def by_key(self, key: str, size: int) -> memoryview:
+    def by_key(self, key: str, size: int) -> Bytes:
         if key not in self._named:
             raise MissingData(f"the weights {key[:80]!r} are in a .ptd file that was not given")
         store, *others = self._named[key]
         # Keys are often parameters' names, which every fine-tuning of a model shares.
         for other in (other for other in others if (id(store), id(other)) not in self._agreed):
             self._comparable -= len(other)
-            if self._comparable < 0 or store != other:
+            if self._comparable < 0 or not are_equal(store, other):
                 raise FormatError(
                     f"two .ptd files have different weights for {key[:80]!r}: "
                     "name only this program's own, as data=[...] or --data"
@@ -92,18 +93,18 @@ class Weights:
             self._agreed.add((id(store), id(other)))
         return self.within(store, 0, size)
 
-    def within(self, store: memoryview, offset: int, size: int) -> memoryview:
+    def within(self, store: Bytes, offset: int, size: int) -> Bytes:
         place = (id(store), offset, size)
         if place not in self._ranges:  # holding the store keeps its id from being reused
             self._ranges[place] = store, cut(store, offset, size, "a constant")
         return self._ranges[place][1]
 
 
-def _by_key(root: Table, segments: list[memoryview]) -> dict[str, memoryview]:
+def _by_key(root: Table, segments: list[Bytes]) -> dict[str, Bytes]:
     return {entry.key: pick(segments, entry.segment, "segment") for entry in root.named_data}
 
 
-def read_segments(root: Table, content: memoryview, base: int) -> list[memoryview]:
+def read_segments(root: Table, content: Bytes, base: int) -> list[Bytes]:
     if root.version != 0:
         raise FormatError(f"the container's version is {root.version}, not 0: upgrade delegate")
     if not base and any(segment.size for segment in root.segments):
@@ -116,12 +117,12 @@ def read_segments(root: Table, content: memoryview, base: int) -> list[memoryvie
     ]
 
 
-def read_graph(blob: memoryview) -> tuple[Table, memoryview]:
+def read_graph(blob: Bytes) -> tuple[Table, Bytes]:
     """A VK00 graph and its inline constants, from a blob with or without the VH00 header."""
-    if blob[4:8] != b"VH00":
+    if read(blob[4:8]) != b"VH00":
         return VK.decode(blob), blob[:0]
     _, length, offset, size, data_offset, data_size = _VK_HEADER.unpack(
-        cut(blob, 0, _VK_HEADER.size, "the VH00 header")
+        read(cut(blob, 0, _VK_HEADER.size, "the VH00 header"))
     )
     if not _VK_HEADER.size <= length <= offset or data_offset < offset + size:
         raise FormatError("the VH00 header is damaged: the parts that it lists overlap")
@@ -154,21 +155,22 @@ def pack_program(program: Table, segment_size: int) -> bytes:
 class Container:
     """An opened .pte file."""
 
-    def __init__(self, content: memoryview, weights: Weights) -> None:
+    def __init__(self, content: Bytes, weights: Weights) -> None:
         self.content = content
         self.weights = weights
         size, self.segment_base = len(content), 0
-        if content[8:12] == b"eh00":
-            size, self.segment_base = struct.unpack("<QQ", cut(content, 16, 16, "the header"))
+        if read(content[8:12]) == b"eh00":
+            size, self.segment_base = struct.unpack("<QQ", read(cut(content, 16, 16, "the header")))
             if 0 < self.segment_base < size:
                 raise FormatError("the header is damaged: the segments start inside the flatbuffer")
         self.program = PTE.decode(cut(content, 0, size, "the program"))
         self.segments = read_segments(self.program, content, self.segment_base)
         self.named: dict[str, int] = {e.key: e.segment for e in self.program.named_data}
         weights.add_own(self.program, self.segments)
-        self._graphs: dict[Table, tuple[Table, memoryview]] = {}
+        self._graphs: dict[Table, tuple[Table, Bytes]] = {}
+        self._graph_bytes = Budget(len(content))  # segments may overlap
 
-    def graph(self, delegate: Table) -> tuple[Table, memoryview]:
+    def graph(self, delegate: Table) -> tuple[Table, Bytes]:
         place = delegate.blob
         if place is None or place.in_segment not in (0, 1):
             raise FormatError("the delegate does not say where its graph is")
@@ -177,10 +179,11 @@ class Container:
                 blob = pick(self.segments, place.position, "segment")
             else:
                 blob = pick(self.program.blobs, place.position, "delegate blob").data
+            self._graph_bytes.spend(len(blob))
             self._graphs[place] = read_graph(blob or self.content[:0])
         return self._graphs[place]
 
-    def tensor_bytes(self, tensor: Table, size: int) -> memoryview | None:
+    def tensor_bytes(self, tensor: Table, size: int) -> Bytes | None:
         """The stored bytes of a constant, or of a mutable buffer's initial value."""
         program, extra = self.program, tensor.extra
         if extra is not None and extra.external == 1:

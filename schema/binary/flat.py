@@ -13,6 +13,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from delegate.schema.content import Bytes, read
 from delegate.schema.errors import FormatError
 from delegate.schema.limits import MAX_NODES, MAX_VALUES, Budget
 
@@ -30,6 +31,7 @@ _SCALARS = {
     "double": ("d", "Float64"),
 }
 _LENGTH_LIMITS = {"Call": MAX_NODES, "Instruction": MAX_NODES}
+_MOST_BYTES = 2**31  # of a flatbuffer, whose offsets have 32 bits and a sign
 _read_u32 = struct.Struct("<I").unpack_from
 _read_i32 = struct.Struct("<i").unpack_from
 
@@ -82,12 +84,12 @@ class Schema:
             fields.append(Field(name, kind, bool(bracket), default, slot))
         return fields
 
-    def decode(self, content: memoryview) -> Table:
-        if len(content) < 8 or content[4:8] != self.identifier:
+    def decode(self, data: Bytes) -> Table:
+        if (found := bytes(read(data[4:8]))) != self.identifier:
             raise FormatError(
-                f"expected the identifier {self.identifier!r} at byte 4, "
-                f"found {bytes(content[4:8])!r}"
+                f"expected the identifier {self.identifier!r} at byte 4, found {found!r}"
             )
+        content = read(data[:_MOST_BYTES])
         return _Decoder(self, content).table(self.root, _read_u32(content, 0)[0])
 
     def encode(self, root: Table) -> bytearray:

@@ -9,7 +9,8 @@ import numpy as np
 
 from delegate.schema.binary.container import Container, byte_size
 from delegate.schema.binary.flat import Table
-from delegate.schema.building import MethodBuilder, ValueTable, is_zero
+from delegate.schema.building import MethodBuilder, ValueTable
+from delegate.schema.content import is_zero, read
 from delegate.schema.errors import FormatError
 from delegate.schema.executorch.kernels import scalar_type
 from delegate.schema.graph import Argument, Ref, State, TensorInfo
@@ -72,7 +73,8 @@ class PlanValues(ValueTable):
             if len(order) != len(info.shape) or sorted(order) != list(range(len(order))):
                 raise FormatError(f"a constant of shape {list(info.shape)} has a damaged dim order")
             self.builder.budget.spend(len(data) // 16)
-            stored = np.frombuffer(data, info.dtype.numpy).reshape([info.shape[d] for d in order])
+            flat = np.frombuffer(read(data), info.dtype.numpy)
+            stored = flat.reshape([info.shape[d] for d in order])
             data = stored.transpose(np.argsort(order)).ravel().view(np.uint8).data
         if 0 in info.shape:
             data = memoryview(b"")

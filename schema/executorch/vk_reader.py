@@ -12,9 +12,9 @@ from delegate.schema.building import (
     ValueTable,
     graph_constant,
     graph_dtype,
-    is_zero,
     relocate,
 )
+from delegate.schema.content import Bytes, is_zero, read
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import FormatError
 from delegate.schema.executorch.kernels import mutated_positions
@@ -34,7 +34,7 @@ class GraphReader(ValueTable):
     """One instance of a graph, with its own state."""
 
     def __init__(
-        self, builder: MethodBuilder, graph: Table, inline: memoryview, weights: Weights, name: str
+        self, builder: MethodBuilder, graph: Table, inline: Bytes, weights: Weights, name: str
     ) -> None:
         super().__init__(builder, graph.values, in_graph=True)
         self.graph = graph
@@ -107,7 +107,7 @@ class GraphReader(ValueTable):
             return constant if index in self.assigned else self.builder.cast(constant, dtype)
         initial = None
         if not is_zero(data):
-            array = np.frombuffer(data, stored_dtype.numpy).astype(dtype.numpy, copy=False)
+            array = np.frombuffer(read(data), stored_dtype.numpy).astype(dtype.numpy, copy=False)
             initial = array.view(np.uint8).data
         state = self.builder.new(TensorInfo(dtype, stored.dims, initial))
         self.builder.method.states.append(State(f"{self.name}.{index}", state, state))
@@ -277,7 +277,7 @@ def _subsequences(
     return place(items, places, exactly), place(items[::-1], places[::-1], exactly)
 
 
-def read_bare_graph(graph: Table, inline: memoryview, weights: Weights, budget: Budget) -> Method:
+def read_bare_graph(graph: Table, inline: Bytes, weights: Weights, budget: Budget) -> Method:
     """A graph with no container. It does not say which sizes vary, so any may."""
     builder = MethodBuilder("forward", budget)
     reader = GraphReader(builder, graph, inline, weights, "forward")

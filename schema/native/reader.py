@@ -1,6 +1,5 @@
 """Reads a method of a file that we wrote; see docs/format.md."""
 
-import hashlib
 from typing import Any
 
 from delegate.schema.binary.container import SCALAR_TYPES, Container, byte_size
@@ -13,6 +12,7 @@ from delegate.schema.building import (
     located,
     relocate,
 )
+from delegate.schema.content import Bytes, read, sha256
 from delegate.schema.errors import FormatError
 from delegate.schema.graph import (
     Argument,
@@ -40,10 +40,10 @@ def verified_record(container: Container, verify_weights: bool) -> list[Any]:
     named = container.named
     if record.RECORD_KEY not in named or record.CHECKSUM_KEY not in named:
         raise FormatError("the file is damaged: its record or its checksum is missing")
-    entries = record.load_record(container.segments[named[record.RECORD_KEY]])
+    entries = record.load_record(read(container.segments[named[record.RECORD_KEY]]))
     checksum = named[record.CHECKSUM_KEY]
     end = container.segment_base + container.program.segments[checksum].offset
-    if hashlib.sha256(container.content[:end]).digest() != container.segments[checksum]:
+    if sha256(container.content[:end]) != read(container.segments[checksum]):
         raise FormatError(
             f"the file is damaged: the checksum of its graph (bytes 0 to {end}) fails"
         )
@@ -51,7 +51,7 @@ def verified_record(container: Container, verify_weights: bool) -> list[Any]:
         raise FormatError("the record and the container list different numbers of methods")
     for key, index in named.items() if verify_weights else ():
         is_weight = not key.startswith("delegate.")
-        if is_weight and hashlib.sha256(container.segments[index]).hexdigest() != key:
+        if is_weight and sha256(container.segments[index]).hex() != key:
             raise FormatError(
                 f"the file is damaged: the checksum of the weights in segment {index} fails"
             )
@@ -62,7 +62,7 @@ class _NotedValues(ValueTable):
     """The values of a plan or of one of its graphs, with the record's notes on them."""
 
     def __init__(
-        self, reader: "OwnMethodReader", notes: object, graph: tuple[Table, memoryview] | None
+        self, reader: "OwnMethodReader", notes: object, graph: tuple[Table, Bytes] | None
     ) -> None:
         super().__init__(reader.builder, (graph[0] if graph else reader.plan).values, bool(graph))
         self.reader = reader

@@ -17,7 +17,7 @@ from delegate.schema.binary.container import (
     pack_program,
 )
 from delegate.schema.binary.flat import PTE, VK, Schema, Table
-from delegate.schema.building import is_zero
+from delegate.schema.content import is_zero, read
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 from delegate.schema.graph import Argument, Block, Method, Node, NumberInfo, Ref, TensorInfo
@@ -72,7 +72,7 @@ class _Store:
         assert info.data is not None
         assert info.data.nbytes == byte_size(info.dtype, info.shape), "the data does not fit"
         if id(info.data) not in self._keys:
-            data = info.data.cast("B") if info.data.nbytes else memoryview(b"")
+            data = read(info.data).cast("B") if info.data.nbytes else memoryview(b"")
             key = self._keys[id(info.data)] = hashlib.sha256(data).hexdigest()
             self.weights.setdefault(key, data)
         return self._keys[id(info.data)]

@@ -88,23 +88,3 @@ def test_the_weights_are_verified_on_request():
     for source in (content, delegate.load(content)):
         with pytest.raises(delegate.FormatError, match="checksum"):
             delegate.load(source, verify_weights=True)
-
-
-@pytest.mark.parametrize("count", [3, 2**20], ids=["read", "mapped"])
-def test_a_file_overwritten_in_place_is_never_misread(tmp_path, count):
-    values = [constant(np.ones(count, np.float32)), TensorInfo(F32, (count,))]
-    method = Method(
-        "forward", values, [Node("aten.neg.default", (Ref(0),), (Ref(1),))], [], [Ref(1)]
-    )
-    path = tmp_path / "model.pte"
-    path.write_bytes(to_bytes(method))
-    used, unused = delegate.load(path), delegate.load(path)
-    used()
-    path.write_bytes(b"shorter")
-    assert (used() == -1).all()
-    if count == 3:
-        assert (unused() == -1).all()
-        return
-    for use in (unused, lambda: unused.save(tmp_path / "copy.pte")):
-        with pytest.raises(delegate.FormatError, match="overwritten"):
-            use()

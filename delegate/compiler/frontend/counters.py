@@ -7,6 +7,7 @@ import numpy as np
 from delegate.ops.ir.primitives import Expand, Fill, Pointwise, Reshape, Stored
 from delegate.ops.ir.sizes import Expr, Size, ceil_div, highest, lowest, maximum
 from delegate.ops.ir.tensor import Tensor
+from delegate.schema.content import read
 from delegate.schema.dtypes import DType
 
 # For `counter OP bound`: the direction that ends the loop, and whether it still runs at the bound.
@@ -57,8 +58,8 @@ def _integer(x: Tensor) -> Size | None:
     match x.primitive:
         case Fill(value=int() | Expr() as value):
             pass
-        case Stored(role="weight", data=memoryview() as data):
-            value = int(np.frombuffer(data, x.dtype.numpy, 1)[0])
+        case Stored(role="weight", data=data) if data is not None:
+            value = int(np.frombuffer(read(data), x.dtype.numpy, 1)[0])
         case _:
             return None
     return value if max(-lowest(value), highest(value)) < 1 << x.dtype.bits - 2 else None

@@ -10,6 +10,7 @@ from delegate.ops.ir.layout import Layout, Runs
 from delegate.ops.ir.primitives import Pointwise, Require
 from delegate.ops.ir.sizes import LARGEST_SIZE, Size, ceil_div, highest
 from delegate.ops.ir.tensor import Scalar
+from delegate.schema.content import Bytes
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 
@@ -25,7 +26,7 @@ class Storage:
     count: Size
     name: str = ""
     identity: object = None  # equal for the weights, constants and states that methods share
-    data: memoryview | None = None
+    data: Bytes | None = None
     exact: bool = False  # never stored as float16: its bytes are read as they are, or lack range
     reserve: int = 0  # the fewest elements to allocate
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, NewType, Protocol, TypeAlias
 
 from delegate.ops.ir.caps import MatrixShape
+from delegate.schema.content import Bytes
 from delegate.schema.errors import DeviceError
 
 Pipeline = NewType("Pipeline", object)
@@ -109,7 +110,7 @@ class Gpu(Protocol):
 
     def staging(self, nbytes: int, upload: bool) -> Staging: ...
 
-    def write(self, buffer: Buffer, data: memoryview) -> None:
+    def write(self, buffer: Buffer, data: Bytes) -> None:
         """Queues an upload to the start of the buffer."""
 
     def read(self, buffer: Buffer, offset: int = 0, nbytes: int | None = None) -> bytearray:

@@ -31,6 +31,7 @@ from delegate.runtime.backends.interface import (
     Staging,
 )
 from delegate.runtime.threads import can_start_threads
+from delegate.schema.content import Bytes, read
 from delegate.schema.errors import DeviceError
 
 _KEPT_PIPELINES = 4096
@@ -149,9 +150,9 @@ class PythonGpu(ABC):
     def staging(self, nbytes: int, upload: bool) -> Staging:
         return PythonStaging(self, nbytes, upload)
 
-    def write(self, buffer: Buffer, data: memoryview) -> None:
+    def write(self, buffer: Buffer, data: Bytes) -> None:
         for start in range(0, len(data), _UPLOAD_CHUNK):
-            chunk = data[start : start + _UPLOAD_CHUNK]
+            chunk = read(data[start : start + _UPLOAD_CHUNK])
             if len(chunk) % 4:
                 chunk = memoryview(bytes(chunk) + bytes(-len(chunk) % 4))
             with self.reported("upload data"):

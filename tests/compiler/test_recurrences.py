@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -174,6 +175,56 @@ def test_counted_iterations_have_the_limit_too(monkeypatch):
         with pytest.raises(delegate.InputError, match="within 9 iterations"):
             program(np.ones(10))
         assert program(np.ones(9))[0] == 9
+
+
+def add_one(i, y):
+    return i + 1, y + 1
+
+
+def with_nonzero(i, y):
+    """A size that depends on values keeps the loop on the host."""
+    return i + 1, y + y.nonzero().sum()
+
+
+def nested(i, y):
+    return i + 1, while_loop(lambda j, z: j < 999, add_one, (i.new_zeros(()), y.clone()), ())[1]
+
+
+def looping(start, test, body):
+    def function(x, n):
+        first = start(), x.clone()
+        return while_loop(lambda i, _, n: test(i, n), lambda i, y, _: body(i, y), first, (n,))[1]
+
+    return function
+
+
+ZERO = partial(torch.tensor, 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        looping(ZERO, lambda i, n: i < 10**9, add_one),
+        looping(ZERO, lambda i, n: i >= -(10**12), lambda i, y: (i - 7, y + 1)),
+        looping(ZERO, lambda i, n: i < 10**9, with_nonzero),
+        looping(ZERO, lambda i, n: i < 1001, nested),
+        looping(partial(torch.tensor, 0.0), lambda i, n: i < 1e7, add_one),
+        looping(int, lambda i, n: i < 10**9, add_one),
+    ],
+    ids=["constant", "downwards", "host call", "nested", "float", "python integer"],
+)
+def test_a_loop_that_must_pass_the_limit_is_refused_before_it_starts(function):
+    program = load(exported(function, rand(4), torch.tensor(3)))
+    with program, pytest.raises(delegate.InputError, match="would not end within 1,000,000"):
+        program(np.ones(4), 3)
+
+
+def test_a_bound_from_an_input_is_checked_on_each_call():
+    function = looping(ZERO, lambda i, n: n > i, add_one)
+    with load(exported(function, rand(4), torch.tensor(3))) as program:
+        with pytest.raises(delegate.InputError, match="would not end"):
+            program(np.ones(4), 10**9)
+        assert [program(np.ones(4), n)[0] for n in (5, -(10**9))] == [6, 1]
 
 
 def on_flag(x, flag):

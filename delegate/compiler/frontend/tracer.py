@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from delegate.compiler.frontend import formulas
+from delegate.compiler.frontend.counters import host_counter
 from delegate.compiler.frontend.inlining import inline_branch, inline_loop
 from delegate.compiler.frontend.unify import Dim, Unifier
 from delegate.compiler.ir.host import Branch, HostOp, Loop
@@ -343,7 +344,8 @@ class _Tracer:
             if position < carried or not (isinstance(value, Tensor) and value.is_constant)
         ]
         flow, tensors, numbers = HostOp.of(node.name, (*(() if is_loop else args[:1]), *passed))
-        function = Loop(flow, traces, carried) if is_loop else Branch(flow, traces)
+        counter = host_counter(traces[0], traces[1], carried) if is_loop else None
+        function = Loop(flow, traces, carried, counter) if is_loop else Branch(flow, traces)
         self._call_host(node, function, tensors, numbers, args[2] if is_loop else ())
 
     def _run_inside(self, block: Block, operands: Sequence[Any]) -> list[Any]:

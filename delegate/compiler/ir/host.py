@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from delegate.compiler.ir.trace import Trace
-from delegate.ops.ir.sizes import Expr, Number, Real, Size
+from delegate.ops.ir.sizes import Expr, Number, Real, Size, lowest
 from delegate.ops.ir.tensor import Tensor
 from delegate.schema.errors import InputError
 
@@ -57,14 +57,36 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class Counter:
+    """An operand of a loop that moves by at most `step`, until it reaches a bound."""
+
+    position: int
+    step: float
+    bound: float
+    bound_position: int | None = None  # of an operand that gives the bound instead
+
+    def fewest_iterations(self, operands: Sequence[Any]) -> float:
+        bound = self.bound if self.bound_position is None else operands[self.bound_position]
+        start, end = (np.asarray(value).item() for value in (operands[self.position], bound))
+        return (end - start) / self.step
+
+
+@dataclass(frozen=True)
 class Loop:
     call: HostOp  # the carried values, then the others
     blocks: tuple[Trace, ...]  # condition, body
     carried: int
+    counter: Counter | None = None
 
     def run(self, runners: Sequence[Runner], *values: Any) -> list[Any]:
         operands = list(self.call.arguments(values))
         spent = _iterations.get() or [0]
+        if self.counter is not None:  # stepping up to the limit could take an hour
+            fewest = self.counter.fewest_iterations(operands) * (1 + self._inner_iterations())
+            if spent[0] + fewest > MOST_LOOP_ITERATIONS:
+                raise InputError(
+                    f"while_loop would not end within {MOST_LOOP_ITERATIONS:,} iterations"
+                )
         outer = _iterations.set(spent)
         try:
             while np.all(runners[0](operands)[0]):
@@ -76,6 +98,12 @@ class Loop:
         finally:
             _iterations.reset(outer)
         return operands[: self.carried]
+
+    def _inner_iterations(self) -> int:
+        """The fewest that the counted loops of one pass through the body make."""
+        calls = [call.function for call in self.blocks[1].tracing.host_calls]
+        counts = (lowest(loop.count) for loop in calls if isinstance(loop, Repeat))
+        return sum(count for count in counts if count > 1)
 
     def _stands_still(self, before: Sequence[Any], after: Sequence[Any]) -> bool:
         may_vary = any(b.tracing.random_ops or b.tracing.host_calls for b in self.blocks)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -34,6 +35,8 @@ from delegate.schema.errors import (
 from delegate.schema.graph import Method
 from delegate.schema.reader import read_methods
 
+_KEPT_SELECTIONS = 8  # executors for `outputs=`; each has GPU memory of its own
+
 
 class Program:
     """A model's methods, checked and ready to run. Make one with `load` or `export`.
@@ -53,7 +56,7 @@ class Program:
         self._device_choice, self._custom_ops = device, custom_ops
         self._methods = read_methods(content, data, verify_weights=verify_weights)
         self._traces: dict[str, Trace] = {name: trace(m) for name, m in self._methods.items()}
-        self._executors: dict[tuple[str, tuple[int, ...] | None], Executor] = {}
+        self._executors: OrderedDict[tuple[str, tuple[int, ...] | None], Executor] = OrderedDict()
         self._shared: Shared | None = None
         self._lock: Any = threading.RLock()  # never taken twice, but this kind knows its owner
         self._closed = self._seeded = False
@@ -231,8 +234,24 @@ class Program:
             traced = self._traces[method]
             if outputs is not None:
                 traced = replace(traced, outputs=[traced.outputs[index] for index in outputs])
+                self._make_room_for_selection()
             self._executors[method, outputs] = Executor(traced, self._open())
+        self._executors.move_to_end((method, outputs))
         return self._executors[method, outputs]
+
+    def _make_room_for_selection(self) -> None:
+        """Frees the least recently used choice of outputs, and the weights packed for it alone."""
+        selections = [key for key in self._executors if key[1] is not None]
+        if len(selections) < _KEPT_SELECTIONS:
+            return
+        shared = self._open()
+        shared.device.gpu.finish()
+        oldest = self._executors.pop(selections[0])
+        in_use = {s.key for executor in self._executors.values() for s in executor.lasting()}
+        oldest.close()
+        for storage in oldest.lasting():
+            if storage.role != "state" and storage.key not in in_use:
+                shared.residents.drop(storage)
 
     def _run(
         self,
@@ -245,9 +264,14 @@ class Program:
         found = self._method(method)
         if not isinstance(inputs, list | tuple):
             inputs = trees.flat_inputs(found, inputs)
-        chosen = None if outputs is None else trees.output_positions(found, outputs)
+        chosen = order = None
+        if outputs is not None:  # every order of the same outputs shares one executor
+            asked = trees.output_positions(found, outputs)
+            order = sorted(range(len(asked)), key=asked.__getitem__)
+            if sorted(asked) != list(range(len(found.outputs))):
+                chosen = tuple(sorted(asked))
         with self._turn():
-            return self._run_in_turn(inputs, method, chosen, profile, on_gpu)
+            return self._run_in_turn(inputs, method, chosen, profile, on_gpu, order)
 
     def _run_in_turn(
         self,
@@ -256,14 +280,15 @@ class Program:
         outputs: tuple[int, ...] | None = None,
         profile: Profile | None = None,
         on_gpu: OnGpu = False,
+        order: Sequence[int] | None = None,
     ) -> list[Any]:
         self._changes += 1
         try:
             executor = self._executor(name, outputs)
             if not self._seeded:
-                return executor.run(inputs, profile, on_gpu)
+                return executor.run(inputs, profile, on_gpu, order)
             with _repeatable(self._open().seeds):
-                return executor.run(inputs, profile, on_gpu)
+                return executor.run(inputs, profile, on_gpu, order)
         except MemoryError as error:
             raise out_of_host_memory(error) from None
 

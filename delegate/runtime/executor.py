@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from delegate.compiler.ir.expressions import Storage
@@ -40,11 +41,16 @@ class Executor:
         self._reads_back = any(stage.transfer for stage in self._stages[:-1])
 
     def run(
-        self, inputs: Sequence[Any], profile: Profile | None = None, on_gpu: OnGpu = False
+        self,
+        inputs: Sequence[Any],
+        profile: Profile | None = None,
+        on_gpu: OnGpu = False,
+        order: Sequence[int] | None = None,
     ) -> list[Any]:
+        """`order` has each output's place in the results and in `on_gpu`, if that differs."""
         io, in_flight = None, self._shared.in_flight
         if on_gpu is not False or GpuTensor in map(type, inputs):
-            io = IoBinding(self._shared.device, self.plan.trace, inputs, on_gpu)
+            io = IoBinding(self._shared.device, self.plan.trace, inputs, on_gpu, order)
         if in_flight.unchecked:
             in_flight.report(wait=io is None or io.waits or self._reads_back)
         tracing = self.plan.trace.tracing
@@ -64,7 +70,13 @@ class Executor:
         except DelegateError as error:
             error.args = (str(error).removesuffix(advice) + advice,)
             raise
-        return results
+        if order is None:
+            return results
+        return [result for _, result in sorted(zip(order, results), key=itemgetter(0))]
+
+    def lasting(self) -> list[Storage]:
+        """The weights, constants and states that it uses."""
+        return self.workspace.lasting + [s for child in self._children for s in child.lasting()]
 
     def compile_every_route(self) -> None:
         self.workspace.linker.compile(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from delegate.compiler.ir.trace import Trace
@@ -18,21 +19,34 @@ OnGpu: TypeAlias = bool | Sequence[bool | GpuTensor]
 
 
 class IoBinding:
-    def __init__(self, device: Device, trace: Trace, inputs: Sequence[Any], on_gpu: OnGpu) -> None:
+    def __init__(
+        self,
+        device: Device,
+        trace: Trace,
+        inputs: Sequence[Any],
+        on_gpu: OnGpu,
+        order: Sequence[int] | None = None,
+    ) -> None:
+        """`order` has the place in the caller's list of each of the trace's outputs."""
+        self._order = order or range(len(trace.outputs))
         self._device, self._outputs = device, trace.outputs
         self.causes: list[Future] = []  # the calls whose failure would make this one wrong
         for (name, _), value in zip(trace.inputs, inputs):
             if type(value) is GpuTensor:
                 self._check(value, "COPY_SRC", f"input '{name}'")
                 self._depend_on(value._causes)
-        choices = _choices(on_gpu, len(trace.outputs))
+        asked = _choices(on_gpu, len(trace.outputs))
+        choices = [asked[place] for place in self._order]
         self._targets: dict[int, GpuTensor] = {}
         for position, choice in enumerate(choices):
             if isinstance(choice, GpuTensor):
-                self._check(choice, "COPY_DST", f"on_gpu[{position}]")
+                place = self._order[position]
+                self._check(choice, "COPY_DST", f"on_gpu[{place}]")
                 if not isinstance(trace.outputs[position], Tensor):
-                    raise InputError(f"output {position} is a number, so it cannot fill a tensor")
+                    raise InputError(f"output {place} is a number, so it cannot fill a tensor")
                 self._targets[position] = choice
+        if len(self._targets) > 1:
+            _check_disjoint(asked)
         tensors = [i for i, output in enumerate(trace.outputs) if isinstance(output, Tensor)]
         self.kept = tuple(position for position in tensors if choices[position])
         self.waits = on_gpu is False or len(self.kept) < len(tensors)
@@ -67,8 +81,9 @@ class IoBinding:
             self._targets[position] = spares.tensor(self._device, shape, dtype)
         tensor = self._targets[position]
         if (tensor._shape, tensor._dtype) != (shape, dtype):
+            place = self._order[position]
             raise InputError(
-                f"output {position} is {dtype}{list(shape)}, but on_gpu[{position}] is {tensor!r}"
+                f"output {place} is {dtype}{list(shape)}, but on_gpu[{place}] is {tensor!r}"
             )
         pieces = block.pieces(tensor._nbytes)
         return [(part, 0, tensor._buffer, tensor._offset + start, n) for part, start, n in pieces]
@@ -81,6 +96,21 @@ class IoBinding:
             tensor._causes, tensor._fence = tuple(self.causes), fence
             tensor._echo = None if tensor._spares is None else echoes.get(position)
             results[position] = tensor
+
+
+def _check_disjoint(choices: Sequence[bool | GpuTensor]) -> None:
+    """Two outputs copied into the same bytes would both read as the later one."""
+    spans = sorted(
+        (id(x._buffer.native), x._offset, x._offset + x._padded_bytes, place)
+        for place, x in enumerate(choices)
+        if isinstance(x, GpuTensor) and x._nbytes
+    )
+    for (buffer, _, end, one), (next_buffer, start, _, other) in pairwise(spans):
+        if buffer == next_buffer and start < end:
+            raise InputError(
+                f"on_gpu[{min(one, other)}] and on_gpu[{max(one, other)}] share memory; "
+                "give each output a tensor of its own"
+            )
 
 
 def _choices(on_gpu: Any, count: int) -> Sequence[bool | GpuTensor]:

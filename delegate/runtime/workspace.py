@@ -18,7 +18,7 @@ class Workspace:
     def __init__(self, plan: Plan, shared: Shared, used: Collection[Storage]) -> None:
         self._shared = shared
         self.planning_values = plan.trace.tracing.planning_values
-        lasting = [s for s in used if s.is_lasting]
+        self.lasting = lasting = [s for s in used if s.is_lasting]
         # The pool comes first: it refuses a method that cannot fit, before anything is computed.
         self.pool = Pool(shared.device, plan, sum(highest(s.nbytes) for s in lasting))
         compute_constants(plan, shared.residents, set(lasting))

@@ -75,7 +75,8 @@ def _lines() -> Iterator[str]:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives `input` editing and history
     if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
-        sys.stdin.reconfigure(encoding="utf-8")  # Windows would read a pipe in its legacy code page
+        # Windows would read a pipe in its legacy code page.
+        sys.stdin.reconfigure(encoding="utf-8", newline=None)
     try:
         while (line := _unmarked(input("> " if watched else "")).strip()) != "/exit":
             if line:

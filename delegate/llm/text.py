@@ -55,7 +55,9 @@ class Text:
                 tokenizer.truncation = tokenizer.padding = None
                 return tokenizer.compile()
         except Exception as error:  # before 1.0 the library raises nothing narrower
-            raise FormatError(f"the tokenizer cannot be read: {error}") from None
+            # 1.0 has dropped some layouts, such as Falcon's.
+            advice = '; `pip install "tokenizers<1"` may read it' * ("v1" in str(error))
+            raise FormatError(f"the tokenizer cannot be read: {error}{advice}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -146,8 +148,8 @@ def _read(path: Path) -> Text:
 def _parse_config(config: str) -> dict[str, Any]:
     try:
         settings = json.loads(config)
-    except (ValueError, TypeError):
-        settings = None
+    except (ValueError, TypeError) as error:
+        raise FormatError(f"the tokenizer's configuration is not a JSON object: {error}") from None
     if not isinstance(settings, dict):
         raise FormatError("the tokenizer's configuration is not a JSON object")
     return settings

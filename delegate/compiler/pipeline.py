@@ -15,13 +15,14 @@ from delegate.compiler.passes.epilogue_fusion import fuse_epilogues
 from delegate.compiler.passes.half_storage import store_as_half
 from delegate.compiler.passes.in_place import update_in_place
 from delegate.compiler.passes.lower import lower
+from delegate.compiler.passes.prologue_fusion import fuse_prologues
 from delegate.compiler.passes.rewrite import Canonical
 from delegate.compiler.passes.scheduler import schedule
 from delegate.compiler.printer import Form
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import recording
-from delegate.ops.rewrites import attention, norms, one_position, quantized, siblings
+from delegate.ops.rewrites import attention, norms, one_position, quantized, rotary, siblings
 from delegate.ops.rewrites.rules import Rule
 
 
@@ -69,7 +70,13 @@ def _on_schedule(
 
 PASSES = (
     Pass("cse", _on_graph(rewrite.eliminate_common)),
-    _rules("simplify", norms.fold_batch_norm, attention.recognise_safe_softmax),
+    _rules(
+        "simplify",
+        norms.fold_batch_norm,
+        attention.recognise_safe_softmax,
+        attention.fold_attention_scale,
+        rotary.rotate_half_as_view,
+    ),
     _rules("recognise", norms.recognise_norm, attention.recognise_attention, quantized.fuse_gate),
     _rules("join_layers", siblings.join_sibling_layers),
     _rules("fuse_norms", quantized.fuse_rms_norm),
@@ -78,6 +85,7 @@ PASSES = (
     Pass("expand_composites", _on_graph(rewrite.expand_composites)),
     Pass("schedule", lambda graph, context: schedule(graph, context.caps)),
     Pass("fuse_epilogues", _on_schedule(fuse_epilogues), _fuses),
+    Pass("fuse_prologues", _on_schedule(fuse_prologues), _fuses),
     Pass("update_in_place", _on_schedule(update_in_place)),
     Pass("store_as_half", _on_schedule(store_as_half, loops_too=False), _is_fp16),
     Pass("lower", lambda steps, context: lower(steps, context.trace, context.caps)),

@@ -1,6 +1,7 @@
 """Recognises attention that a model or an exporter has written out op by op."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from delegate.ops.aten import binary
@@ -14,7 +15,7 @@ from delegate.ops.ir.build import fill
 from delegate.ops.ir.primitives import Pointwise, Reshape, View
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import current
-from delegate.ops.kernels.attention.kernel import ABSORBS_SCORES
+from delegate.ops.kernels.attention.kernel import ABSORBS_SCORES, Attention
 from delegate.ops.rewrites.rules import (
     Uses,
     beside_number,
@@ -125,3 +126,14 @@ def recognise_attention(y: Tensor, uses: Uses) -> Tensor | None:
     scale *= q_scale * k_scale
     result = attend(q, view.move(k, -1, -2), v, mask, scale, safe=safe, fills=fills)
     return view.reshape(result, y.shape)
+
+
+@rule(Attention)
+def fold_attention_scale(y: Tensor, uses: Uses) -> Tensor | None:
+    """A number that multiplies the queries or the keys becomes part of the scale."""
+    assert isinstance(y.primitive, Attention)
+    (q, q_scale), (k, k_scale) = map(_unscaled, y.args[:2])
+    if q_scale == k_scale == 1:
+        return None
+    scaled = replace(y.primitive, scale=y.primitive.scale * q_scale * k_scale)
+    return Tensor(scaled, (q, k, *y.args[2:]), y.shape, y.dtype)

@@ -85,7 +85,7 @@ fn body(group: u32, thread: u32) {
     let first = start + step * {{ keys }}u;
     let key = first + part * {{ 4 * own }}u;
 {% for j in range(own if masked else 0) %}
-    let bias{{ j }} = load_mask(batch, head, min(top + row, {{ S }} - 1u), min(key + {{ 4 * j }}u, (end - 1u) / 4u * 4u));
+    let mask{{ j }} = fetch_mask(batch, head, min(top + row, {{ S }} - 1u), min(key + {{ 4 * j }}u, (end - 1u) / 4u * 4u));
 {% endfor %}
     {{ working }} {
 {% call repeat("c", keys // unit.N, unit.is_emulated) %}
@@ -110,6 +110,7 @@ fn body(group: u32, thread: u32) {
     }
 
 {% for j in range(own) %}
+    {{ "let bias%d = finish_mask(mask%d);" % (j, j) if masked }}
     var score{{ j }} = bitcast<vec4f>(tile[line + part * {{ own }}u + {{ j }}u]) * {{ scale }};
   {% if fills_below %}
     score{{ j }} = select(score{{ j }}, vec4f(), bias{{ j }} < vec4f({{ fills_below }}));

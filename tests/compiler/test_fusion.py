@@ -43,6 +43,10 @@ def layer_norm_by_variance(x):
     return (x - x.mean(-1, keepdim=True)) / (x.var(-1, False, True) + 1e-5).sqrt()
 
 
+def rotary(x, cos, sin):
+    return x * cos + torch.cat([-x[..., 6:], x[..., :6]], -1) * sin
+
+
 def gelu(x):
     return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
@@ -103,6 +107,12 @@ CASES = {
         ),
         [rand(B, S, 8)],
         3,
+    ),
+    "rotary": (lambda: rotary, [rand(B, 2, S, 12), rand(S, 12), rand(S, 12)], 1),
+    "scaled_queries": (
+        lambda: lambda q, k, v: F.scaled_dot_product_attention(q * 0.3, k / 2, v),
+        QKV[:3],
+        1,
     ),
     "rms_norm": (lambda: rms_norm, [rand(B, S, 24)], 1),
     "layer_norm": (lambda: layer_norm, [rand(B, S, 24)], 1),
@@ -244,3 +254,13 @@ def test_a_chain_of_concatenations_copies_nothing(nested):
 
 def test_a_chain_whose_early_parts_are_read_last():
     check(DenseBlock(False, reads_early_ones=True), rand(2, 4, 5, 5))
+
+
+def test_scaling_and_an_activation_run_in_the_loads_of_a_narrow_product():
+    def gated(x, layer):
+        return layer((x * x.mean((2, 3), keepdim=True)).relu())
+
+    def channels_last(x, layer):
+        return gated(x.permute(0, 3, 1, 2), layer)
+
+    check(With(channels_last, nn.Conv2d(12, 8, 1)), rand(B, 5, 5, 12), count=2)

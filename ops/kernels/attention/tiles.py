@@ -88,7 +88,8 @@ class MatrixTile:
     def launch(self, caps: Caps, problem: Problem, base: Launch, steps: Size) -> Launch:
         unit = caps.matrix
         assert unit is not None
-        reads = {**base.reads, **{name: operand(unit, base.reads[name].tensor) for name in "qkv"}}
+        reads = {name: replace(a, staged=name == "mask") for name, a in base.reads.items()}
+        reads |= {name: operand(unit, reads[name].tensor) for name in "qkv"}
         depth, value_depth = _padded(unit, problem)
         options = {**base.options, **asdict(self), "vectors": self._vectors(unit, problem)}
         options |= {"size": problem.size, "value_size": problem.value_size}

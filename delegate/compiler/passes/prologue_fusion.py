@@ -1,0 +1,71 @@
+"""Prologue fusion: pointwise work runs in the loads of the narrow product that reads it.
+
+It follows epilogue fusion, which is better where it applies: a product computes its prologue
+again for each column of tiles.
+"""
+
+from collections import Counter
+
+from delegate.compiler.ir import expressions
+from delegate.compiler.ir.expressions import FusedExpr, Load, Storage
+from delegate.compiler.ir.schedule import Job, Schedule
+from delegate.compiler.passes.scheduler import binding_budget, bindings_for
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.layout import Layout, Shape, dense, memory_order, pace, permuted, reshaped
+from delegate.ops.ir.sizes import highest, product
+from delegate.ops.kernels.matmul.kernel import Matmul
+
+_MOST_COLUMNS = 128
+_MOST_NODES = 8
+
+
+def fuse_prologues(schedule: Schedule, caps: Caps) -> None:
+    readers = Counter(storage for step in schedule.steps for storage in step.reads)
+    readers.update(schedule.returned)
+    jobs = [step for step in schedule.steps if isinstance(step, Job)]
+    writers = Counter(job.written for job in jobs)
+    pointwise: dict[Storage, Job] = {}
+    fused: set[Job] = set()
+    for job in jobs:
+        if job.written.is_updated:  # what was computed from its old values has to stay as it is
+            pointwise.clear()
+        elif job.node is None and readers[job.written] == writers[job.written] == 1:
+            pointwise[job.written] = job
+        if job.node is None or not isinstance(job.node.primitive, Matmul):
+            continue
+        rows, *others = job.operands
+        if (
+            not isinstance(rows, Load)
+            or rows.storage not in pointwise
+            or highest(job.shape[2]) > _MOST_COLUMNS
+        ):
+            continue
+        producer, shape = pointwise[rows.storage], job.node.args[0].shape
+        prologue = _as_rows(producer, rows, shape)
+        rest = expressions.storages(*job.exprs[1:])
+        if prologue and rows.storage not in rest:
+            reads = [*rest, *expressions.storages(prologue)]
+            if bindings_for(reads, caps) <= binding_budget(caps):
+                job.operands, job.source = [prologue, *others], f"{job.source}+{producer.source}"
+                fused.add(producer)
+    schedule.steps = [step for step in schedule.steps if step not in fused]
+
+
+def _as_rows(producer: Job, rows: Load, shape: Shape) -> FusedExpr | None:
+    """The producer's expression in the place of `rows`, if it is short and loads along them."""
+    is_whole = product(shape) == product(producer.shape) == producer.written.count
+    if not is_whole or rows.layout != dense(shape) or rows.picks or rows.reinterpreted:
+        return None
+    order = memory_order(producer.target.layout)
+
+    def view(layout: Layout) -> Layout | None:
+        return reshaped(permuted(layout, order), shape)
+
+    prologue = expressions.viewed(producer.operands[0], view)
+    if prologue is None or view(producer.target.layout) != rows.layout:
+        return None
+    nodes = list(expressions.walk(prologue))
+    loads = [node for node in nodes if isinstance(node, Load)]
+    is_along = all(not load.picks and pace(load.layout.dims[2]) <= 1 for load in loads)
+    is_short = len(nodes) <= _MOST_NODES and not expressions.can_fail(prologue)
+    return prologue if is_along and is_short else None

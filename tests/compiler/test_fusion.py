@@ -257,10 +257,8 @@ def test_a_chain_whose_early_parts_are_read_last():
 
 
 def test_scaling_and_an_activation_run_in_the_loads_of_a_narrow_product():
-    def gated(x, layer):
-        return layer((x * x.mean((2, 3), keepdim=True)).relu())
+    def gated(layer, x):
+        x = x.permute(0, 3, 1, 2)
+        return layer((x * x.mean((2, 3), keepdim=True)).relu()).permute(0, 2, 3, 1)
 
-    def channels_last(x, layer):
-        return gated(x.permute(0, 3, 1, 2), layer)
-
-    check(With(channels_last, nn.Conv2d(12, 8, 1)), rand(B, 5, 5, 12), count=2)
+    check(With(gated, nn.Conv2d(12, 8, 1)), rand(B, 5, 5, 12), count=2)

@@ -17,7 +17,7 @@ from delegate.schema.errors import InputError
 def written(
     stages: Iterable[tuple[str, Form]], trace: Trace, caps: Caps
 ) -> Iterator[tuple[str, Form]]:
-    """Passes the stages on, each once it is written, so that a pass that fails leaves its input."""
+    """Yields each stage after writing it, so that the input of a pass that fails is on disk."""
     if not (folder := os.environ.get("DELEGATE_DUMP")):
         yield from stages
         return
@@ -56,5 +56,5 @@ def _write(prefix: Path, suffix: str, text: str) -> None:
 
 
 def _plain(text: str, allowed: str = "") -> str:
-    """Names come from the file, and must stay names in a path or a comment."""
+    """Sanitizes a name from the model's file, which goes into a path or a WGSL comment."""
     return re.sub(rf"[^A-Za-z0-9{allowed}]+", "_", text)

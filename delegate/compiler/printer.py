@@ -127,7 +127,7 @@ def _graph(graph: Graph) -> Iterator[str]:
 
 
 class _Memory:
-    """Prints the forms that work on storages. Each is declared before its first use."""
+    """Prints schedules and plans. Each storage is declared before its first use."""
 
     def __init__(self) -> None:
         self._names: dict[Storage, str] = {}
@@ -197,13 +197,13 @@ class _Memory:
             return " ".join(f"{size}:{stride}" for size, stride in runs) or "1"
 
         known = texts or {}
-        gathered = [f"{dim(runs)} at {known[index]}" for index, runs in load.picks]
+        gathered = [f"{dim(runs)} at {known[index]}" for index, runs in load.gathers]
         offset = "" if load.layout.offset == 0 else f"+{load.layout.offset}"
         name = self._name(load.storage) if load.storage else "index"
         return f"{name}{offset}[{_listed([*gathered, *map(dim, load.layout.dims)])}]"
 
     def _expression(self, root: FusedExpr) -> str:
-        """A part that occurs twice is named once, or the text could grow exponentially."""
+        """A repeated subexpression is named once, or the text could grow exponentially."""
         children = [child for parent in expressions.walk(root) for child in parent.children]
         texts: dict[FusedExpr, str] = {}
         shared: list[str] = []

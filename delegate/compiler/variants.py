@@ -34,7 +34,7 @@ _ONE_OF_EACH_KIND = (F32, DType.INT32, I64, DType.BOOL, DType.COMPLEX64)
 
 
 def every_variant(caps: Caps) -> list[Variant]:
-    """Those that a device with `caps` can run. This needs neither torch nor a GPU."""
+    """The variants that a device with `caps` can run. This needs neither torch nor a GPU."""
     every_tile = frozenset(tile.name for tile in TILES)
     samples = [
         (_kernels, frozenset[str](), False),
@@ -63,7 +63,7 @@ def every_variant(caps: Caps) -> list[Variant]:
 
 
 def _traced(sample: Callable[[Size, Size], Iterable[Any]], half_precision: bool) -> Trace:
-    """`sample` yields the results of op calls. It gets two sizes, which vary over every route."""
+    """Traces `sample`, which gets two sizes wide enough for every route, and yields op results."""
     context = tracing.Tracing(half_precision)
     context.seed = context.new_symbol(0, LARGEST_SIZE, 0)
     m, n = (context.new_symbol(2, 20_000, 8) for _ in range(2))
@@ -84,7 +84,7 @@ def _weight(dtype: DType, *shape: int) -> Tensor:
 
 
 def _call(name: str, *args: Any, dtype: DType = F32) -> Any:
-    """`dtype` is that of the first result, for the ops that are told it."""
+    """Calls an op. `dtype` is its first result's, for the ops with a `ResultDType` parameter."""
     tracing.current().source = name
     return arguments.call(OPS[name].function, args, lambda ref: None, dtype)
 
@@ -171,7 +171,7 @@ def _storage(m: Size, n: Size) -> Iterator[Any]:
 
 
 def _tensor_functions(m: Size, n: Size) -> Iterator[Any]:
-    """Offers tensors to every op; those that need other arguments, or another dtype, refuse."""
+    """Calls every op on tensors alone, and skips those that need other arguments or dtypes."""
     names = {op.function: name for name, op in reversed(OPS.items())}
     for function, name in names.items():
         parameters = inspect.signature(function).parameters.values()

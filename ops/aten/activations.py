@@ -3,7 +3,7 @@
 import math
 
 from delegate.ops.aten.binary import maximum, minimum
-from delegate.ops.aten.casts import cast, held_value
+from delegate.ops.aten.casts import cast, constant_value
 from delegate.ops.aten.formula import Formula, register
 from delegate.ops.aten.promotion import result_dtype
 from delegate.ops.ir import view
@@ -31,7 +31,7 @@ _SOFTPLUS = Formula("softplus", "select(softplus(a * b) / b, a, a * b > c)")
 _HARDSHRINK = Formula("hardshrink", "keep_nan(a, select(a, 0.0, abs(a) <= b))", closed=True)
 _SOFTSHRINK = Formula("softshrink", "keep_nan(a, select(a - copy_sign(b, a), 0.0, abs(a) <= b))")
 _GLU = Formula("glu", "a * sigmoid(b)")
-# For bounds that are not NaN. WGSL's `clamp` is undefined if they cross.
+# A clamp whose bounds are not NaN. It avoids WGSL's `clamp`, which is undefined if they cross.
 _CLAMP = Formula(
     "clamp",
     "keep_nan(a, min(max(a, b), c))",
@@ -106,7 +106,7 @@ def clamp(x: Tensor, low: Operand | None = None, high: Operand | None = None) ->
     need(len(given) > 0, "needs a lower or an upper bound")
     dtype = result_dtype(x, *given)
     bounds = [cast(bound, dtype) for bound in given]
-    values = map(held_value, bounds)
+    values = map(constant_value, bounds)
     if len(bounds) == 2 and all(isinstance(v, int | float) and not math.isnan(v) for v in values):
         return _CLAMP(x, *bounds, dtype=dtype)
     if low is not None:

@@ -11,7 +11,7 @@ from delegate.ops.aten.views import concatenate
 from delegate.ops.ir import view
 from delegate.ops.ir.addressing import flags
 from delegate.ops.ir.build import compute, fill, iota, pad
-from delegate.ops.ir.layout import Shape, pace
+from delegate.ops.ir.layout import Shape, inner_stride
 from delegate.ops.ir.primitives import Expand, Reshape
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import LARGEST_SIZE, Size, all_of, ceil_div, divides, select
@@ -25,7 +25,7 @@ from delegate.ops.kernels.attention.kernel import (
 )
 from delegate.schema.dtypes import DType
 
-_FEWEST_SKIPPED_KEYS = 513  # for fewer, finding what a mask hides takes longer than it saves
+_FEWEST_SKIPPED_KEYS = 513  # with fewer keys, scanning the mask costs more than skipping saves
 
 
 def fits_kernel(q: Tensor, v: Tensor) -> bool:
@@ -79,12 +79,14 @@ def attend(
 
 
 def _hidden_spans(mask: Tensor) -> Tensor | None:
-    """What `Attention` needs to skip the keys outside a sliding window, or outside any band.
+    """For each block of queries, how many leading and trailing keys the mask hides.
 
-    Layers with one mask share this. A mask for each head is a bias, and is not worth the search.
+    `Attention` skips those, which pays for sliding windows and other bands.
+
+    CSE shares this between layers. A mask that varies by head is a bias, and is not scanned.
     """
     (queries, keys), last = mask.shape[-2:], mask.rank - 1
-    varies = [pace(runs) > 0 for runs in mask.layout.dims]
+    varies = [inner_stride(runs) > 0 for runs in mask.layout.dims]
     is_long = all_of(queries >= SPAN_QUERIES, keys >= _FEWEST_SKIPPED_KEYS)
     if is_long is False or not all(varies[-2:]) or (mask.rank > 3 and varies[-3]):
         return None
@@ -131,7 +133,7 @@ def _causal(queries: Size, keys: Size, offset: Size | None) -> Tensor | None:
 
 
 def repeat_heads(x: Tensor, heads: Size) -> Tensor:
-    """Shows each key or value head (dim -3) to its group of query heads, without a copy."""
+    """Repeats each key or value head (dim -3) for its group of query heads, as a view."""
     own = x.shape[-3]
     if own == heads:
         return x

@@ -48,7 +48,7 @@ def _asked(gradients: Sequence[Tensor], mask: Sequence[bool]) -> list[Tensor | N
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, axes: Sequence[Window], groups: int) -> Tensor:
-    """Of the convolution that takes `x` to the shape of `grad`."""
+    """The weight gradient of the convolution from `x` to the shape of `grad`."""
     rank, (batch, inputs), outputs = len(axes), x.shape[:2], grad.shape[1]
     patches = slide(x, axes)
     for dim in range(2, x.rank):  # output padding can make room for a window that was not used
@@ -84,7 +84,7 @@ def convolution_backward(
     paddings, dilations = [w.padding for w in axes], [w.dilation for w in axes]
     if transposed:
         for_x = convolve(grad, weight, None, strides, paddings, dilations, groups)
-    else:  # the most output padding covers every input size that gives this gradient's
+    else:  # the largest output padding covers any input size; the rest is cut off below
         extras = [step - 1 for step in strides]
         for_x = convolve_transposed(
             grad, weight, None, strides, paddings, extras, dilations, groups
@@ -144,7 +144,7 @@ def _register(rank: int) -> None:
 
     @op(f"aten._adaptive_avg_pool{rank}d_backward.default")
     def adaptive_avg_pool_backward(grad: Tensor, x: Tensor) -> Tensor:
-        """The windows over an element are its own window, when pooling the other way."""
+        """The windows that cover an input element form its window in the reverse pooling."""
         sizes, counts = spatial_sizes(x, rank), spatial_sizes(grad, rank)
         grad = _shaped(grad, (*x.shape[:-rank], *counts))
         shares = div(widened(grad), adaptive_divisors(sizes, counts))
@@ -174,8 +174,10 @@ def _norm_gradients(
     spread: Sequence[int],
     affine: Sequence[int],
 ) -> list[Tensor]:
-    """For (grad, x, mean, rstd) seen as `shape`: the statistics are over the dims `spread`, and
-    the weight varies along the dims `affine`."""
+    """The gradients of a norm's input, weight and bias, from `tensors`: (grad, x, mean, rstd).
+
+    In `shape`, the statistics are over the dims `spread`, and the weight varies along `affine`.
+    """
     dims = range(len(shape))
     grad, x = (_regrouped(widened(t), shape) for t in tensors[:2])
     groups = [1 if dim in spread else shape[dim] for dim in dims]

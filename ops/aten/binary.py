@@ -76,7 +76,7 @@ def _scale(formula: Formula, a: Operand, b: Operand, dtype: DType) -> Tensor:
 def _sum(formula: Formula, a: Operand, b: Operand, alpha: Scalar) -> Tensor:
     dtype = result_dtype(a, b)
     left, right = cast(a, dtype), cast(b, dtype)
-    if alpha != 1 and dtype.is_float and dtype.bits < 32:  # the product is not rounded
+    if alpha != 1 and dtype.is_float and dtype.bits < 32:  # PyTorch does not round alpha * b
         scaled = _MUL(right, cast(alpha, dtype), dtype=DType.FLOAT32)
         return cast(formula(left, scaled, dtype=DType.FLOAT32), dtype)
     if alpha != 1:
@@ -90,14 +90,17 @@ def _sum(formula: Formula, a: Operand, b: Operand, alpha: Scalar) -> Tensor:
 
 
 def _may_cancel(a: Tensor, b: Tensor, subtracts: bool) -> bool:
-    """Shader compilers fold x - x to 0 and (x + y) - y to x, which loses NaN and a rounding."""
+    """Whether the operands share an addend that cancels.
+
+    Shader compilers fold x - x to 0 and (x + y) - y to x, which loses NaN and a rounding.
+    """
     return any(
         x == y and (subtracts == (sign == other)) for x, sign in _terms(a) for y, other in _terms(b)
     )
 
 
 def _terms(x: Tensor) -> list[tuple[object, int]]:
-    """What `x` is the sum of, one level deep, with signs. A filled tensor stands as its value."""
+    """`x` and its addends, one level deep, each with its sign. A fill is given by its value."""
     x = unviewed(x)
     name = x.primitive.name if isinstance(x.primitive, Pointwise) else ""
     signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(name, ())

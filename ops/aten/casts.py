@@ -12,8 +12,8 @@ from delegate.ops.ir.sizes import Expr, Real, highest, lowest
 from delegate.ops.ir.tensor import Operand, Scalar, Tensor
 from delegate.schema.dtypes import DType
 
-# WGSL computes these dtypes in a wider type. This brings such a value back into the dtype.
-_NARROWING = {
+# WGSL computes these dtypes in 32 bits. Each entry wraps or rounds such a value to fit its dtype.
+_WRAP_OR_ROUND = {
     DType.UINT4: "(({}) & 15)",
     DType.UINT8: "(({}) & 255)",
     DType.INT8: "extractBits({}, 0u, 8u)",
@@ -45,9 +45,9 @@ _PARTS = {
 }
 
 
-def narrowed(code: str, dtype: DType) -> str:
+def wrap_or_round(code: str, dtype: DType) -> str:
     """WGSL that wraps or rounds the value of `code` as storing it in `dtype` would."""
-    return _NARROWING.get(dtype, "{}").format(code)
+    return _WRAP_OR_ROUND.get(dtype, "{}").format(code)
 
 
 def cast(x: Operand, dtype: DType) -> Tensor:
@@ -55,7 +55,7 @@ def cast(x: Operand, dtype: DType) -> Tensor:
         return fill(x, dtype)
     if x.dtype is dtype:
         return x
-    value = held_value(x)
+    value = constant_value(x)
     if value is not None and (dtype.is_float or _fits(value, dtype)):
         return fill(value, dtype, x.shape)
     return compute(_code(x.dtype, dtype), x, dtype=dtype, name="cast", cheap=True)
@@ -85,10 +85,10 @@ def _convert(code: str, source: DType, target: DType) -> str:
         return _convert(_convert(code, source, between), between, target)
     if start != end:
         code = _CONVERSIONS[start][end].format(code)
-    return code if source is DType.BOOL else narrowed(code, target)
+    return code if source is DType.BOOL else wrap_or_round(code, target)
 
 
-def held_value(x: Tensor) -> Scalar | None:
+def constant_value(x: Tensor) -> Scalar | None:
     """The number that every element of `x` is exactly, if there is one."""
     value = filled_with(x)
     if value is None or isinstance(value, complex):

@@ -37,5 +37,5 @@ def conjugate(x: Tensor) -> Tensor:
 
 @op("aten._neg_view.default", "aten._neg_view_copy.default")
 def negated_view(x: Tensor) -> Tensor:
-    """What PyTorch makes of a conjugate's imaginary part."""
+    """A lazy negation, which PyTorch emits for the imaginary part of a conjugate."""
     return neg(x)

@@ -14,7 +14,7 @@ from delegate.ops.aten.reductions import reduce, widened
 from delegate.ops.aten.windows import per_axis
 from delegate.ops.ir import view
 from delegate.ops.ir.build import buffered, pad
-from delegate.ops.ir.layout import Layout, Shape, dense, pace
+from delegate.ops.ir.layout import Layout, Shape, dense, inner_stride
 from delegate.ops.ir.primitives import Composite
 from delegate.ops.ir.sizes import Size, divides, last_symbol, product
 from delegate.ops.ir.tensor import Tensor
@@ -39,15 +39,15 @@ class Convolution(Composite):
         x, weight = (view.move(arg, 1, -1) for arg in args[:2])
         bias = args[2] if args[2:] else None
         shape = view.move(result, 1, -1).shape
-        is_narrow = self.groups > 1 or shape[-1] in (1, 2, 3)  # such as a filter of an image
-        route = self._depthwise if weight.shape[-1] == 1 and is_narrow else self._product
+        few_outputs = self.groups > 1 or shape[-1] in (1, 2, 3)  # per group, as in an image filter
+        route = self._depthwise if weight.shape[-1] == 1 and few_outputs else self._product
         return view.move(view.reshape(route(x, weight, bias, shape), shape), -1, 1)
 
     def _windows(self, x: Tensor, kernel: Shape, shape: Shape) -> Tensor:
         """x[N, ..., C], padded already, as [N, positions..., taps..., the dims after those]."""
         for axis in reversed(range(len(kernel))):
             positions = shape[1 + axis], self.stride[axis]
-            if kernel[axis] == 1:  # no element is shown twice, so pointwise work may stay lazy
+            if kernel[axis] == 1:  # the view repeats no element, so pointwise work stays fused
                 x = view.unsqueeze(view.restride(x, 1 + axis, 0, positions), 2 + axis)
             else:
                 x = view.restride(x, 1 + axis, 0, positions, (kernel[axis], self.dilation[axis]))
@@ -60,18 +60,22 @@ class Convolution(Composite):
         weight = buffered(view.move(weight, 0, -1), half_storage=True)
         is_short = isinstance(kernel[-1], int) and kernel[-1] <= WIDEST_KERNEL
         is_plain = shape[-1] == self.groups >= 4 and x.dtype.is_float and last_symbol(kernel) < 0
-        y = (self._by_strips if is_short and is_plain else self._by_taps)(x, weight, kernel, shape)
+        y = (self._by_depthwise_kernel if is_short and is_plain else self._by_reduction)(
+            x, weight, kernel, shape
+        )
         y = view.reshape(y, shape)
         return y if bias is None else binary.add(y, widened(bias))
 
-    def _by_strips(self, x: Tensor, weight: Tensor, kernel: Shape, shape: Shape) -> Tensor:
+    def _by_depthwise_kernel(
+        self, x: Tensor, weight: Tensor, kernel: Shape, shape: Shape
+    ) -> Tensor:
         outer = len(kernel) - 1
         lines = view.merge(self._windows(x, kernel[:-1], shape), 1 + outer, outer, 1, 1)
         weight = view.reshape(weight, (lines.shape[1], kernel[-1], self.groups))
         primitive = Depthwise(self.stride[-1], self.dilation[-1])
         return Tensor(primitive, (lines, weight), (lines.shape[0], *shape[-2:]), DType.FLOAT32)
 
-    def _by_taps(self, x: Tensor, weight: Tensor, kernel: Shape, shape: Shape) -> Tensor:
+    def _by_reduction(self, x: Tensor, weight: Tensor, kernel: Shape, shape: Shape) -> Tensor:
         windows = view.unsqueeze(self._windows(x, kernel, shape), -1)
         weight = view.reshape(weight, (*kernel, self.groups, shape[-1] // self.groups))
         taps = range(1 + len(kernel), 1 + 2 * len(kernel))
@@ -105,11 +109,13 @@ class Convolution(Composite):
         """Whether a channels-first `x` is best read as it lies, as for a patch embedding."""
         unpadded = all(margins == (0, 0) for margins in self.padding)
         aligned = all(divides(4, n) for n in (kernel[-1], self.stride[-1], x.shape[-2]))
-        return unpadded and aligned and self.dilation[-1] == 1 and pace(x.layout.dims[-2]) == 1
+        return (
+            unpadded and aligned and self.dilation[-1] == 1 and inner_stride(x.layout.dims[-2]) == 1
+        )
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    return x if pace(x.layout.dims[-1]) <= 1 else buffered(x, half_storage=True)
+    return x if inner_stride(x.layout.dims[-1]) <= 1 else buffered(x, half_storage=True)
 
 
 def convolve(

@@ -144,7 +144,7 @@ def linspace(
 def linspace_between(
     start: Operand, end: Operand, steps: Size, *ignored: Ignored, dtype: ResultDType
 ) -> Tensor:
-    """Torch's own decomposition rounds integers otherwise than eager mode."""
+    """Registered because torch's decomposition rounds integers differently from eager mode."""
     supported(dtype.is_float and dtype.bits <= 32, f"a {dtype} linspace is computed in float64")
     checked_shape([steps])
     first, last = (view.expand(cast(x, DType.FLOAT32), ()) for x in (start, end))
@@ -170,7 +170,8 @@ def logspace(
 
 
 def _linspace_table(start: Value, end: Value, steps: int, dtype: DType) -> Tensor:
-    """Worked out on the host, because these dtypes show float64's last digit."""
+    """A linspace computed on the host, since integer and float64 results need float64
+    arithmetic."""
     if not (isinstance(start, int | float) and isinstance(end, int | float)):
         raise UnsupportedError(f"the ends of a {dtype} linspace must not vary between calls")
     supported(steps <= _LONGEST_TABLE, f"a {dtype} linspace of {steps} steps is too long")

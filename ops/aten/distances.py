@@ -15,7 +15,7 @@ from delegate.ops.ir.tracing import need, need_equal
 from delegate.ops.ir.view import unsqueeze
 from delegate.ops.kernels.search import owners
 
-# By order: what is summed, and what is made of the sum.
+# For each order p: the WGSL of one addend, and of the root that is taken of the sum.
 _PLAIN_NORMS = {
     0.0: ("keep_nan(a, f32(!is_zero(a)))", "a"),
     1.0: ("a", "a"),
@@ -47,7 +47,7 @@ def pdist(x: Tensor, p: float = 2.0) -> Tensor:
     need(x.rank == 2, "expected a matrix, found {}", x)
     rows = x.shape[0]
     pair = count_up(rows * maximum(rows - 1, 0) // 2)
-    # Row `a` is paired with each later one; this is where its pairs end.
+    # The position at which row `a`'s pairs end. Each row is paired with every later one.
     end = "i32(u32(a + 1) * u32(2 * b - 2 - a) / 2u)"
     first = owners(integers(end, count_up(rows), rows), pair)
     second = integers(f"c - {end} + b", first, rows, pair)

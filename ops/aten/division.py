@@ -1,7 +1,7 @@
 """Division in every rounding mode, and remainders."""
 
 from delegate.ops.aten.binary import div, mul
-from delegate.ops.aten.casts import cast, held_value
+from delegate.ops.aten.casts import cast, constant_value
 from delegate.ops.aten.formula import Formula
 from delegate.ops.aten.logical import where
 from delegate.ops.aten.promotion import result_dtype
@@ -56,7 +56,7 @@ def fmod(a: Operand, b: Operand) -> Tensor:
 def gcd(a: Tensor, b: Tensor) -> Tensor:
     dtype = result_dtype(a, b)
     need(dtype.is_integer, "needs integers, but they are {}", dtype)
-    # It loops, so it is kept out of other kernels' loops, whose iterations may be capped.
+    # gcd loops. Fused into another kernel, it would add to a loop count that some drivers cap.
     return buffered(cast(_GCD(cast(a, dtype), cast(b, dtype), dtype=DType.INT64), dtype))
 
 
@@ -69,7 +69,7 @@ def lcm(a: Tensor, b: Tensor) -> Tensor:
 def _checked(formula: Formula, a: Operand, b: Operand) -> Tensor:
     dtype = result_dtype(a, b)
     divisor = cast(b, dtype)
-    value = held_value(divisor)
+    value = constant_value(divisor)
     if dtype.is_integer and not (isinstance(value, int | float) and value != 0):
         divisor = require(divisor, cast(divisor, DType.BOOL), "integer division by zero")
     return formula(a, divisor, dtype=dtype)

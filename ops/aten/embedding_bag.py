@@ -28,7 +28,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[Tensor, None, None, None]:
-    """The other results serve only the backward pass."""
+    """Only the first result is computed. The others serve the backward pass."""
     ranks = (weight.rank, indices.rank, offsets.rank)
     need(ranks == (2, 1, 1), "expected a matrix and two vectors, found the ranks {}", ranks)
     need(mode in _KINDS, "there is no mode {}", mode)

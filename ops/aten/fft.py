@@ -19,8 +19,8 @@ from delegate.ops.ir.view import axis, merge, move, narrow, reshape, restride
 from delegate.schema.dtypes import DType
 
 _LONGEST_DIRECT = 512
-_LARGEST_FACTOR = 64  # unless a prime is larger
-_LONGEST = 2**25  # `scaled_floor` has to square an index
+_LARGEST_FACTOR = 64  # a larger one is taken only if no smaller one divides the length
+_LONGEST = 2**25  # Bluestein's chirp squares an index, which `scaled_floor` must handle
 _UNSCALED, _BY_ROOT, _BY_POINTS = range(3)  # PyTorch's normalizations
 _PARTS = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from delegate.ops.aten.casts import cast, narrowed
+from delegate.ops.aten.casts import cast, wrap_or_round
 from delegate.ops.aten.promotion import float_dtype, result_dtype
 from delegate.ops.ir.build import compute
 from delegate.ops.ir.registry import op
@@ -13,11 +13,12 @@ from delegate.schema.dtypes import DType
 
 @dataclass(frozen=True)
 class Formula:
-    """Calling it promotes and broadcasts the operands. A dtype with no expression is declined."""
+    """Calling a formula promotes and broadcasts the operands. A dtype without WGSL is
+    unsupported."""
 
     name: str
     f32: str = ""  # also for float16 and bfloat16
-    i32: str = ""  # also for the narrower integers
+    i32: str = ""  # also for the smaller integers
     i64: str = ""
     boolean: str = ""
     c64: str = ""
@@ -25,19 +26,19 @@ class Formula:
     c128: str = ""
     floats: bool = False  # integers and bools become float32 first
     predicate: bool = False  # the result is a bool
-    closed: bool = False  # the result needs no rounding or wrapping to fit a narrow dtype
+    closed: bool = False  # the result always fits a dtype under 32 bits, with no rounding or wrap
     cheap: bool = False
 
     def __call__(
         self, *operands: Operand, dtype: DType | None = None, factors: tuple[Operand, ...] = ()
     ) -> Tensor:
-        """`factors` follow the operands. Beside 16-bit floats they keep float32's precision."""
+        """`factors` are further operands, which stay float32 when the dtype is a 16-bit float."""
         dtype = dtype or (float_dtype if self.floats else result_dtype)(*operands)
         code = self._code(dtype)
         supported(bool(code), f"{self.name} is not computed in {dtype}")
         precise = DType.FLOAT32 if dtype.is_float and dtype.bits < 32 else dtype
         return compute(
-            code if self.closed or self.predicate else narrowed(code, dtype),
+            code if self.closed or self.predicate else wrap_or_round(code, dtype),
             *(cast(x, dtype) for x in operands),
             *(cast(x, precise) for x in factors),
             dtype=DType.BOOL if self.predicate else dtype,

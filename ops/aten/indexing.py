@@ -13,7 +13,7 @@ from delegate.ops.ir.tracing import need, need_equal, supported
 from delegate.ops.ir.view import axis, merge, narrow, permute, reshape
 from delegate.schema.dtypes import DType
 
-_MOST_INDICES = 3  # more are combined into one first, since each takes a binding
+_MOST_INDICES = 3  # more index tensors are linearized first, as each takes a binding
 
 
 @op("aten.embedding.default")
@@ -72,7 +72,7 @@ def fitted_mask(mask: Tensor, x: Tensor, dim: int) -> Tensor:
 
 
 def subscripts(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[dict[int, Tensor], int]:
-    """Safe int32 indices by dim, and how many of the other dims precede theirs in `x[indices]`."""
+    """The checked int32 index of each indexed dim, and the position of their dims in the result."""
     found: dict[int, Tensor] = {}
     dim = 0
     for index in indices:

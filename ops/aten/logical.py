@@ -21,7 +21,7 @@ for _name, _code, _like in (("and", "a & b", _AND), ("or", "a | b", _OR), ("xor"
     _formula = Formula(f"bitwise_{_name}", "", _code, _code, _like.boolean, closed=True, cheap=True)
     register(_formula, 2, "Tensor", "Scalar", "Scalar_Tensor")
 
-# A count that is negative or too large shifts every bit out.
+# A shift count that is negative or too large shifts every bit out, as in PyTorch.
 _LEFT = ("select(a << u32(b & 31), 0, u32(b) > 31u)", "u64_shift_left(a, i64_shift_count(b))")
 _RIGHT = ("a >> min(u32(b), 31u)", "i64_shift_right(a, i64_shift_count(b))")
 for _name, (_i32, _i64) in (("left", _LEFT), ("right", _RIGHT)):

@@ -8,7 +8,7 @@ from delegate.ops.aten.casts import cast
 from delegate.ops.aten.reductions import reduce, widened
 from delegate.ops.ir import view
 from delegate.ops.ir.build import buffered, pad
-from delegate.ops.ir.layout import Layout, Shape, dense, pace
+from delegate.ops.ir.layout import Layout, Shape, dense, inner_stride
 from delegate.ops.ir.primitives import Composite, Inline
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import highest, product, round_up
@@ -17,9 +17,9 @@ from delegate.ops.ir.tracing import current, need, need_equal, supported
 from delegate.ops.kernels.matmul.kernel import Matmul
 from delegate.schema.dtypes import DType
 
-PANEL = 32  # columns of a packed weight that lie together, for all of K
-_SHORTEST_ROUNDED = 8  # shorter products of activations are geometry, which needs its digits
-_FEW_ROWS = 16  # of `a`, which is then transposed in the place of a large `b`
+PANEL = 32  # a packed weight is stored in panels of this many columns, each spanning K
+_SHORTEST_ROUNDED = 8  # activations with a smaller K are likely coordinates, and stay float32
+_FEW_ROWS = 16  # with so few rows, compute (b.T @ a.T).T, to avoid transposing a large `b`
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Product(Composite):
         if b.is_constant and not a.is_constant:
             kernel = Matmul(kernel.half_operands, kernel.half_operands and current().half_precision)
             y = Tensor(kernel, (_along_rows(a), packed(b)), result.shape, DType.FLOAT32)
-        elif _lies_across(b) and highest(m) <= _FEW_ROWS < highest(n):
+        elif _is_column_major(b) and highest(m) <= _FEW_ROWS < highest(n):
             operands = view.move(b, 1, 2), buffered(view.move(a, 1, 2))
             y = view.move(Tensor(kernel, operands, (batches, n, m), DType.FLOAT32), 1, 2)
         else:
@@ -45,7 +45,7 @@ class Product(Composite):
 
 
 def product_of(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """See `Product`; the caller vouches for the shapes."""
+    """Makes a `Product`. The caller checks the shapes."""
     shape = (a.shape[0], a.shape[1], b.shape[2])
     args = (a, b) if bias is None else (a, b, view.reshape(bias, (shape[0], 1, shape[2])))
     return Tensor(Product(), args, shape, DType.FLOAT32)
@@ -61,14 +61,14 @@ def may_round(a: Tensor, *others: Tensor) -> bool:
     return by_weights or (a.is_roundable and highest(a.shape[-1]) >= _SHORTEST_ROUNDED)
 
 
-def _lies_across(x: Tensor) -> bool:
-    _, down, along = map(pace, x.layout.dims)
+def _is_column_major(x: Tensor) -> bool:
+    _, down, along = map(inner_stride, x.layout.dims)
     return down == 1 and along > 1 and not isinstance(view.unviewed(x).primitive, Inline)
 
 
 def _along_rows(x: Tensor) -> Tensor:
-    """Tiles are loaded along the last dim, so an operand that lies the other way is copied."""
-    return buffered(x) if _lies_across(x) else x
+    """`x` in row-major order, since tiles are loaded along the last dim. It may be a copy."""
+    return buffered(x) if _is_column_major(x) else x
 
 
 def packed(weight: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def packed(weight: Tensor) -> Tensor:
 
 
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """With PyTorch's broadcasting; floats give float32. A bias is [N]."""
+    """a @ b + bias[N], with PyTorch's broadcasting. Floats give float32."""
     need(a.rank > 0 and b.rank > 0, "cannot multiply scalars as matrices")
     kept = (*a.shape[-2:-1], *b.shape[1:][-1:])
     a = view.unsqueeze(a, 0) if a.rank == 1 else a
@@ -124,7 +124,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @op("aten.addmm.default", "aten.baddbmm.default")
 def addmm(bias: Tensor | None, a: Tensor, b: Tensor, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
-    if beta == 0:  # then not even a NaN in the bias counts
+    if beta == 0:  # PyTorch then ignores the bias, even a NaN in it
         bias = None
     if bias and alpha == 1 and beta == 1 and b.rank > 1 and bias.shape == b.shape[-1:]:
         return cast(_matmul(a, b, bias), a.dtype)

@@ -29,7 +29,7 @@ def multinomial(x: Tensor, count: Size, replacement: bool = False, *ignored: Ign
     weights = compute("divide(a, b)", weights, largest)
     if replacement:
         drawn = _with_replacement(weights, count)
-    else:  # a race, in which each index arrives at the rate of its weight
+    else:  # the exponential race: the largest weight / Exp(1) ratios are the draws
         speeds = compute("a / max(b, 1e-20)", weights, exponential(weights))
         drawn = topk(speeds, count)[1]
     return reshape(cast(drawn, DType.INT64), (*x.shape[:-1], count))
@@ -37,7 +37,7 @@ def multinomial(x: Tensor, count: Size, replacement: bool = False, *ignored: Ign
 
 def _with_replacement(weights: Tensor, count: Size) -> Tensor:
     rows, length = weights.shape
-    # Rounding must give no room to an index whose weight is 0.
+    # Rounding in the cumulative sum must not let an index of weight 0 be drawn.
     sums = compute("select(0.0, a, b > 0.0)", scan(weights, 1, "a + b", "0.0"), weights)
     ends = scan(sums, 1, "max(a, b)", "0.0")
     total = reduce(ends, [1], "max", keepdim=True)

@@ -12,7 +12,7 @@ from delegate.ops.aten.reductions import as_rows, average, axes, moments, reduce
 from delegate.ops.ir import view
 from delegate.ops.ir.arguments import Ignored, ResultDType, UnusedIntegers
 from delegate.ops.ir.build import compute, fill
-from delegate.ops.ir.layout import Shape, inverse, pace
+from delegate.ops.ir.layout import Shape, inner_stride, inverse
 from delegate.ops.ir.primitives import Composite
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import Size, equal, lowest
@@ -40,9 +40,9 @@ class Normalized(Composite):
         (x,) = args
         rows, order = as_rows(x, self.dims)
         count, n = rows.shape
-        row_pace, step_pace = map(pace, rows.layout.dims)
+        row_stride, step_stride = map(inner_stride, rows.layout.dims)
         few_and_long = lowest(n) > LONGEST_HELD_ROW and lowest(count) <= _FEW_ROWS
-        if 0 < row_pace < step_pace or few_and_long:
+        if 0 < row_stride < step_stride or few_and_long:
             return _by_reductions(x, self.dims, self.kind, self.epsilon)
         y = Tensor(Normalize(self.kind, self.epsilon), (rows,), rows.shape, x.dtype)
         return view.permute(view.reshape(y, [x.shape[dim] for dim in order]), inverse(order))
@@ -54,7 +54,7 @@ def normalize(x: Tensor, dims: Sequence[int], kind: Kind, epsilon: float = 0.0) 
 
 
 def _by_reductions(x: Tensor, dims: Sequence[int], kind: Kind, epsilon: float) -> Tensor:
-    """More launches than the row kernel, but they read any layout well and split long rows."""
+    """A norm from plain reductions: more launches, but it suits any layout and splits long rows."""
     if kind == "rms":
         return binary.mul(x, _inverse_deviation(average(binary.mul(x, x), dims), epsilon))
     if kind == "layer":
@@ -94,7 +94,7 @@ _register_softmax("log_softmax", "aten._log_softmax.default", "aten.log_softmax.
 
 
 def _trailing(x: Tensor, shape: Sequence[Size]) -> tuple[Tensor, range]:
-    """`x`, known to end in `shape`, and those dims."""
+    """Checks that the shape of `x` ends in `shape`, and returns `x` and those dims."""
     first = x.rank - len(shape)
     need(len(shape) > 0 and first >= 0, "{} does not end in {}", x.shape, shape)
     ending = [need_equal(a, b, "normalized sizes") for a, b in zip(x.shape[first:], shape)]

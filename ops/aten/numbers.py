@@ -1,4 +1,4 @@
-"""Arithmetic on sizes and other run-time numbers. It happens on the host, between calls."""
+"""Arithmetic on sizes and other run-time numbers. The host evaluates it for each call."""
 
 import functools
 import operator
@@ -31,7 +31,7 @@ def numel(x: Tensor) -> Size:
 
 
 def _folded(name: str, *operands: Value) -> Any:
-    """One of `evaluation.OPERATORS`, on fixed numbers."""
+    """Constant folding: applies one of `evaluation.OPERATORS` to fixed numbers."""
     try:
         return evaluator([Real(name, operands)])([])[0]
     except (ArithmeticError, ValueError):
@@ -125,7 +125,7 @@ op("round")(_rounding("round"))
 
 
 def whole(a: Value) -> Value:
-    """A float that is a whole number as an int, so that what can be proved of sizes still is."""
+    """Turns a whole float into an int, so that comparisons with sizes can still be proved."""
     return int(a) if isinstance(a, float) and a.is_integer() and abs(a) <= 2**53 else a
 
 
@@ -214,4 +214,4 @@ def assert_tensor(x: Tensor, message: str = "an assertion of the model failed") 
 @op("aten._assert_tensor_metadata.default")
 @op("aten.sym_constrain_range.default", "aten.sym_constrain_range_for_size.default")
 def annotation(*ignored: Ignored) -> None:
-    """These only inform torch's tracer."""
+    """A no-op: these ops only inform torch's tracer."""

@@ -51,7 +51,7 @@ def _positions(x: Tensor, rank: int) -> Tensor:
 
 def _maxima(patches: Tensor, positions: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """Each window's maximum and its position: the last NaN, or else the first of equals."""
-    keys = order_keys(patches)  # a float maximum may be stored rounded, and then equal nothing
+    keys = order_keys(patches)  # integers: a maximum stored as float16 would equal no element
     is_best = eq(keys, trailed(reduce_last(keys, rank, "max"), rank))
     code = f"select(select({LARGEST_SIZE}, c, a), ~c, b)"
     first = reduce_last(integers(code, is_best, ne(patches, patches), positions), rank, "min")

@@ -13,7 +13,7 @@ from delegate.schema.dtypes import DType
 square = Formula("square", "a * a", "a * a", "i64_mul(a, a)", c64="complex_mul(a, a)", cheap=True)
 _CUBE = Formula("pow", "a * a * a", "a * a * a", "i64_mul(i64_mul(a, a), a)")
 _POW = Formula("pow", "safe_pow(a, b)", i64="i64_pow(a, b)")
-# PyTorch takes these ways too, so that (-inf) ** 0.5 is NaN there.
+# Exponents with a formula of their own. PyTorch has the same, so (-inf) ** 0.5 is NaN in both.
 _SHORTCUTS: dict[Scalar, Formula] = {2: square, 0.5: sqrt, -0.5: rsqrt, -1: reciprocal}
 
 
@@ -23,7 +23,8 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     if not dtype.is_integer:
         return _POW(base, exponent)
     result = _POW(cast(base, dtype), cast(exponent, dtype), dtype=DType.INT64)
-    # It loops, so it is kept out of other kernels' loops, whose iterations may be capped.
+    # An integer power loops. Fused into another kernel, it would add to a loop count that some
+    # drivers cap.
     return buffered(cast(result, dtype))
 
 

@@ -14,7 +14,7 @@ def category(dtype: DType) -> int:
 
 
 def promote(a: DType, b: DType) -> DType:
-    """The dtype in which tensors of `a` and `b` meet."""
+    """The result dtype of tensors of dtypes `a` and `b`, as `torch.promote_types` gives it."""
     if {a, b} == {DType.UINT8, DType.INT8}:
         return DType.INT16
     if {a, b} == {DType.FLOAT16, DType.BFLOAT16}:
@@ -35,7 +35,7 @@ def dtype_of(x: Operand) -> DType:
 
 
 def result_dtype(*operands: Operand) -> DType:
-    """Numbers yield to 0-d tensors, and those to other tensors, unless their category is higher."""
+    """`torch.result_type`: tensors outrank 0-d tensors, and those numbers, within a category."""
     ranks: dict[int, list[DType]] = {}
     for x in operands:
         ranks.setdefault(min(x.rank, 1) if isinstance(x, Tensor) else -1, []).append(dtype_of(x))
@@ -44,7 +44,7 @@ def result_dtype(*operands: Operand) -> DType:
 
 
 def float_dtype(*operands: Operand) -> DType:
-    """The result of an op such as `sin`, which turns integers into floats."""
+    """The result dtype of an op such as `sin`, which turns integers into floats."""
     dtype = result_dtype(*operands)
     return dtype if category(dtype) >= 2 else DType.FLOAT32
 

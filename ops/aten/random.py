@@ -20,17 +20,17 @@ from delegate.schema.dtypes import DType
 
 
 def random_bits(shape: Sequence[Size]) -> Tensor:
-    """Uniform over all of int64."""
+    """Random int64 values, uniform over the whole range."""
     index = view.reshape(iota([product(checked_shape(shape))]), shape)
     seed, stream = random_stream()
-    # Mesa follows every path from a branch back to the parameters, unless it meets memory first.
-    # For a single draw, whose index is fixed, the paths through the generator would take hours.
+    # The seed is read from memory. If it came from a parameter, Mesa's compiler would explore every
+    # path through the generator for a single draw, which takes hours.
     key = buffered(fill(seed, DType.INT32))
     return compute("random_bits(a, b, c)", index, key, stream, dtype=DType.INT64)
 
 
 def _sample(code: str, shape: Sequence[Size], dtype: DType) -> Tensor:
-    """float32 samples on their way to `dtype`."""
+    """Samples in float32. The caller casts them to `dtype`, which is only checked here."""
     supported(dtype.is_float and dtype.bits <= 32, f"random {dtype} values are not computed")
     return compute(code, random_bits(shape), dtype=DType.FLOAT32)
 

@@ -30,7 +30,7 @@ from delegate.ops.ir.view import axis, expand, merge, move, permute, reshape, re
 def as_strided(
     x: Tensor, size: Sequence[Size], stride: Sequence[Size], storage_offset: Size | None = None
 ) -> Tensor:
-    """`x` stands for row-major memory; the exporter passes the tensor that owns it."""
+    """The strides refer to `x` in row-major order. The exporter passes the view's base as `x`."""
     start = 0 if storage_offset is None else storage_offset
     need(len(size) == len(stride), "the sizes {} and strides {} must pair up", size, stride)
     positive = all_of(*(n >= 0 for n in (*size, *stride, start)))

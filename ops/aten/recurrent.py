@@ -27,14 +27,15 @@ def _shaped(x: Tensor, shape: Shape, what: str) -> Tensor:
 
 
 def _by_unit(x: Tensor, hidden: int) -> Tensor:
-    """From one gate after another, [gates * H, n], to four for each unit, [4 * padded H, n]."""
+    """Interleaves the gates, four for each hidden unit: [gates * H, n] to [4 * padded H, n]."""
     gates = view.reshape(x, (x.shape[0] // hidden, hidden, x.shape[1]))
     gates = pad(gates, [(0, 4 - gates.shape[0]), (0, -hidden % UNITS), (0, 0)])
     return view.merge(view.move(gates, 0, 1), 2, 1)
 
 
 def _bias(cell: Cell, for_input: Tensor, for_state: Tensor, hidden: int) -> Tensor:
-    """A GRU's reset gate multiplies one part of the state's bias, which takes the fourth place."""
+    """The sum of the two biases. A GRU's reset gate multiplies the last third of the state's bias,
+    so that part is kept apart, as a fourth gate."""
     if cell == "gru":
         last = view.narrow(for_state, 0, 2 * hidden, hidden)
         for_state = pad(view.narrow(for_state, 0, 0, 2 * hidden), [(0, hidden)])
@@ -43,7 +44,7 @@ def _bias(cell: Cell, for_input: Tensor, for_state: Tensor, hidden: int) -> Tens
 
 
 def _layer(cell: Cell, x: Tensor, first: Tensor, directions: Sequence[Sequence[Tensor]]) -> Tensor:
-    """For x [S, B, inputs] and states [B, parts, directions, H], those after every step."""
+    """The states after every step, from x[S, B, inputs] and `first`[B, parts, directions, H]."""
     hidden = fixed(first.shape[3], "the hidden size")
     width, extra = _GATES[cell] * hidden, -hidden % UNITS
     from_input, from_state, biases = [], [], []

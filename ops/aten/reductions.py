@@ -31,7 +31,7 @@ def axes(x: Tensor, dims: Dims) -> list[int]:
 
 
 def as_rows(x: Tensor, dims: Sequence[int], keep_order: bool = False) -> tuple[Tensor, list[int]]:
-    """`x` as [the other dims, `dims`], each in memory order; and that order of all the dims."""
+    """`x` as a matrix [kept dims, `dims`], each part in memory order, and the permutation used."""
     kept = [dim for dim in x.order if dim not in dims]
     order = kept + (sorted(dims) if keep_order else [dim for dim in x.order if dim in dims])
     return view.merge(view.permute(x, order), len(kept), len(dims)), order
@@ -45,8 +45,8 @@ def widened(x: Tensor) -> Tensor:
 
 
 def reduce(x: Tensor, dims: Sequence[int], kind: Kind, keepdim: bool = False) -> Tensor:
-    """Folds `dims` away, keeping the dtype. The arg kinds give the row-major position within
-    `dims` as int32: that of the first NaN, or else of the first of equals."""
+    """Reduces over `dims`, keeping the dtype. argmax and argmin give an int32 row-major position
+    within `dims`: that of the first NaN, or else of the first extreme."""
     dims = axes(x, dims) if dims else []
     finds = kind.startswith("arg")
     rows, order = as_rows(widened(x), dims, keep_order=finds)
@@ -73,9 +73,12 @@ def _count(x: Tensor, dims: Sequence[int]) -> Size:
 
 @dataclass(frozen=True)
 class Mean(Composite):
-    """Keeps the dims. With `pivoted` it sums offsets from the first element, so equal values give
-    exactly their own value, and a variance of 0. That loses digits if the first is an outlier, but
-    only as few as the deviation then makes irrelevant."""
+    """The mean over `dims`, with keepdim.
+
+    With `pivoted` it sums offsets from the first element, so that equal values give exactly that
+    value, and a variance of 0. An outlier in first place costs digits, but it also raises the
+    deviation, against which the error is measured.
+    """
 
     dims: tuple[int, ...]
     pivoted: bool = False
@@ -93,7 +96,7 @@ class Mean(Composite):
 
 @dataclass(frozen=True)
 class Any(Composite):
-    """Keeps the dims."""
+    """Whether any element along `dims` is true, with keepdim."""
 
     dims: tuple[int, ...]
 

@@ -79,7 +79,7 @@ class _Axis:
         return _number("select", ignores_factor, ratio, 1 / self.factor)
 
     def locate(self, code: str, ignores_factor: Condition, trailing: int = 0) -> Tensor:
-        """`code` of each result's index `a` and the step `b`, as float32."""
+        """Source coordinates, in float32: WGSL `code` on the output index `a` and the step `b`."""
         index = cast(count_up(self.count, trailing), DType.FLOAT32)
         return compute(code, index, fill(self.step(ignores_factor), DType.FLOAT32), cheap=True)
 
@@ -118,7 +118,7 @@ def _interpolate(kind: Filter, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
 
 
 def _antialias(kind: Filter, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
-    """Shrinking widens the filter, so the axes are resized in turn."""
+    """Resizes one axis at a time, because downscaling widens the filter to many taps."""
     _need_floats(x)
     result = x
     for dim, axis in reversed(list(enumerate(axes, 2))):

@@ -30,6 +30,7 @@ from delegate.ops.ir.view import axis, broadcast_shape, expand, reshape, unsquee
 from delegate.ops.kernels.scatter import scatter
 from delegate.schema.dtypes import DType
 
+# For each dim of the target: the dim of the values with the same coordinate, or None if indexed.
 Follows = Sequence[int | None]
 
 _UPDATES = {
@@ -46,10 +47,10 @@ _OLD_NAMES = {"add": "sum", "multiply": "prod"}
 
 
 def _overwrite(x: Tensor, follows: Follows, index: Tensor, values: Tensor) -> Tensor:
-    """`index` has the rank of `values`."""
-    rivals = product(size for dim, size in enumerate(values.shape) if dim not in follows)
-    if rivals != 1 and filled_with(values) is None:
-        # The writers of each place elect the last among them.
+    """A scatter in which the last of several writers wins. `index` has the rank of `values`."""
+    writers = product(size for dim, size in enumerate(values.shape) if dim not in follows)
+    if writers != 1 and filled_with(values) is None:
+        # An atomic max over the writers' positions finds the last writer of each place.
         lanes = [size if dim in follows else 1 for dim, size in enumerate(index.shape)]
         places = product(size for size, followed in zip(x.shape, follows) if followed is None)
         lane = reshape(count_up(product(lanes)), lanes)
@@ -73,7 +74,8 @@ def _along(dim: int, rank: int) -> Follows:
 
 
 def _int64_extremes(x: Tensor, dim: int, index: Tensor, values: Tensor, kind: str) -> Tensor:
-    """Atomics have 32 bits, so the high words compete first, and then the winners' low words."""
+    """amax or amin of int64 with 32-bit atomics: the high words first, then the winners' low
+    words."""
     follows = _along(dim, x.rank)
     high, low = "bitcast<i32>(a.y)", "bitcast<i32>(a.x ^ SIGN_BIT)"
     highs = _accumulate(integers(high, x), follows, index, integers(high, values), kind)
@@ -86,7 +88,7 @@ def _int64_extremes(x: Tensor, dim: int, index: Tensor, values: Tensor, kind: st
 
 
 def _int64_products(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Tensor:
-    """No atomic multiplies 64 bits, so each place looks at every value of its line."""
+    """A product of int64 by a reduction over each whole line, as no atomic multiplies 64 bits."""
     place = count_up(x.shape[dim], x.rank - dim)
     factors = where(flags("a == b", unsqueeze(index, dim), place), unsqueeze(values, dim), 1)
     products = reduce(factors, [dim + 1], "prod")
@@ -210,7 +212,8 @@ def index_put(
     if len(given) == 1 and is_mask(given[0][1]):
         dim, mask = given[0]
         after = x.rank - dim - mask.rank
-        # Values that are the same for every chosen element need no count of them.
+        # If every selected element gets the same value, this is a `where`, and no count is read
+        # back.
         if after >= 0 and product(values.shape[: max(values.rank - after, 0)]) == 1:
             mask = trailed(fitted_mask(mask, x, dim), after)
             values = _broadcast_values(values, x.shape)

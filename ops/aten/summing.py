@@ -1,4 +1,4 @@
-"""What the ops that sum or compare gathered elements have in common."""
+"""Helpers for the ops that reduce over gathered elements: pooling, sampling and sorting."""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def order_keys(x: Tensor, descending: bool = False) -> Tensor:
 
 
 def where_inside(x: Tensor, insides: Sequence[Tensor], outside: Scalar = 0) -> Tensor:
-    """`x` where every flag is set."""
+    """`x` where all of `insides` are true, and `outside` elsewhere."""
     if not insides:
         return x
     code = f"select(b, a, {' & '.join('cdefghij'[: len(insides)])})"

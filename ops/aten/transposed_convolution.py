@@ -44,8 +44,8 @@ def _by_phases(
     extras: Sequence[int],
     sizes: Sequence[Size],
 ) -> Tensor:
-    """Outputs that lie a stride apart use the same weights. One convolution computes each such
-    phase as channels of its own, and a view interleaves them."""
+    """The sub-pixel method. Outputs that lie a stride apart use the same weights, and form a phase.
+    One convolution computes each phase as channels of its own, and a view interleaves them."""
     rank, (groups, inputs, outputs) = len(axes), _sizes(weight)[:3]
     strides = [window.stride for window in axes]
     taps = [window.kernel // window.stride for window in axes]
@@ -74,7 +74,7 @@ def _by_phases(
 def _by_patches(
     x: Tensor, weight: Tensor, bias: Tensor | None, axes: Sequence[Window], sizes: Sequence[Size]
 ) -> Tensor:
-    """A matrix product gives each input's patch, and the outputs gather from those."""
+    """The col2im method: a matmul gives each input's patch, and the outputs gather from those."""
     rank, (groups, inputs, outputs, *kernel) = len(axes), _sizes(weight)
     rows = reshape(widened(x), (x.shape[0], groups, inputs, product(x.shape[2:])))
     rows = merge(permute(rows, [1, 0, 3, 2]), 1, 2, 1)

@@ -14,7 +14,7 @@ from delegate.ops.ir.tracing import fixed, need, need_equal
 
 
 def _with_copies(*names: str) -> list[str]:
-    """Each view under its own name and under that of its copying twin."""
+    """The full op name of each view, and of its `_copy` variant."""
     parts = [name.split(".") for name in names]
     return [f"aten.{base}{twin}.{overload}" for base, overload in parts for twin in ("", "_copy")]
 

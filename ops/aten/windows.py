@@ -16,7 +16,7 @@ from delegate.ops.ir.view import permute, restride
 
 PerAxis: TypeAlias = int | Sequence[int]
 
-_SMALL_KERNEL = 7  # is better left a fixed size, which can be unrolled
+_SMALL_KERNEL = 7  # a kernel up to this size is never trimmed, so its loop can be unrolled
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ def unzipped(x: Tensor, lead: int) -> Tensor:
 
 
 def _covering(window: Window, count: Size, size: Size) -> tuple[Tensor, Tensor, Tensor]:
-    """[size, taps] tables of the windows over each element: which, where in it, and whether."""
+    """Three [size, taps] tables of the windows that cover each element: the window's index, the
+    element's offset in it, and whether the entry is valid."""
     common = math.gcd(window.stride, window.dilation)
     period = window.stride // common  # between the offsets that can land on one element
     inverse = pow(window.dilation // common, -1, period)
@@ -122,7 +123,7 @@ def _covering(window: Window, count: Size, size: Size) -> tuple[Tensor, Tensor, 
 def overlap_add(patches: Tensor, axes: Sequence[Window], sizes: Sequence[Size]) -> Tensor:
     """The transpose of `slide`: sums [..., *window counts, *kernels] into [..., *sizes].
 
-    Each element gathers from the windows over it, so nothing races. Halves give float32.
+    Each element gathers from the windows over it, so nothing races. 16-bit floats give float32.
     """
     lead = patches.rank - 2 * len(axes)
     tables = map(_covering, axes, patches.shape[lead:], sizes)

@@ -21,7 +21,7 @@ _SWAP_HEADS = (0, 2, 1, 3)  # between [B, S, H, D] and [B, H, S, D]
 
 
 def _llama(name: str) -> tuple[str, str]:
-    """Those that mutate lose their namespace inside a delegate."""
+    """Both names of a `llama` op: inside a delegate, an op that mutates has no namespace."""
     return f"llama.{name}.default", f"{name}.default"
 
 
@@ -32,7 +32,7 @@ def vulkan_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @op("et_vk.swiglu.default")
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Stays two pointwise steps, which is the form that the rewrite rules match."""
+    """silu(gate) * up as two pointwise ops, which is the form that the rewrite rules match."""
     return mul(silu(gate), up)
 
 
@@ -122,7 +122,7 @@ def _updated(cache: Tensor, rows: Tensor, position: Size | Tensor) -> Tensor:
 
 @op(*_llama("update_cache"), mutates=(1,))
 def update_cache(rows: Tensor, cache: Tensor, position: Size | Tensor) -> tuple[Tensor, Tensor]:
-    """The first result is a placeholder."""
+    """Returns the op's dummy result, and the updated cache."""
     return fill(0, rows.dtype, (1,)), _updated(cache, rows, position)
 
 

@@ -21,7 +21,7 @@ from delegate.ops.ir.view import merge, permute, reshape
 
 
 def _decoded(x: Tensor, scale: float, zero: int) -> Tensor:
-    """Floats are rounded to codes first."""
+    """Dequantizes an operand. One that arrives as floats is quantized first."""
     codes = buffered(quantize(x, scale, zero), x.order) if x.dtype.is_float else x
     return dequantize(codes, scale, zero)
 

@@ -17,7 +17,7 @@ from delegate.schema.dtypes import DType
 
 @dataclass(frozen=True)
 class QuantizedProduct(Composite):
-    """The kernel's arguments, and then a float32 bias if `biased`."""
+    """A matmul by quantized weights. It takes the kernel's arguments, then a bias if `biased`."""
 
     kernel: QuantizedMatmul
     biased: bool = False
@@ -32,7 +32,7 @@ class QuantizedProduct(Composite):
 
 
 def fits_kernel(x: Tensor, group_size: int) -> bool:
-    """Whether rows of floats, and groups of weights that share a scale, are whole blocks."""
+    """Whether the quantized kernels apply: rows and groups must be multiples of `BLOCK`."""
     lengths = (x.shape[-1], group_size)
     return x.dtype.bits <= 32 and all(divides(BLOCK, n) and (n > 0) is True for n in lengths)
 
@@ -45,7 +45,7 @@ def quantized_product(
     group_size: int,
     high_first: bool = False,
 ) -> Tensor:
-    """In float32, for bytes [N, K or K / 2] and float scales [groups, at least N]."""
+    """x @ weight.T + bias in float32, for bytes [N, K or K / 2] and scales [groups, at least N]."""
     (count, width), length = packed.shape, x.shape[-1]
     bits, rounds = 8 if width == length else 4, current().half_precision
     is_half = rounds and not current().wide

@@ -23,7 +23,7 @@ _FLOAT32_EPS = 2.0**-23
 
 
 def rounded(x: Tensor) -> Tensor:
-    """To the nearest whole float, ties to even."""
+    """Rounds to the nearest whole number, ties to even, as float32."""
     return compute("round(a)", cast(x, F32), cheap=True)
 
 
@@ -33,7 +33,7 @@ def _to_codes(x: Tensor, limits: tuple[int, int], dtype: DType) -> Tensor:
 
 
 def _in_steps(x: Tensor, scale: Operand) -> Tensor:
-    """PyTorch multiplies by the reciprocal, which decides ties differently from a division."""
+    """x * (1 / scale), as in PyTorch. A division would round ties differently."""
     if isinstance(scale, float):
         need(scale != 0, "the scale must not be 0")
         return mul(cast(x, F32), 1 / scale)
@@ -52,7 +52,8 @@ def quantize(
 
 
 def dequantize(codes: Tensor, scale: Operand, zero: Operand | None = None) -> Tensor:
-    """As float32. Stored codes stay as they are, and each reader decodes what it loads."""
+    """(codes - zero) * scale in float32. Constant codes stay packed, and each reader decodes
+    them."""
     need(codes.dtype.is_integer, "codes must be integers, but they are {}", codes)
     steps = cast(codes, DType.INT32) if codes.dtype is DType.INT64 else codes
     if zero is None:
@@ -170,7 +171,7 @@ def dequantize_per_channel(
 def quantize_per_token(
     x: Tensor, scales: Tensor, zeros: Tensor, low: int, high: int, dtype: ResultDType
 ) -> Tensor:
-    """Unlike the others, this one adds the zero point before it rounds."""
+    """Unlike the other quantizers, this op adds the zero point before it rounds."""
     scale, zero = (per_block(parameter, x, _token(x)) for parameter in (scales, zeros))
     return _to_codes(rounded(add(_in_steps(x, scale), cast(zero, F32))), (low, high), dtype)
 

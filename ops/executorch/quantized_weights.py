@@ -51,7 +51,7 @@ def to_bytes(codes: Tensor) -> Tensor:
 
 
 def _row_length(x: Tensor, codes: Tensor) -> int:
-    """K, which the codes hold with less than a word of padding."""
+    """K, the length of the rows of `x`. The codes' rows may be padded by less than a word."""
     need(x.rank > 0 and x.dtype.is_float, "the input must be rows of floats, but it is {}", x)
     length, padded = fixed(x.shape[-1], "the input's last dim"), codes.shape[1]
     need(0 <= padded - length < 8, "the weight has {} columns, but the input is {}", padded, x)
@@ -68,7 +68,7 @@ def spread_groups(table: Tensor, group_size: int, length: int) -> Tensor:
 
 
 def _in_panels(x: Tensor, count: int) -> Tensor:
-    """The first `count` columns, padded and laid out at load as the matmul kernel likes them."""
+    """The first `count` columns, padded and laid out at load in the matmul kernel's panels."""
     rows = matrix_shape(x)[0]
     panel = PANEL if count > PANEL else max(8, count + -count % 8)
     x = pad(unpadded(x, rows, count), [(0, 0), (0, -count % panel)])
@@ -83,7 +83,7 @@ def _in_panels(x: Tensor, count: int) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor, count: int, bias: Tensor | None) -> Tensor:
-    """In float32, for a [K, padded N] weight that is decoded as it is read."""
+    """x @ weight + bias in float32, for a [K, padded N] weight that is decoded as it is loaded."""
     if bias is not None:
         bias = pad(cast(unpadded(bias, count), F32), [(0, weight.shape[1] - count)])
     y = addmm(bias, cast(x, F32), weight)
@@ -107,7 +107,7 @@ def _linear(
     is_nibbles: bool,
     high_first: bool = False,
 ) -> Tensor:
-    """In float32, for bytes [N, K or K / 2] with scales [groups, N]."""
+    """A quantized linear layer in float32, for bytes [N, K or K / 2] and scales [groups, N]."""
     codes = nibbles(packed, high_first) if is_nibbles else packed
     count, length = matrix_shape(codes)
     group_size = min(group_size, max(length, 1))
@@ -124,7 +124,7 @@ def _linear(
 def linear_by_channel(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    """In float32, with one scale for each row of the [N, K] codes."""
+    """A quantized linear layer in float32, with one scale for each row of the [N, K] codes."""
     return _linear(x, codes, reshape(scales, (1, scales.numel)), LARGEST_SIZE, bias, False)
 
 
@@ -148,8 +148,8 @@ def linear_4bit_rounded_rows(
 ) -> Tensor:
     row = [*[1] * (x.rank - 1), *x.shape[-1:]]
     scale, zero = per_block(row_scales, x, row), per_block(row_zeros, x, row)
-    coarse = buffered(dequantize(quantize(x, scale, zero), scale, zero))
-    return cast(linear_4bit(coarse, packed, scales, group_size, bias), x.dtype)
+    rounded = buffered(dequantize(quantize(x, scale, zero), scale, zero))
+    return cast(linear_4bit(rounded, packed, scales, group_size, bias), x.dtype)
 
 
 @op("et_vk.linear_qcs4w.default")
@@ -167,7 +167,7 @@ def linear_4bit_with_offsets(
     scales_and_offsets: Tensor,
     inner_tiles: UnusedIntegers = None,
 ) -> Tensor:
-    """ExecuTorch 0.7's form."""
+    """The 4-bit linear op of ExecuTorch 0.7, whose groups have a float offset beside the scale."""
     need(scales_and_offsets.rank == 3, "expected [K / G, N, 2], but found {}", scales_and_offsets)
     scales, offsets = (select(scales_and_offsets, 2, part) for part in (0, 1))
     count = matrix_shape(packed)[0]
@@ -186,7 +186,8 @@ def linear_8bit(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
 def _look_up(
     codes: Tensor, middle: int, scales: Tensor, zeros: Tensor | None, indices: Tensor
 ) -> Tensor:
-    """Decodes only the rows that are asked for. `middle` is the code of 0."""
+    """An embedding lookup that dequantizes only the rows that it reads. `middle` is the code of
+    0."""
     rows, length = matrix_shape(codes)
     need(scales.rank in (1, 2), "the scales must have rank 1 or 2, but they are {}", scales)
     need_equal(scales.shape[0], rows, "the scales' and the weight's rows")

@@ -19,7 +19,7 @@ _LARGEST_FLOAT32 = 3.4028234663852886e38
 
 
 def _limited(x: Tensor, low: float | None, high: float | None) -> Tensor:
-    """The exporter writes the largest double for "no bound"."""
+    """Clamps `x`. ExecuTorch's exporter writes the largest double for a missing bound."""
     low, high = (None if b is None or abs(b) > _LARGEST_FLOAT32 else b for b in (low, high))
     return x if low is None and high is None else clamp(x, low, high)
 
@@ -43,7 +43,7 @@ def convolution_with_clamp(
 
 
 def _register_clamped(name: str, binary: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """These exist only in release 1.0."""
+    """Registers a binary op's two fusions with clamp, which only ExecuTorch 1.0 writes."""
 
     @op(f"et_vk.binary_{name}_with_clamp.default")
     def clamp_after(a: Tensor, b: Tensor, low: float | None, high: float | None) -> Tensor:

@@ -11,12 +11,12 @@ from delegate.schema.dtypes import DType
 
 
 def integers(code: str, *operands: Operand) -> Tensor:
-    """A few instructions that give an int32."""
+    """An int32 tensor from WGSL that is cheap enough for each reader to recompute."""
     return compute(code, *operands, dtype=DType.INT32, cheap=True)
 
 
 def flags(code: str, *operands: Operand) -> Tensor:
-    """A few instructions that give a bool."""
+    """A bool tensor from WGSL that is cheap enough for each reader to recompute."""
     return compute(code, *operands, dtype=DType.BOOL, cheap=True)
 
 
@@ -90,7 +90,7 @@ def take_along(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def crossed(tables: Sequence[Tensor]) -> list[Tensor]:
-    """Tables of one rank, shaped to broadcast into all their combinations.
+    """Reshapes tensors of one rank so that they broadcast to their outer product, as in meshgrid.
 
     [a, b] and [c, d] become [a, 1, b, 1] and [1, c, 1, d].
     """

@@ -24,7 +24,7 @@ from delegate.schema.graph import Argument, Ref
 
 # An argument that has no bearing on the result, such as a device or a memory format.
 Ignored: TypeAlias = object
-# The same for an integer or a list of them, which a sound file still must not spoil.
+# An unused integer, or list of integers. Its type is still checked, to catch a damaged file.
 UnusedIntegers: TypeAlias = int | Expr | Sequence[int | Expr] | None
 # The dtype of the call's first result. Files leave dtype arguments out, so it is read from there.
 # It may also be a keyword-only parameter that the schema lacks.
@@ -37,6 +37,8 @@ class SymbolicArgument(FormatError):
 
 @dataclass(frozen=True)
 class _Kind:
+    """The types of value that a parameter's annotation accepts."""
+
     classes: frozenset[type]
     items: _Kind | None = None  # for a list
 
@@ -71,7 +73,8 @@ def _kind(annotation: Any) -> _Kind:
 
 @cache
 def _signature(function: Callable[..., Any]) -> tuple[list[_Parameter], bool, list[str]]:
-    """The positional parameters, whether any more are ignored, and those for the result's dtype."""
+    """Returns the positional parameters, whether there is a `*args`, and the names of the
+    keyword-only `ResultDType` parameters."""
     hints = typing.get_type_hints(function, include_extras=True)
     positional, variadic, keywords = [], False, []
     for name, parameter in inspect.signature(function).parameters.items():
@@ -114,7 +117,7 @@ def call(
 
 
 def with_whole_numbers(name: str, args: tuple[Argument, ...]) -> tuple[Argument, ...]:
-    """The arguments of a number op with an integer result, whose own Doubles must be integers."""
+    """Converts the Doubles of a scalar op with an integer result to ints, unless the op rounds."""
     if name in ("sym_int", "trunc", "floor", "ceil", "round"):
         return args
     return tuple(
@@ -158,7 +161,10 @@ def _read(name: str, kind: _Kind, argument: Any, resolve: Callable[[Ref], Any]) 
 
 
 def _settle_scalars(parameters: list[_Parameter], values: list[Any], result: DType) -> None:
-    """Beside integer tensors, only the result's dtype tells whether a shared 1 was 1 or 1.0."""
+    """Makes each scalar an int or a float to suit the result's dtype, if no operand is a float.
+
+    The file may store 1 and 1.0 as one value, but they promote an integer tensor differently.
+    """
     if any(isinstance(v, Tensor) and (v.dtype.is_float or v.dtype.is_complex) for v in values):
         return
     for position, (parameter, value) in enumerate(zip(parameters, values)):

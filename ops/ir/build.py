@@ -1,8 +1,8 @@
-"""Makes lazy tensors. What is made here fuses into its readers, or into its producer's store.
+"""Builders of lazy tensors. Pointwise results fuse into a kernel's loads or its epilogue.
 
 In WGSL a value's type is: f32 for float32, float16 and bfloat16; i32 for the integers up to 32
 bits; bool; vec2u (low word, high word) for int64 and for the bits of a float64; vec2f for
-complex64; vec4u for the bits of a complex128. Code whose result is a narrow integer must wrap it
+complex64; vec4u for the bits of a complex128. Code whose result has under 32 bits must wrap it
 itself. Code may call any function in `shaders/library`.
 """
 
@@ -47,7 +47,7 @@ def compute(
 
 
 def require(x: Tensor, valid: Tensor, message: str) -> Tensor:
-    """`x`; but where `valid` is false, the call ends in an `InputError`.
+    """Returns `x`, and fails the call with an `InputError` if `valid` is false anywhere.
 
     For an integer `x`, a {} in `message` stands for an offending value. The GPU still runs on,
     so what follows must be safe with such values.
@@ -75,7 +75,7 @@ def pad(x: Tensor, margins: Sequence[tuple[Size, Size]], value: Scalar = 0) -> T
     for dim, (before, after) in enumerate(margins):
         size = x.shape[dim]
         grows = all_of(before <= 0, after <= 0) is not True
-        x = restride(x, dim, -before, (before + size + after, 1), strays=grows)
+        x = restride(x, dim, -before, (before + size + after, 1), overreads=grows)
         if grows:
             index = iota((x.shape[dim], *[1] * (x.rank - 1 - dim)))
             code = "u32(a - b) < u32(c)"
@@ -109,7 +109,7 @@ def inline(x: Tensor) -> Tensor:
 
 
 def reinterpret(x: Tensor, dtype: DType, shape: Sequence[Size]) -> Tensor:
-    """The row-major bytes of `x` as another dtype; the caller vouches that the sizes agree."""
+    """The row-major bytes of `x` as another dtype; the caller checks that the sizes agree."""
     return Tensor(primitives.Reinterpret(), (buffered(x),), tuple(shape), dtype)
 
 

@@ -22,11 +22,11 @@ class MatrixShape(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """A kernel's time on one core, in nanoseconds: so much for each wave and each workgroup."""
+    """A kernel's time on one core, in nanoseconds: a cost per wave plus a cost per workgroup."""
 
-    resident: int  # how many workgroups a core runs at once, as a wave
+    resident: int  # occupancy: the workgroups that a core runs at once, which form one wave
     wave: int
-    wave_step: int  # for each step of the kernel's loop, the latency that a wave cannot hide
+    wave_step: int  # per wave and loop step: the latency that occupancy cannot hide
     group: int
     group_step: int
 
@@ -40,7 +40,7 @@ class MergeCost(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CostTable:
-    """By route. What it lacks is taken from `ops/kernels/tuning/reference.json`."""
+    """A device's costs, by route. Missing ones come from `ops/kernels/tuning/reference.json`."""
 
     kernels: Mapping[str, Cost] = field(default_factory=dict)
     merges: Mapping[str, MergeCost] = field(default_factory=dict)
@@ -51,9 +51,9 @@ _UNMEASURED = CostTable()
 
 @dataclass(frozen=True)
 class Caps:
-    """The defaults are WebGPU's portable limits."""
+    """A device's capabilities. The defaults are WebGPU's portable limits."""
 
-    cores: int = 16  # workgroups that run side by side; an estimate
+    cores: int = 16  # an estimate of the compute units, as WebGPU does not report them
     workgroup_bytes: int = 16384
     storage_bindings: int = 8
     binding_bytes: int = 128 << 20

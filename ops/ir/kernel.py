@@ -46,7 +46,7 @@ class Access:
 
 
 class Work(NamedTuple):
-    """What the cost model charges a launch for, besides its workgroups. Tuning fits to this."""
+    """A launch's input to the cost model, besides its workgroup count. Tuning fits costs to it."""
 
     cost: str  # the key into the cost table
     steps: Size
@@ -60,7 +60,7 @@ class Launch:
     route: str
     reads: Mapping[str, Access]
     writes: Mapping[str, Access]
-    groups: Size  # any count; the grid is folded
+    groups: Size  # any count: past 65,535 the grid gets a second axis
     threads: int = 256
     options: Mapping[str, object] = field(default_factory=dict)  # template variables, as they are
     sizes: Mapping[str, Size] = field(default_factory=dict)  # template variables, as u32 code
@@ -70,7 +70,7 @@ class Launch:
     flops: Size = 0
     work: Work | None = None
     repeats: Size | None = None  # how many times in a row it is dispatched
-    rounds_to_half: bool = False  # the template does, and calls `watch_range` on those values
+    rounds_to_half: bool = False  # the template rounds to float16, and must call `watch_range`
     enables: tuple[str, ...] = ()  # WGSL extensions
     # Numbers the threads subgroup by subgroup, and gives the template `subgroup`, an index.
     by_subgroups: bool = False
@@ -78,13 +78,16 @@ class Launch:
 
 @dataclass(frozen=True)
 class Kernel(Primitive):
-    # Reads each element about once, so pointwise work is fused into its loads.
+    """A primitive that runs as launches of its own. Subclasses must be frozen dataclasses."""
+
+    # Whether it reads each element about once. Only then is costly pointwise work fused into its
+    # loads.
     streams: ClassVar[bool] = True
-    # Stores each result exactly once, so pointwise work is fused into its store.
+    # Whether it stores each result exactly once. Only then can it take a fused epilogue.
     stores_once: ClassVar[bool] = True
-    # Its float32 result may be kept as float16, if the program's precision allows.
+    # Whether its float32 result may be stored as float16, under `precision="fp16"`.
     half_storage: ClassVar[bool] = False
-    # The result starts as the first argument, which the kernel updates and does not read.
+    # Whether it updates a copy of its first argument in place, as scatter does, without loading it.
     updates_first: ClassVar[bool] = False
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterable[Launch]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from delegate.ops.ir.sizes import Size, exact_quotient, highest, lowest, product, remembered
+from delegate.ops.ir.sizes import Size, exact_quotient, highest, lowest, memoized, product
 
 Shape: TypeAlias = tuple[Size, ...]
 Runs: TypeAlias = tuple[tuple[Size, Size], ...]  # no runs: a dim of size 1
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     offset: Size = 0
 
 
-@remembered
+@memoized
 def dense(shape: Shape, order: tuple[int, ...] | None = None) -> Layout:
     """A layout without gaps; `order` lists the dims from outermost to innermost."""
     dims: list[Runs] = [()] * len(shape)
@@ -32,21 +32,21 @@ def dense(shape: Shape, order: tuple[int, ...] | None = None) -> Layout:
     return Layout(tuple(dims))
 
 
-def pace(runs: Runs) -> int:
-    """Roughly how far apart neighbours along a dim lie; 0 if they are the same element."""
+def inner_stride(runs: Runs) -> int:
+    """A dim's innermost nonzero stride, at its largest; 0 if the dim is broadcast."""
     strides = (max(highest(stride), -lowest(stride)) for _, stride in reversed(runs))
     return next((stride for stride in strides if stride), 0)
 
 
-def order_by_pace(paces: Sequence[int]) -> tuple[int, ...]:
-    """Dims from outermost to innermost. Those with no pace keep their place."""
-    moving = iter(sorted((d for d, p in enumerate(paces) if p), key=lambda d: -paces[d]))
-    return tuple(next(moving) if p else d for d, p in enumerate(paces))
+def order_by_stride(strides: Sequence[int]) -> tuple[int, ...]:
+    """Sorts the dims by falling stride. Broadcast dims, whose stride is 0, keep their place."""
+    moving = iter(sorted((d for d, p in enumerate(strides) if p), key=lambda d: -strides[d]))
+    return tuple(next(moving) if p else d for d, p in enumerate(strides))
 
 
-@remembered
+@memoized
 def memory_order(layout: Layout) -> tuple[int, ...]:
-    return order_by_pace([pace(runs) for runs in layout.dims])
+    return order_by_stride([inner_stride(runs) for runs in layout.dims])
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -54,6 +54,7 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 
 
 def coalesced(runs: Iterable[tuple[Size, Size]]) -> Runs:
+    """Merges the runs that are contiguous with each other, and drops those of size 1."""
     merged: list[tuple[Size, Size]] = []
     for size, stride in runs:
         if size == 1:
@@ -73,9 +74,9 @@ def expanded(layout: Layout, shape: Shape) -> Layout:
     return Layout(tuple(dims), layout.offset)
 
 
-@remembered
+@memoized
 def reshaped(layout: Layout, shape: Shape) -> Layout | None:
-    """None if a run would have to be split where it provably cannot."""
+    """The layout after a reshape. None if that needs a copy, because a run cannot be split."""
     if 0 in shape:
         return dense(shape)
     runs = list(coalesced(run for dim in layout.dims for run in dim))

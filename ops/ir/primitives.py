@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from delegate.ops.ir import layout as layouts
-from delegate.ops.ir.layout import Layout, Runs, Shape, dense, order_by_pace, pace
+from delegate.ops.ir.layout import Layout, Runs, Shape, dense, inner_stride, order_by_stride
 from delegate.ops.ir.sizes import Expr, Real, Size, last_symbol
 from delegate.ops.ir.tensor import Primitive, Scalar, Tensor
 from delegate.schema.content import Bytes
@@ -15,11 +15,11 @@ from delegate.schema.content import Bytes
 
 @dataclass(frozen=True)
 class Stored(Primitive):
-    """Row-major data that no kernel computes."""
+    """A leaf of the graph: row-major data that comes from the caller, the file or a host call."""
 
     role: Literal["input", "weight", "state", "host"]
     name: str
-    identity: object  # what makes two of them the same memory
+    identity: object  # equal for two leaves that are the same memory
     data: Bytes | None = field(default=None, compare=False)
     serial: int = field(default_factory=itertools.count().__next__, compare=False, repr=False)
 
@@ -49,12 +49,12 @@ class Pointwise(Primitive):
     """A WGSL expression in a, b, c and so on, over arguments of one shape."""
 
     code: str
-    name: str = ""  # what fusion rules know it by
-    cheap: bool = False  # better computed again than stored
+    name: str = ""  # the name that rewrite rules match, and that dumps show
+    cheap: bool = False  # each reader recomputes it, which costs less than storing it
 
     def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
         def weight(arg: Tensor) -> tuple[int, bool]:
-            return sum(pace(runs) > 0 for runs in arg.layout.dims), not arg.is_constant
+            return sum(inner_stride(runs) > 0 for runs in arg.layout.dims), not arg.is_constant
 
         return dense(shape, max(args, key=weight).order)
 
@@ -68,16 +68,16 @@ class Require(Pointwise):
 
 @dataclass(frozen=True)
 class Take(Primitive):
-    """Indexes the leading dims of its first argument with the others."""
+    """A gather: indexes the leading dims of its first argument with the others."""
 
     def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
         source, *indices = args
-        paces = [pace(runs) for runs in source.layout.dims[len(indices) :]]
+        strides = [inner_stride(runs) for runs in source.layout.dims[len(indices) :]]
         for runs, index in zip(source.layout.dims, indices):
             for dim, varies in enumerate(index.layout.dims):
-                if pace(varies) and not paces[dim]:
-                    paces[dim] = pace(runs)
-        return dense(shape, order_by_pace(paces))
+                if inner_stride(varies) and not strides[dim]:
+                    strides[dim] = inner_stride(runs)
+        return dense(shape, order_by_stride(strides))
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class View(Primitive):
         raise NotImplementedError
 
     def repeats(self) -> bool:
-        """Whether the view may show an element more than once, or stray outside."""
+        """Whether the view may read an element more than once, or read out of bounds."""
         return False
 
     def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
@@ -119,16 +119,18 @@ class Expand(View):
 
 @dataclass(frozen=True)
 class Restride(View):
+    """A strided view of one dim: a slice, a flip or a sliding window. See `view.restride`."""
+
     dim: int
     start: Size
     axes: Runs
-    strays: bool
+    overreads: bool
 
     def apply(self, layout: Layout, shape: Shape) -> Layout | None:
         return layouts.restrided(layout, self.dim, self.start, self.axes)
 
     def repeats(self) -> bool:
-        return self.strays or len(self.axes) > 1
+        return self.overreads or len(self.axes) > 1
 
     def is_fixed(self) -> bool:
         return last_symbol([self.start, *(step for _, step in self.axes)]) < 0
@@ -136,7 +138,7 @@ class Restride(View):
 
 @dataclass(frozen=True)
 class Buffered(Primitive):
-    """Its argument, in memory, with the dims in this order."""
+    """Forces its argument into memory, with the dims in `order`."""
 
     order: tuple[int, ...]
     half_storage: bool = False  # may be kept as f16, if the program's precision allows
@@ -147,7 +149,7 @@ class Buffered(Primitive):
 
 @dataclass(frozen=True)
 class Inline(Primitive):
-    """Its argument, computed again by each reader and never stored."""
+    """Forbids storing its argument: each reader recomputes it."""
 
     def is_fixed(self) -> bool:
         return False
@@ -163,7 +165,8 @@ class Reinterpret(Primitive):
 
 @dataclass(frozen=True)
 class Assemble(Primitive):
-    """Its arguments, written in turn. Each has a (start, step) for every dim."""
+    """Writes its arguments in turn into one buffer, as for cat and slice_scatter. Each has a
+    (start, step) for every dim."""
 
     places: tuple[tuple[tuple[Size, Size], ...], ...]
 
@@ -177,7 +180,7 @@ class Assemble(Primitive):
 
 @dataclass(frozen=True)
 class Composite(Primitive):
-    """Stays whole while fusion rules look at the graph, and is then replaced by `expand`."""
+    """A high-level op that rewrite rules can match. After the rules, `expand` lowers it."""
 
     def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
         return dense(shape, args[0].order)

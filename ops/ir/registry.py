@@ -26,7 +26,7 @@ def op(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], Funct
     """Registers a function under each name, such as "aten.add.Tensor".
 
     It returns a tensor, a number, a sequence of them, or nothing. A result of None in a sequence
-    is one that is not computed; a graph that uses it is declined.
+    is one that is not computed; a graph that uses it is unsupported.
     """
 
     def register(function: Function) -> Function:

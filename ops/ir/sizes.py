@@ -20,11 +20,12 @@ from delegate.schema.errors import FormatError
 LARGEST_SIZE = 2**31 - 1
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
-# A few calls that square a number would otherwise ask for any amount of work.
+# Limits on an expression's size. Without them, a file that squares a size a few times could demand
+# unbounded work.
 _MOST_TERMS, _HIGHEST_DEGREE, _MOST_BITS, _MOST_FLOAT_STEPS = 1000, 64, 8192, 256
 _DESCRIBED_DEPTH = 4
 
-remembered = lru_cache(maxsize=4096)  # a model's layers repeat the same few sizes and views
+memoized = lru_cache(maxsize=4096)  # a model's layers repeat the same few sizes and views
 
 Monomial: TypeAlias = "tuple[Expr, ...]"
 Polynomial: TypeAlias = "dict[Monomial, int]"
@@ -38,7 +39,8 @@ class Expr:
     operands: tuple[Any, ...]
     low: int
     high: int
-    last_symbol: int  # symbols are bound in order, so this says when the value is known
+    # The highest symbol in it; symbols are bound in order, so this says when its value is known.
+    last_symbol: int
     serial: int
 
     def __add__(self, other: Size) -> Size:
@@ -314,12 +316,12 @@ def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
     return {factors: scale for factors, scale in total.items() if scale}
 
 
-@remembered
+@memoized
 def _times(a: Size, b: Size) -> Size:
     return _from_polynomial(_multiply(_polynomial(a), _polynomial(b)))
 
 
-@remembered
+@memoized
 def _combine(a: Size, b: Size, sign: int) -> Size:
     return a if b == 0 else _from_polynomial(_add(_polynomial(a), _polynomial(b), sign))
 
@@ -356,7 +358,7 @@ def _split(size: Size, divisor: int) -> tuple[Size, Size]:
     return quotient, size - quotient * divisor
 
 
-@remembered
+@memoized
 def _floordiv(a: Size, b: Size) -> Size:
     if isinstance(b, Expr) or b <= 0:
         exact = exact_quotient(a, b)

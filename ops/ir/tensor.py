@@ -15,10 +15,10 @@ Scalar: TypeAlias = bool | int | float | complex | Expr | Real
 
 @dataclass(frozen=True)
 class Primitive:
-    """What computes a tensor. Equal primitives on the same arguments are computed once."""
+    """The operation that computes a tensor. CSE merges equal primitives on the same arguments."""
 
     def is_fixed(self) -> bool:
-        """Whether fixed arguments give the same result on every call."""
+        """Whether constant arguments give a constant result, which can be computed at load."""
         return True
 
     def is_activation(self) -> bool:
@@ -59,7 +59,7 @@ class Tensor:
             or (dtype.is_float and primitive.is_activation())
             or any(arg.is_roundable for arg in args)
         )
-        # A forecast that steers memory orders and routes. No result depends on it.
+        # The layout that it will probably have. It guides memory orders and routes, never results.
         self.layout: Layout = primitive.layout(shape, args)
         # Constants are computed once, at load.
         self.is_constant: bool = (

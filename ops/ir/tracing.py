@@ -37,6 +37,8 @@ class HostCall:
 
 
 class Mark(NamedTuple):
+    """How many checks and host calls a trace had recorded, for `Tracing.undo`."""
+
     checks: int
     calls: int
 
@@ -50,13 +52,14 @@ class Tracing(Provenance):
     planning_values: list[int | float] = field(default_factory=list)
     seed: Size | None = None  # drawn anew for each call; bound with the inputs
     random_ops: int = 0
-    repeats_launches: bool = False  # a kernel does, so this graph cannot be the body of a loop
+    # A kernel sets `Launch.repeats`; those cannot nest in an inlined loop.
+    repeats_launches: bool = False
 
     def mark(self) -> Mark:
         return Mark(len(self.checks), len(self.host_calls))
 
     def undo(self, mark: Mark) -> list[Check]:
-        """Forgets the host calls and the checks that were recorded since, and returns those."""
+        """Drops the host calls and checks recorded since `mark`, and returns the dropped checks."""
         del self.host_calls[mark.calls :]
         return [self.checks.popitem()[1] for _ in range(len(self.checks) - mark.checks)][::-1]
 
@@ -82,9 +85,9 @@ def recording(tracing: Tracing) -> Iterator[None]:
 
 
 def need(condition: Condition, message: str, *values: Any) -> None:
-    """States what PyTorch itself demands; `message` has a {} for each value.
+    """Asserts a precondition that PyTorch has too; `message` has a {} for each value.
 
-    If it is provably false the file is at fault. If it depends on sizes, each call checks it.
+    One that is provably false is a `FormatError`. One that depends on sizes is checked per call.
     """
     if isinstance(condition, Expr):
         tracing = current()
@@ -95,13 +98,13 @@ def need(condition: Condition, message: str, *values: Any) -> None:
 
 
 def need_equal(a: Size, b: Size, what: str) -> Size:
-    """Demands that two sizes agree, and returns the better known one."""
+    """Asserts that two sizes are equal, and returns one of them: a fixed one if possible."""
     need(equal(a, b), what + " must agree, but they are {} and {}", a, b)
     return b if isinstance(b, int) else a
 
 
 def supported(condition: bool, reason: str) -> None:
-    """Declines a form that is valid in PyTorch but that this op cannot run."""
+    """Raises `UnsupportedError` for arguments that PyTorch accepts but this op cannot run."""
     if not condition:
         raise UnsupportedError(reason)
 
@@ -113,7 +116,7 @@ class Varies(UnsupportedError):
 
 
 def fixed(size: Size, what: str) -> int:
-    """Declines a size that varies between calls."""
+    """Returns `size` as an int, or raises `Varies` if it varies between calls."""
     if isinstance(size, Expr):
         error = Varies(f"{what} must not vary between calls")
         error.size = size

@@ -17,7 +17,7 @@ def axis(dim: int, rank: int) -> int:
 
 
 def reshape(x: Tensor, shape: Sequence[Size]) -> Tensor:
-    """The caller vouches that the element counts agree."""
+    """`x` as `shape`. The caller checks that the element counts agree."""
     if isinstance(x.primitive, Reshape):
         x = x.args[0]
     return x if tuple(shape) == x.shape else Tensor(Reshape(), (x,), tuple(shape), x.dtype)
@@ -79,26 +79,26 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 
 def restride(
-    x: Tensor, dim: int, start: Size, *axes: tuple[Size, Size], strays: bool = False
+    x: Tensor, dim: int, start: Size, *axes: tuple[Size, Size], overreads: bool = False
 ) -> Tensor:
     """Replaces `dim` with a dim for each (size, step): index i, j reads start + i*step + j*step.
 
-    Slices, flips and sliding windows are all this. Bounds are not checked. With `strays` the view
-    may reach outside `x`, where it holds arbitrary values that the caller must select away.
+    Slices, flips and sliding windows use this. Bounds are not checked. With `overreads` the view
+    may reach outside `x`, where it has arbitrary values that the caller must mask.
     """
     if start == 0 and axes == ((x.shape[dim], 1),):
         return x
     shape = (*x.shape[:dim], *(size for size, _ in axes), *x.shape[dim + 1 :])
-    return Tensor(Restride(dim, start, axes, strays), (x,), shape, x.dtype)
+    return Tensor(Restride(dim, start, axes, overreads), (x,), shape, x.dtype)
 
 
 def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
-    """`length` elements of `dim` from `start`; the caller vouches for the bounds."""
+    """`length` elements of `dim` from `start`; the caller checks the bounds."""
     return restride(x, dim, start, (length, 1))
 
 
 def unviewed(x: Tensor) -> Tensor:
-    """What `x` is a reshape, permute or broadcast of."""
+    """The tensor beneath any reshapes, permutes and broadcasts of `x`."""
     while isinstance(x.primitive, Reshape | Permute | Expand):
         x = x.args[0]
     return x

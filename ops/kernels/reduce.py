@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, TypeAlias
 
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.kernel import Access, Kernel, Launch, Scratch, vector_type, wgsl_type
-from delegate.ops.ir.layout import pace
+from delegate.ops.ir.layout import inner_stride
 from delegate.ops.ir.sizes import (
     Condition,
     Size,
@@ -83,10 +83,10 @@ class Reduce(Kernel):
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
         (x,) = args
         rows, n = x.shape
-        row_pace, step_pace = map(pace, x.layout.dims)
-        by_columns = row_pace != 0 and (step_pace == 0 or row_pace < step_pace)
+        row_stride, step_stride = map(inner_stride, x.layout.dims)
+        by_columns = row_stride != 0 and (step_stride == 0 or row_stride < step_stride)
         # Where rows are plenty, a thread takes whole ones if its neighbours read nearby.
-        overlap = by_columns or row_pace == step_pace == 1
+        overlap = by_columns or row_stride == step_stride == 1
         plenty = all_of(rows >= 512 * caps.cores, n <= (1024 if overlap else 32))
         routes = first_of(
             caps,

@@ -1,4 +1,4 @@
-"""Rules for norms."""
+"""Rules that fold batch norms into convolutions, and recognise norms written out op by op."""
 
 from delegate.ops.aten import binary
 from delegate.ops.aten.convolution import Convolution

@@ -1,5 +1,5 @@
-"""Where only one position is read, as the last token's or a class token's is, the layers before
-it are computed for that position alone."""
+"""Slice pushdown: if only one position is read, such as the last token or a class token, the
+row-wise layers before it are computed for that position alone."""
 
 from dataclasses import replace
 
@@ -13,11 +13,11 @@ from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import current
 from delegate.ops.rewrites.rules import Uses, rule
 
-_MOST_TENSORS = 200  # that one search visits; a transformer's layer has a few dozen
+_MOST_TENSORS = 200  # the most that one search visits; a transformer layer has a few dozen
 
 
 def _row_arguments(x: Tensor) -> tuple[Tensor, ...]:
-    """The arguments whose rows, along the last dim, each make the same row of `x` and no other."""
+    """The arguments on which `x` works row by row, along the last dim. Empty if it mixes rows."""
     step = x.primitive
     if isinstance(step, QuantizedProduct) or (isinstance(step, Product) and x.shape[0] == 1):
         return x.args[:1]
@@ -27,7 +27,7 @@ def _row_arguments(x: Tensor) -> tuple[Tensor, ...]:
 
 
 def _only_for(root: Tensor, uses: Uses) -> list[Tensor]:
-    """The tensors that work by rows and lead only to `root`, each before its arguments."""
+    """The row-wise tensors that only `root` depends on, each before its arguments."""
     found, readers = [root], dict.fromkeys(root.args, 0)
     for reader in found:
         for x in dict.fromkeys(root.args if reader is root else _row_arguments(reader)):

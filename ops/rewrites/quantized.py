@@ -34,7 +34,7 @@ def joined_scales(layers: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _activation(y: Tensor, uses: Uses) -> tuple[Tensor, Gate] | None:
-    """The one tensor that `y` is a short pointwise function of, and that function."""
+    """(x, f) such that `y` is f(x), for a short pointwise f whose steps nothing else reads."""
     steps: dict[Tensor, tuple[str, tuple[int, ...]]] = {}
     leaves: set[Tensor] = set()
 
@@ -54,7 +54,7 @@ def _activation(y: Tensor, uses: Uses) -> tuple[Tensor, Gate] | None:
 
 
 def _layer(x: Tensor, uses: Uses) -> Tensor:
-    """What `x` is a reshape of, if nothing else reads that."""
+    """The tensor beneath a reshape, if nothing else reads it. Otherwise `x` itself."""
     return x.args[0] if isinstance(x.primitive, Reshape) and uses.is_single(x.args[0]) else x
 
 
@@ -86,8 +86,10 @@ def _before_norm(x: Tensor, uses: Uses) -> tuple[Tensor, Tensor, float] | None:
     if not uses.is_single(x) or not x.args or x.args[0].shape[-1:] != x.shape[-1:]:
         return None
     step = x.primitive
-    picks_rows = isinstance(step, Restride) and step.dim < x.args[0].rank - 1 and not step.repeats()
-    if isinstance(step, Reshape) or picks_rows:
+    slices_rows = (
+        isinstance(step, Restride) and step.dim < x.args[0].rank - 1 and not step.repeats()
+    )
+    if isinstance(step, Reshape) or slices_rows:
         found = _before_norm(x.args[0], uses)
         return found and (Tensor(step, (found[0],), x.shape, found[0].dtype), *found[1:])
     factors = operands_of(x, "mul") if x.dtype is DType.FLOAT32 else ()

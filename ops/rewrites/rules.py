@@ -13,7 +13,8 @@ Replace: TypeAlias = "Callable[[Tensor, Uses], Tensor | None]"
 
 
 class Rule(NamedTuple):
-    """`replace` sees each tensor that one of the `roots` computes, and may give an equal one."""
+    """A rewrite rule. `replace` is called on each tensor whose primitive's type is among `roots`,
+    and returns an equivalent tensor, or None for no match."""
 
     roots: tuple[type[Primitive], ...]
     replace: Replace
@@ -43,7 +44,7 @@ class Uses:
         return self.count(x) == 1
 
     def apply(self, rules: Sequence[Rule], old: Tensor, new: Tensor) -> Tensor | None:
-        """The first replacement for `new`, which is `old` on arguments already rewritten."""
+        """The result of the first rule that matches `new`: `old` with its arguments rewritten."""
         self._readers[new] = self._readers[old]
         for roots, replace in rules:
             if type(new.primitive) in roots and (replacement := replace(new, self)) is not None:

@@ -19,8 +19,8 @@ _LANES = 4
 
 
 def accessor(writer: ShaderWriter, name: str, port: Port) -> str:
-    dtype, wide = port.access.tensor.dtype, port.access.vector is not None
-    kind = vector_type(dtype) if wide else wgsl_type(dtype)
+    dtype, is_vector = port.access.tensor.dtype, port.access.vector is not None
+    kind = vector_type(dtype) if is_vector else wgsl_type(dtype)
     if port.access.packed:
         return _packed(writer, name, port)
     function = _Function(writer, port)
@@ -39,14 +39,14 @@ def _coordinates(port: Port) -> list[str]:
 
 def _staged(name: str, function: _Function, kind: str, result: str) -> str:
     fetched = f"Fetched_{name}"
-    held = function.held or {"i0": "u32"}  # a fill holds nothing, and a struct must
-    fields = ", ".join(f"{value}: {type_}" for value, type_ in held.items())
-    fetch = [*function.lines, f"return {fetched}({', '.join(held)});"]
-    finish = [f"let {value} = fetched.{value};" for value in held]
-    finish += [*function.late_lines, f"return {result};"]
+    fields = function.fields or {"i0": "u32"}  # WGSL forbids an empty struct
+    declared = ", ".join(f"{value}: {type_}" for value, type_ in fields.items())
+    fetch = [*function.lines, f"return {fetched}({', '.join(fields)});"]
+    finish = [f"let {value} = fetched.{value};" for value in fields]
+    finish += [*function.deferred_lines, f"return {result};"]
     return "\n".join(
         [
-            f"struct {fetched} {{ {fields} }}",
+            f"struct {fetched} {{ {declared} }}",
             _text(f"fetch_{name}", _coordinates(function.port), fetched, fetch),
             _text(f"finish_{name}", [f"fetched: {fetched}"], kind, finish),
         ]
@@ -54,7 +54,7 @@ def _staged(name: str, function: _Function, kind: str, result: str) -> str:
 
 
 def _packed(writer: ShaderWriter, name: str, port: Port) -> str:
-    """Float16 in memory is copied as it is. Anything else is made of loads of four floats."""
+    """A subgroup matrix operand's load: aligned float16 as it is, or else from vec4 loads."""
     assert port.expr is not None and port.access.vector is not None
     axis, is_half = port.access.vector, port.access.packed == "f16"
     function = _Function(writer, replace(port, access=replace(port.access, staged=False)), 8)
@@ -74,7 +74,7 @@ def _text(name: str, parameters: list[str], result: str | None, lines: list[str]
 
 
 class _Function:
-    """A value is a list of names: one for each lane, or one that all lanes share."""
+    """Builds one load or store. A value is a list of WGSL names: one per lane, or one for all."""
 
     def __init__(self, writer: ShaderWriter, port: Port, lanes: int = _LANES) -> None:
         self.lanes = lanes
@@ -89,15 +89,16 @@ class _Function:
         self.ragged = not divides(self.lanes, self.extent)
         # Lanes past the end may hold anything, unless a check would look at them.
         self.may_overread = port.expr is None or not expressions.can_fail(port.expr)
-        # In a staged load, whatever uses memory's contents is late; what it needs of the rest is
-        # held. An address that itself comes from memory leaves nothing to put off.
-        picked = port.expr and any(
-            isinstance(t, Load) and t.picks for t in expressions.walk(port.expr)
+        # A staged load has two halves. `fetch_*` runs `lines`, and returns `fields` in a struct.
+        # `finish_*` runs `deferred_lines`: all that uses the loaded values. A gather needs a loaded
+        # index for its address, so it defers nothing.
+        has_gather = port.expr and any(
+            isinstance(t, Load) and t.gathers for t in expressions.walk(port.expr)
         )
-        self.defers = port.access.staged and not picked
-        self.late_lines: list[str] = []
-        self.late: set[str] = set()
-        self.held: dict[str, str] = {}
+        self.defers = port.access.staged and not has_gather
+        self.deferred_lines: list[str] = []
+        self.deferred: set[str] = set()
+        self.fields: dict[str, str] = {}
 
     def load(self) -> str:
         assert self.port.expr is not None
@@ -105,10 +106,10 @@ class _Function:
         if self.axis is None:
             return lanes[0]
         self.defers = self.port.access.staged
-        lanes = [self._hold(lane, wgsl_type(dtype)) for lane in self._spread(lanes)]
+        lanes = [self._pass_on(lane, wgsl_type(dtype)) for lane in self._spread(lanes)]
         for lane in (1, 2, 3) if self.ragged else ():
             padding = self.writer.literal(self.port.access.padding, dtype)
-            inside = self._hold(self._let(self._inside(lane)), "bool")
+            inside = self._pass_on(self._let(self._inside(lane)), "bool")
             lanes[lane] = f"select({padding}, {lanes[lane]}, {inside})"
         return f"{vector_type(dtype)}({', '.join(lanes)})"
 
@@ -143,22 +144,22 @@ class _Function:
         return self.can_copy_halves(expr.children[0]) and all(map(self._is_uniform, conditions))
 
     def halves(self, expr: FusedExpr) -> str:
-        """Those 16 bytes, for the late part of a staged load."""
+        """Fetches eight float16 values as a vec4u, and returns the WGSL for them in `finish_*`."""
         if isinstance(expr, Load):
             binding = self.writer.binding(expr)
             binding.readable = binding.packed = True
             words = self._let(f"fetch8_{binding.number}({self._offset(expr, None)})")
-            self.held[words] = "vec4u"
+            self.fields[words] = "vec4u"
             return words
         words = self.halves(expr.children[0])
         if not (conditions := [self._value(child)[0] for child in expr.children[2:]]):
             return words
-        self.held[inside := self._let(" & ".join(conditions))] = "bool"
+        self.fields[inside := self._let(" & ".join(conditions))] = "bool"
         return f"select(vec4u(), {words}, {inside})"
 
     def _watch_range(self, lanes: list[str]) -> None:
         self.writer.watches_range = True
-        for lane, value in enumerate(lanes):  # those past the end may hold anything
+        for lane, value in enumerate(lanes):  # lanes past the end may hold anything
             is_inside = not (self.ragged and lane)
             value = value if is_inside else f"select(0.0, {value}, {self._inside(lane)})"
             self.lines.append(f"watch_range({value});")
@@ -166,18 +167,18 @@ class _Function:
     def _inside(self, lane: int) -> str:
         return f"i{self.axis} + {lane}u < {self.writer.size(self.extent)}"
 
-    def _let(self, code: str, late: bool = False) -> str:
+    def _let(self, code: str, deferred: bool = False) -> str:
         if code not in self.names:
             name = self.names[code] = f"t{len(self.names)}"
-            is_late = late and self.defers
-            (self.late_lines if is_late else self.lines).append(f"let {name} = {code};")
-            self.late.update([name] * is_late)
+            is_deferred = deferred and self.defers
+            (self.deferred_lines if is_deferred else self.lines).append(f"let {name} = {code};")
+            self.deferred.update([name] * is_deferred)
         return self.names[code]
 
-    def _hold(self, name: str, type_: str) -> str:
-        """Makes a value available to late code."""
-        if self.defers and name in self.names.values() and name not in self.late:
-            self.held[name] = type_
+    def _pass_on(self, name: str, type_: str) -> str:
+        """Passes a value from `fetch_*` to `finish_*`, as a field of their struct."""
+        if self.defers and name in self.names.values() and name not in self.deferred:
+            self.fields[name] = type_
         return name
 
     def _value(self, expr: FusedExpr) -> list[str]:
@@ -212,11 +213,11 @@ class _Function:
                 self.lines.append(f"if (!{valid}) {{ failure = vec4u({found}, {code}, 0u); }}")
             return args[0]
         function = self.writer.function(expr)
-        late = any(name in self.late for names in args for name in names)
-        for child, names in zip(expr.children, args) if late else ():
+        deferred = any(name in self.deferred for names in args for name in names)
+        for child, names in zip(expr.children, args) if deferred else ():
             for name in names:
-                self._hold(name, wgsl_type(child.dtype))
-        return [self._let(f"{function}({', '.join(lane)})", late) for lane in lanes]
+                self._pass_on(name, wgsl_type(child.dtype))
+        return [self._let(f"{function}({', '.join(lane)})", deferred) for lane in lanes]
 
     def _load(self, load: Load) -> list[str]:
         lanes = range(1 if self._is_uniform(load) else self.lanes)
@@ -227,18 +228,18 @@ class _Function:
         if len(lanes) > 1 and self._is_aligned(load) and (not self.ragged or self.may_overread):
             binding.vector = True
             vector = self._load_vector(load, binding.number)
-            return [self._let(f"{vector}[{lane}]", late=True) for lane in lanes]
+            return [self._let(f"{vector}[{lane}]", deferred=True) for lane in lanes]
         binding.scalar = True
         values = (self._let(f"get_{binding.number}({self._offset(load, n)})") for n in lanes)
-        return [self._let(self._hold(v, wgsl_type(load.dtype)), late=True) for v in values]
+        return [self._let(self._pass_on(v, wgsl_type(load.dtype)), deferred=True) for v in values]
 
     def _load_vector(self, load: Load, number: int) -> str:
         index, shift = self._offset(load, None), ""
         if load.element.bits == 4:  # a word holds two vectors
-            shift = " >> " + self._hold(self._let(f"{index} % 2u * 16u"), "u32")
+            shift = " >> " + self._pass_on(self._let(f"{index} % 2u * 16u"), "u32")
             index = f"{index} / 2u"
-        words = self._hold(self._let(f"fetch_{number}({index})"), f"Unit_{number}")
-        return self._let(f"unpack4_{number}({words}{shift})", late=True)
+        words = self._pass_on(self._let(f"fetch_{number}({index})"), f"Unit_{number}")
+        return self._let(f"unpack4_{number}({words}{shift})", deferred=True)
 
     def _is_uniform(self, expr: FusedExpr) -> bool:
         """Whether all lanes have one value."""
@@ -261,7 +262,7 @@ class _Function:
         if self.axis is None or load.element.bits > 32 or not load.layout.dims[self.axis]:
             return False
         *outer, (size, stride) = load.layout.dims[self.axis]
-        others = [*outer, *(run for _, runs in load.picks for run in runs)]
+        others = [*outer, *(run for _, runs in load.gathers for run in runs)]
         others += [run for d, runs in enumerate(load.layout.dims) if d != self.axis for run in runs]
         return (
             stride == 1
@@ -271,7 +272,7 @@ class _Function:
         )
 
     def _offset(self, load: Load, lane: int | None) -> str:
-        """Where a lane lies, in elements; for no lane, where the vector lies, in vectors."""
+        """WGSL for a lane's offset in elements, or with `lane=None` the vector's in vectors."""
         unit = self.lanes if lane is None else 1
         parts: list[str] = []
         step = ""
@@ -290,7 +291,7 @@ class _Function:
                     last = self.writer.size(self.extent - 1)
                     coordinate = self._let(f"min(i{dim} + {lane}u, {last})")
             parts += self._addends(coordinate, runs, unit)
-        for index, runs in load.picks:
+        for index, runs in load.gathers:
             parts += self._addends(
                 f"u32({self._spread(self._value(index))[lane or 0]})", runs, unit
             )

@@ -44,8 +44,10 @@ def write_shader(
     failures: list[str],
     specialise: bool,
 ) -> Shader:
-    """`failures` collects the message for each failure code. Fixed sizes go into the text if
-    `specialise`: that is faster to run, but is compiled again for each shape."""
+    """Generates a dispatch's WGSL. `failures` collects the message for each failure code.
+
+    With `specialise`, fixed sizes are literals: that runs faster, but is compiled for each shape.
+    """
     writer, launch = ShaderWriter(failures, specialise, dispatch.writes), dispatch.launch
     variables: dict[str, Any] = dict(launch.options)
     sizes = {name: writer.size(size) for name, size in launch.sizes.items()}

@@ -39,8 +39,8 @@ class ShaderWriter:
     def literal(self, value: Scalar, dtype: DType, hidden: bool = False) -> str:
         """Floats are always parameters: compilers fold x * 0.0 and the like, NaN or not.
 
-        Mesa follows every path of a formula made of parameters alone, which can take hours,
-        unless they are `hidden`.
+        `hidden` ORs in a zero that the compiler cannot see. Without it, Mesa explores every path of
+        a formula made of parameters alone, which can take hours.
         """
         kind = wgsl_type(dtype)
         if isinstance(value, Expr | Real):
@@ -60,7 +60,7 @@ class ShaderWriter:
         return bits if kind.endswith("u") else f"bitcast<{kind}>({bits})"
 
     def binding(self, load: Load) -> Binding:
-        """What the dispatch writes is read through the same binding, as WebGPU demands."""
+        """The load's binding. WebGPU needs a storage that is read and written to have only one."""
         assert load.storage is not None
         key, writable = (load.storage, load.element), load.storage in self._written
         if key not in self.bindings:
@@ -81,7 +81,8 @@ class ShaderWriter:
         return self.failure(f"{culprits}{expr.source}: {expr.primitive.message}")
 
     def failure(self, message: str) -> str:
-        """The code by which the failure flag reports that."""
+        """Registers a failure message, and returns WGSL for the code that the shader reports it
+        by."""
         if message not in self.failures:
             self.failures.append(message)
         self.can_fail = True

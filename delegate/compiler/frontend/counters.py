@@ -1,4 +1,4 @@
-"""Finds how often a loop runs, where a counter with a constant step decides that."""
+"""Finds the trip count of a loop whose induction variable has a constant step."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -32,7 +32,10 @@ class _Stepping(NamedTuple):
 def iterations_of(
     test: Tensor, updates: Mapping[Tensor, Tensor], given: Mapping[Tensor, Tensor]
 ) -> Size | None:
-    """`updates` has each carried tensor's next value, and `given` each operand's first."""
+    """The loop's trip count, or None if it is not known before the GPU runs.
+
+    `updates` has each carried tensor's next value, and `given` each operand's first.
+    """
     found = _stepping(test, updates, {})
     if found is None:
         return None
@@ -70,7 +73,7 @@ def host_counter(test: Trace, body: Trace, carried: int) -> Counter | None:
 def _number_counter(
     test: Expr, asked: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any]
 ) -> Counter | None:
-    """For a counter that is a Python integer. Its test has the form `scale * i + shift < 0`."""
+    """The counter, if it is a Python integer and the test has the form `scale * i + shift < 0`."""
     linear = as_linear(test.operands[0]) if test.op == "lt" and test.operands[1] == 0 else None
     if linear is None:
         return None
@@ -85,7 +88,7 @@ def _number_counter(
 def _stepping(
     test: Tensor, updates: Mapping[Tensor, Tensor], in_body: Mapping[Tensor, Tensor]
 ) -> _Stepping | None:
-    """`in_body` has the body's name for each tensor that the test knows by another."""
+    """Matches a test against a stepped counter. `in_body` maps the test's inputs to the body's."""
     name, operands = _pointwise(test)
     if name not in _COMPARISONS or len(operands) != 2:
         return None

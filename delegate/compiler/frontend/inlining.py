@@ -1,7 +1,7 @@
 """Keeps loops and branches on the GPU, as bodies that a call records as often as they run.
 
 Each function traces its blocks on the method's own sizes. It returns the results, or None, with
-nothing recorded, if the host has to steer after all.
+nothing recorded, if the loop or branch has to be host-driven.
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ def inline_loop(
     test: BlockTracer, body: BlockTracer, operands: Sequence[Any], carried: int
 ) -> Sequence[Any] | None:
     first = operands[:carried]
-    inside, given = _stand_ins(operands, carried)
+    inside, given = _placeholders(operands, carried)
     asked, done = _traced(test, inside), _traced(body, inside)
     if not asked or not done or asked.checks or not _are_alike(first, done.results):
         return None
@@ -51,20 +51,20 @@ def inline_branch(
     is_flag = is_flag and predicate.numel == 1
     if not is_flag and not isinstance(predicate, int | Expr):
         return None
-    (one, given_one), (other, given_other) = (_stand_ins(operands, 0) for _ in blocks)
+    (one, given_one), (other, given_other) = (_placeholders(operands, 0) for _ in blocks)
     true, false = _traced(blocks[0], one), _traced(blocks[1], other)
     if not true or not false or not _are_alike(true.results, false.results):
         return None
     taken = read_integer(predicate, 0, 1, 1) if is_flag else select(equal(predicate, 0), 0, 1)
     results: Sequence[Any] = [fill(0, x.dtype, x.shape) for x in true.results]
     for count, side, given in ((taken, true, given_one), (1 - taken, false, given_other)):
-        _, carried = _stand_ins(results, len(results))
+        _, carried = _placeholders(results, len(results))
         results = _repeated(count, side, carried | given)
     return results
 
 
-def _stand_ins(operands: Sequence[Any], carried: int) -> tuple[list[Any], dict[Tensor, Tensor]]:
-    """The operands as a block sees them, and what the new tensors among them stand for."""
+def _placeholders(operands: Sequence[Any], carried: int) -> tuple[list[Any], dict[Tensor, Tensor]]:
+    """The operands with placeholders for their tensors, and each placeholder's original."""
     inside = [
         Tensor(Stored("host", current().source, object()), (), x.shape, x.dtype)
         if isinstance(x, Tensor) and (position < carried or not x.is_constant)
@@ -77,7 +77,7 @@ def _stand_ins(operands: Sequence[Any], carried: int) -> tuple[list[Any], dict[T
 def _traced(block: BlockTracer, operands: Sequence[Any]) -> _Body | None:
     tracing = current()
     mark, source, results = tracing.mark(), tracing.source, None
-    with suppress(FormatError, UnsupportedError):  # the steered block says so, if it is reached
+    with suppress(FormatError, UnsupportedError):  # the host-driven block raises it instead
         results = block(operands)
     stays_on_gpu = tracing.mark().calls == mark.calls
     checks, tracing.source = tracing.undo(mark), source
@@ -92,10 +92,10 @@ def _are_alike(some: Sequence[Any], others: Sequence[Tensor]) -> bool:
 
 
 def _repeated(count: Size, body: _Body, given: dict[Tensor, Tensor]) -> Sequence[Any]:
-    """`given` starts with the carried tensors."""
-    for check in body.checks:  # a body that does not run demands nothing
+    """Records a `Repeat` and returns its results. `given` starts with the carried tensors."""
+    for check in body.checks:  # the body's checks apply only if it runs
         if isinstance(holds := any_of(count <= 0, check.condition), Expr):
             current().checks.setdefault(holds, replace(check, condition=holds))
-    stand_ins, carried = tuple(given), len(body.results)
-    loop = Repeat(count, stand_ins[:carried], stand_ins[carried:], tuple(body.results))
+    placeholders, carried = tuple(given), len(body.results)
+    loop = Repeat(count, placeholders[:carried], placeholders[carried:], tuple(body.results))
     return host_call(loop, [*given.values()], [], [(x.shape, x.dtype) for x in body.results])

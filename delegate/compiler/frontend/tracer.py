@@ -40,7 +40,14 @@ from delegate.schema.limits import MAX_BYTES
 
 _MOST_RETRACES = 8
 # What an op raises where it lacks a check of its own. The fuzzers count these as findings.
-_SLIPS = (ArithmeticError, LookupError, RuntimeError, StopIteration, TypeError, ValueError)
+_UNCHECKED_ERRORS = (
+    ArithmeticError,
+    LookupError,
+    RuntimeError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
 UNFORESEEN = "the op cannot take these arguments"
 
 
@@ -67,9 +74,10 @@ def trace(method: Method) -> Trace:
 
 
 def _check_memory(traced: Trace) -> None:
-    """What every call must hold at once. The first call checks the rest, before it allocates."""
-    held = [*(value for _, value in traced.inputs), *traced.outputs, *(s for s, _ in traced.states)]
-    tensors = {value for value in held if isinstance(value, Tensor)}
+    """Refuses inputs, outputs and states that cannot fit. The first call checks the other
+    memory."""
+    live = [*(value for _, value in traced.inputs), *traced.outputs, *(s for s, _ in traced.states)]
+    tensors = {value for value in live if isinstance(value, Tensor)}
     nbytes = sum(max(0, lowest(x.numel)) * x.dtype.bits // 8 for x in tensors)
     if nbytes > MAX_BYTES:
         raise FormatError(
@@ -234,7 +242,7 @@ class _Tracer:
                 raise FormatError(f"{node.name}: {error}") from None
             except UnsupportedError as error:
                 raise UnsupportedError(f"{node.name}: {error}") from error
-            except _SLIPS as error:
+            except _UNCHECKED_ERRORS as error:
                 raise FormatError(f"{node.name}: {UNFORESEEN} ({error!r:.200})") from error
 
     def _run_on_gpu(self, node: Node) -> None:
@@ -300,7 +308,8 @@ class _Tracer:
         need(fits, "the result has shape {}, but the file declares {}", result.shape, info.shape)
         shape = list(result.shape)
         for dim, size in enumerate(shape):
-            # Broadcasting has to know a 1, which the arithmetic of sizes cannot always prove.
+            # Broadcasting needs to know that a size is 1, which symbolic arithmetic cannot always
+            # prove.
             from_inputs = isinstance(size, Expr) and size.last_symbol < self.result.input_symbols
             if from_inputs and self.bounded and info.shape[dim] == 1 and highest(size) > 1:
                 need(equal(size, 1), "dim {} of the result must be 1, not {}", dim, size)

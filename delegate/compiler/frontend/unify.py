@@ -45,7 +45,8 @@ class Unifier:
         return len(self._known) > before
 
     def pin(self, size: Size) -> bool:
-        """Takes the dims under a size that an op needs fixed to be at their bounds."""
+        """Fixes the input dims that `size` depends on at their upper bounds. False if none is
+        new."""
         before = len(self._known)
         for part in in_dependency_order([size]):
             if isinstance(part, Expr) and part in self._dims:

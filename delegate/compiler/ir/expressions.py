@@ -14,13 +14,15 @@ from delegate.schema.content import Bytes
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 
-# A weight is read from the file, and a constant is computed from weights at load. What a loop
-# carries is to its body as a state is to a method.
+# A "weight" is read from the file, and a "constant" is computed from weights at load. "carried" is
+# a loop-carried value, and "host" the result of a host call.
 Role: TypeAlias = Literal["input", "weight", "state", "carried", "host", "constant", "temporary"]
 
 
 @dataclass(eq=False)
 class Storage:
+    """The memory of one tensor, before it is assigned to buffers."""
+
     role: Role
     dtype: DType  # as stored: float32 values may be kept as float16
     count: Size
@@ -60,17 +62,17 @@ def check_count(storage: Storage, count: int) -> None:
 
 @dataclass(eq=False)
 class Load:
-    """An element of a storage; without one, the offset itself."""
+    """Reads a storage through a layout. With no storage it gives the offset itself, as for iota."""
 
     storage: Storage | None
     layout: Layout
     dtype: DType
-    picks: tuple[tuple[FusedExpr, Runs], ...] = ()  # gathered dims, each with its index
+    gathers: tuple[tuple[FusedExpr, Runs], ...] = ()  # each gathered dim's index and runs
     reinterpreted: bool = False
 
     @property
     def children(self) -> tuple[FusedExpr, ...]:
-        return tuple(index for index, _ in self.picks)
+        return tuple(index for index, _ in self.gathers)
 
     @property
     def is_rounded(self) -> bool:
@@ -84,6 +86,8 @@ class Load:
 
 @dataclass(eq=False)
 class Uniform:
+    """One value for every element: a literal, or a shader parameter."""
+
     value: Scalar
     dtype: DType
     children: tuple[()] = ()
@@ -99,11 +103,13 @@ class Produced:
 
 @dataclass(eq=False)
 class Apply:
+    """A pointwise op on other expressions."""
+
     primitive: Pointwise
     children: tuple[FusedExpr, ...]
     dtype: DType
     source: str = ""
-    inlined: bool = False  # counts as one plain load, whatever lies beneath
+    inlined: bool = False  # from `build.inline`: `is_cheap` counts it as one load
 
 
 FusedExpr: TypeAlias = Load | Uniform | Produced | Apply
@@ -132,7 +138,7 @@ def can_fail(expr: FusedExpr) -> bool:
 
 def is_plain(expr: FusedExpr) -> bool:
     """Whether the expression is a view of memory and no more."""
-    return isinstance(expr, Load) and expr.storage is not None and not expr.picks
+    return isinstance(expr, Load) and expr.storage is not None and not expr.gathers
 
 
 def is_half(expr: FusedExpr) -> bool:
@@ -163,7 +169,7 @@ def is_cheap(root: FusedExpr) -> bool:
 
 
 def transformed(root: FusedExpr, change: Callable[[Load], FusedExpr | None]) -> FusedExpr | None:
-    """Replaces each load, whose picks are done first. None if `change` gives None for any."""
+    """Replaces each load by `change(load)`, gather indices first. None if any change is None."""
     done: dict[int, FusedExpr | None] = {}
 
     def visit(expr: FusedExpr) -> FusedExpr | None:
@@ -179,14 +185,14 @@ def transformed(root: FusedExpr, change: Callable[[Load], FusedExpr | None]) -> 
             return Apply(expr.primitive, tuple(children), expr.dtype, expr.source, expr.inlined)
         if not isinstance(expr, Load):
             return expr
-        picks = tuple(zip(children, (runs for _, runs in expr.picks)))
-        return change(Load(expr.storage, expr.layout, expr.dtype, picks, expr.reinterpreted))
+        gathers = tuple(zip(children, (runs for _, runs in expr.gathers)))
+        return change(Load(expr.storage, expr.layout, expr.dtype, gathers, expr.reinterpreted))
 
     return visit(root)
 
 
 def viewed(root: FusedExpr, view: Callable[[Layout], Layout | None]) -> FusedExpr | None:
-    """The expression under a view, which every load takes on; None if one of them cannot."""
+    """Pushes a view down into every load of the expression. None if a load cannot express it."""
 
     def change(load: Load) -> Load | None:
         layout = view(load.layout)

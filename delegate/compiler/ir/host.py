@@ -23,7 +23,7 @@ _iterations: ContextVar[list[int] | None] = ContextVar("iterations", default=Non
 
 @dataclass(frozen=True)
 class HostOp:
-    """A call whose tensors and run-time numbers arrive flat, and go back into their places."""
+    """A host call's nested arguments, and where each of the flat run-time values goes in them."""
 
     name: str
     args: tuple[Any, ...]
@@ -48,6 +48,8 @@ class HostOp:
 
 @dataclass(frozen=True)
 class Branch:
+    """A host-driven branch: each side is a program of its own."""
+
     call: HostOp  # the predicate, then the operands
     blocks: tuple[Trace, ...]  # true, false
 
@@ -73,6 +75,8 @@ class Counter:
 
 @dataclass(frozen=True)
 class Loop:
+    """A host-driven loop: its condition and its body are programs of their own."""
+
     call: HostOp  # the carried values, then the others
     blocks: tuple[Trace, ...]  # condition, body
     carried: int
@@ -81,7 +85,7 @@ class Loop:
     def run(self, runners: Sequence[Runner], *values: Any) -> list[Any]:
         operands = list(self.call.arguments(values))
         spent = _iterations.get() or [0]
-        if self.counter is not None:  # stepping up to the limit could take an hour
+        if self.counter is not None:  # refuse at once: reaching the limit could take an hour
             fewest = self.counter.fewest_iterations(operands) * (1 + self._inner_iterations())
             if spent[0] + fewest > MOST_LOOP_ITERATIONS:
                 raise InputError(
@@ -100,7 +104,7 @@ class Loop:
         return operands[: self.carried]
 
     def _inner_iterations(self) -> int:
-        """The fewest that the counted loops of one pass through the body make."""
+        """A lower bound on the iterations of the counted loops in one run of the body."""
         calls = [call.function for call in self.blocks[1].tracing.host_calls]
         counts = (lowest(loop.count) for loop in calls if isinstance(loop, Repeat))
         return sum(count for count in counts if count > 1)
@@ -113,11 +117,10 @@ class Loop:
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
-    """A loop, or a side of a branch, that needs no steering: its body is recorded `count` times.
-    The call's tensors are the first carried values, and then the other operands."""
+    """A counted loop, or one side of a branch, on the GPU: its body is recorded `count` times."""
 
     count: Size
-    carried: tuple[Tensor, ...]  # these and `others` are what the body reads in their stead
+    carried: tuple[Tensor, ...]  # with `others`, the body's placeholders for those tensors
     others: tuple[Tensor, ...]
     updates: tuple[Tensor, ...]
 

@@ -36,14 +36,14 @@ class Dispatch:
     source: str
     reads: list[Storage]
     writes: list[Storage]
-    loop: LoopStep | None = None  # neighbours with the same one run in turn, `loop.count` times
+    loop: LoopStep | None = None  # consecutive dispatches with one loop repeat as a group
 
     @property
     def ops(self) -> list[str]:
         """The ops that this dispatch does the work of."""
         roots = [port.expr for port in self.ports.values() if port.expr]
         fused = [expr.source for expr in expressions.walk(*roots) if isinstance(expr, Apply)]
-        joined = "+".join([self.source, *reversed(fused)])  # a rule joins its sources so too
+        joined = "+".join([self.source, *reversed(fused)])  # rules also join with "+"
         return list(dict.fromkeys(joined.split("+")))
 
 

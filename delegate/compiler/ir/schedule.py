@@ -15,7 +15,7 @@ from delegate.ops.ir.tracing import HostCall
 
 @dataclass(eq=False)
 class Job:
-    """A kernel on its operands; without a kernel, a pointwise copy of its one operand."""
+    """A kernel on its operands. With no `node`, a pointwise job that stores its one operand."""
 
     node: Tensor | None
     operands: list[FusedExpr]
@@ -57,7 +57,7 @@ class HostStep:
 @dataclass(eq=False)
 class LoopStep:
     count: Size
-    body: Schedule  # its outputs are what it reads from outside, which has to outlast it
+    body: Schedule  # its `outputs` are the outer storages that it reads, which keeps them alive
 
     @property
     def exprs(self) -> list[FusedExpr]:
@@ -87,7 +87,7 @@ class Schedule:
         return [step.body for step in self.steps if isinstance(step, LoopStep)]
 
     def jobs(self) -> Iterator[Job]:
-        """In order: those at load, and those of loops too."""
+        """Every job in order, with those at load first and those in loop bodies included."""
         yield from self.at_load
         for step in self.steps:
             if isinstance(step, LoopStep):

@@ -22,4 +22,4 @@ class Trace:
     outputs: list[Any] = field(default_factory=list)
     states: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # before and after a call
     fallbacks: list[Fallback] = field(default_factory=list)
-    method: Method | None = None  # what was traced, unless that was a block of it
+    method: Method | None = None  # None for the block of a branch or a loop

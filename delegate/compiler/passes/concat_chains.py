@@ -17,7 +17,7 @@ from delegate.ops.ir.sizes import Size
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.view import narrow
 
-_SHORTEST_CHAIN = 3  # concatenations; fewer do not pay for clearing the buffer
+_SHORTEST_CHAIN = 3  # fewer concatenations do not pay for clearing the buffer
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class _Prefix:
     dim: int
     shorter: _Prefix | None = None
     longer: dict[Tensor, _Prefix] = field(default_factory=dict)
-    concatenations: list[Tensor] = field(default_factory=list)  # of just these pieces
+    concatenations: list[Tensor] = field(default_factory=list)  # of exactly these pieces
     is_claimed: bool = False
 
     def then(self, piece: Tensor) -> _Prefix:
@@ -42,7 +42,8 @@ class _Chain:
     filled: Size = 0
 
     def extended_to(self, whole: Tensor) -> Tensor:
-        """`whole` as a view, once the buffer has the pieces of it that were missing."""
+        """Writes the pieces of `whole` that the buffer lacks, and returns `whole` as a view of
+        it."""
         assert isinstance(whole.primitive, Assemble)
         dim, end = self.dim, whole.shape[self.dim]
         placed = zip(whole.args, (place[dim] for place in whole.primitive.places))

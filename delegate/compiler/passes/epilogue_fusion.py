@@ -19,7 +19,8 @@ def fuse_epilogues(schedule: Schedule, caps: Caps) -> None:
     readers.update(schedule.returned)
     producers: dict[Storage, Job] = {}
     fused: set[Step] = set()
-    overwritten: set[Storage] = set()  # states are updated last, so every kernel reads the old ones
+    # A kernel that reads an old state cannot move past that state's update.
+    overwritten: set[Storage] = set()
     for position, step in enumerate(schedule.steps):
         if not isinstance(step, Job):
             continue
@@ -45,7 +46,7 @@ def _joined(producer: Job, consumer: Job) -> Job | None:
     storage = producer.written
     (expr,) = consumer.operands
     loads = [t for t in expressions.walk(expr) if isinstance(t, Load) and t.storage is storage]
-    if any(t.picks or t.reinterpreted or t.layout != loads[0].layout for t in loads):
+    if any(t.gathers or t.reinterpreted or t.layout != loads[0].layout for t in loads):
         return None
     view = _view_back(loads[0].layout, producer)
     layout = view(consumer.target.layout) if view else None
@@ -69,7 +70,8 @@ def _joined(producer: Job, consumer: Job) -> Job | None:
 
 
 def _view_back(layout: Layout, producer: Job) -> Callable[[Layout], Layout | None] | None:
-    """If `layout` shows each of the producer's results once, the view that undoes it."""
+    """The inverse of the view `layout`, if that reads each of the producer's results exactly
+    once."""
     assert producer.node is not None
     runs = [run for dim in layout.dims for run in dim]
     inner_first: list[int] = []

@@ -18,7 +18,8 @@ def update_in_place(schedule: Schedule, caps: Caps) -> None:
             storage = merged[storage]
         return storage
 
-    # A later copy would undo what earlier jobs wrote there, and those must not reach its source.
+    # Only a storage's first write can be elided. Otherwise its earlier writes would land in the
+    # copy's source.
     first_writes: dict[Storage, tuple[int, Job]] = {}
     for position, step in enumerate(schedule.steps):
         if isinstance(step, Job):
@@ -47,7 +48,7 @@ def update_in_place(schedule: Schedule, caps: Caps) -> None:
 
 
 def _copied(job: Job) -> Storage | None:
-    """The storage that a job copies whole and as it lies."""
+    """The job's source, if the job copies a whole storage with its layout and dtype unchanged."""
     source = job.operands[0] if job.node is None else None
     if not isinstance(source, Load) or source.storage is None or source.children:
         return None

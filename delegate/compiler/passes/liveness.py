@@ -17,7 +17,7 @@ _SEARCHED_SLOTS = 64  # keeps planning linear in a graph with very many live ten
 
 
 def lifetimes(plan: Plan) -> dict[Storage, tuple[int, int]]:
-    """The first and the last moment at which each transient storage holds something needed."""
+    """Each transient storage's live range: the first and the last step that uses it."""
     spans: dict[Storage, tuple[int, int]] = {}
     moments = count(1)
 
@@ -31,7 +31,7 @@ def lifetimes(plan: Plan) -> dict[Storage, tuple[int, int]]:
         use(segment.uploads)
         for loop, dispatches in groupby(segment.dispatches, lambda dispatch: dispatch.loop):
             uses = [dispatch.reads + dispatch.writes for dispatch in dispatches]
-            if loop is not None:  # the next iteration needs again what came from outside
+            if loop is not None:  # outer values stay live for the whole loop
                 uses.append([storage for used in uses for storage in used if storage in spans])
             for used in uses:
                 use(used)
@@ -42,7 +42,7 @@ def lifetimes(plan: Plan) -> dict[Storage, tuple[int, int]]:
 def constants_to_make(
     plan: Plan, needed: Collection[Storage], present: Container[Storage]
 ) -> tuple[list[Dispatch], set[Storage]]:
-    """The load-time dispatches that `needed` takes, and the storages that they bring in."""
+    """The load-time dispatches that compute `needed`, and the absent storages that they use."""
     wanted = {storage for storage in needed if storage not in present}
     dispatches: list[Dispatch] = []
     for dispatch in reversed(plan.at_load):
@@ -53,7 +53,7 @@ def constants_to_make(
 
 
 def batches(dispatches: Sequence[Dispatch]) -> Iterator[list[Dispatch]]:
-    """Load-time dispatches in groups, after each of which what is done with can be freed."""
+    """Groups load-time dispatches, so that source weights can be freed between the groups."""
     batch: list[Dispatch] = []
     nbytes = 0
     for dispatch in dispatches:
@@ -83,7 +83,7 @@ def assign_slots(
 def _largest_first(
     spans: Mapping[Storage, tuple[int, int]], nbytes: Mapping[Storage, int], by_time: bool
 ) -> list[list[Storage]]:
-    """Each joins the smallest free slot, or with `by_time` the one that it leaves idle least."""
+    """Greedy by size: a storage takes the smallest free slot, or with `by_time` the tightest."""
     slots: list[tuple[list[Storage], list[tuple[int, int]]]] = []
     for storage in sorted(spans, key=lambda storage: -nbytes[storage]):
         span, smallest = spans[storage], slots[: -_SEARCHED_SLOTS - 1 : -1]

@@ -107,12 +107,13 @@ def _pointwise(jobs: Sequence[Job]) -> Dispatch:
 
 
 def _flat_ports(job: Job) -> tuple[Port, Port]:
-    """Four elements a thread, where they adjoin."""
+    """A pointwise job's load and store in one dim, as vectors of four if the target is
+    contiguous."""
     expr, target = flattened(job)
     count, runs = product(job.shape), target.layout.dims[0]
     adjoin = bool(runs) and runs[-1][1] == 1 and divides(4, runs[-1][0])
-    is_wide = (adjoin or job.written.count == count) and target.dtype.bits <= 32
-    access = Access(Scratch((count,), target.dtype), 0 if is_wide else None)
+    is_vector = (adjoin or job.written.count == count) and target.dtype.bits <= 32
+    access = Access(Scratch((count,), target.dtype), 0 if is_vector else None)
     return Port(access, expr), Port(access, None, target)
 
 

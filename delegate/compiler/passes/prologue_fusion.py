@@ -11,7 +11,15 @@ from delegate.compiler.ir.expressions import FusedExpr, Load, Storage
 from delegate.compiler.ir.schedule import Job, Schedule
 from delegate.compiler.passes.scheduler import binding_budget, bindings_for
 from delegate.ops.ir.caps import Caps
-from delegate.ops.ir.layout import Layout, Shape, dense, memory_order, pace, permuted, reshaped
+from delegate.ops.ir.layout import (
+    Layout,
+    Shape,
+    dense,
+    inner_stride,
+    memory_order,
+    permuted,
+    reshaped,
+)
 from delegate.ops.ir.sizes import highest, product
 from delegate.ops.kernels.matmul.kernel import Matmul
 
@@ -54,7 +62,7 @@ def fuse_prologues(schedule: Schedule, caps: Caps) -> None:
 def _as_rows(producer: Job, rows: Load, shape: Shape) -> FusedExpr | None:
     """The producer's expression in the place of `rows`, if it is short and loads along them."""
     is_whole = product(shape) == product(producer.shape) == producer.written.count
-    if not is_whole or rows.layout != dense(shape) or rows.picks or rows.reinterpreted:
+    if not is_whole or rows.layout != dense(shape) or rows.gathers or rows.reinterpreted:
         return None
     order = memory_order(producer.target.layout)
 
@@ -66,6 +74,6 @@ def _as_rows(producer: Job, rows: Load, shape: Shape) -> FusedExpr | None:
         return None
     nodes = list(expressions.walk(prologue))
     loads = [node for node in nodes if isinstance(node, Load)]
-    is_along = all(not load.picks and pace(load.layout.dims[2]) <= 1 for load in loads)
+    is_along = all(not load.gathers and inner_stride(load.layout.dims[2]) <= 1 for load in loads)
     is_short = len(nodes) <= _MOST_NODES and not expressions.can_fail(prologue)
     return prologue if is_along and is_short else None

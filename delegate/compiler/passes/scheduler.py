@@ -25,7 +25,7 @@ _IDENTITY = Pointwise("a", cheap=True)
 
 
 def bindings_for(read: Sequence[Storage], caps: Caps) -> int:
-    """The bindings that these take; a large weight takes several."""
+    """How many bindings the storages take. A large weight takes several."""
     return sum(s.most_parts(caps.binding_bytes) if isinstance(s.count, int) else 1 for s in read)
 
 
@@ -85,7 +85,8 @@ class _Scheduler:
                 self.materialize(node)
 
     def update(self, pairs: Iterable[tuple[Tensor, Tensor]], source: str) -> None:
-        """Writes each second tensor over the first, as if all at once."""
+        """For each (old, new), overwrites old with new. All new values are read before any
+        write."""
         for old, new in [(old, self.snapshot(new)) for old, new in pairs if old is not new]:
             target = self.exprs[old]
             assert isinstance(target, Load)
@@ -94,19 +95,19 @@ class _Scheduler:
     def loop(self, call: HostCall, tensors: Sequence[Tensor]) -> None:
         loop: Repeat = call.function
         inner = _Scheduler(self.caps, [*loop.carried, *loop.updates])
-        # Constants are made once for both.
+        # The body shares the outer tables, so that each constant is computed once.
         inner.exprs, inner.copies = self.exprs, self.copies
         inner.result.stored = self.result.stored
-        for stand_in, first, last in zip(loop.carried, tensors, call.results):
+        for placeholder, first, last in zip(loop.carried, tensors, call.results):
             assert isinstance(last, Tensor)
             storage = Storage("carried", first.dtype, first.numel, call.source, exact=True)
-            whole = self.exprs[stand_in] = Load(storage, dense(first.shape), first.dtype)
+            whole = self.exprs[placeholder] = Load(storage, dense(first.shape), first.dtype)
             self.exprs[last] = replace(whole)
             job = Job(None, [self.exprs[first]], first.shape, replace(whole), source=call.source)
             self._add(last, job)
-        for stand_in, tensor in zip(loop.others, tensors[len(loop.carried) :]):
+        for placeholder, tensor in zip(loop.others, tensors[len(loop.carried) :]):
             self.materialize(tensor)
-            expr = self.exprs[stand_in] = self.exprs[tensor]
+            expr = self.exprs[placeholder] = self.exprs[tensor]
             inner.result.outputs += [t for t in expressions.walk(expr) if isinstance(t, Load)]
         inner.compute(loop.updates)
         inner.update(zip(loop.carried, loop.updates), call.source)
@@ -123,7 +124,7 @@ class _Scheduler:
         return self.result.stored[key]
 
     def materialize(self, node: Tensor) -> None:
-        """Makes the tensor cheap to read again."""
+        """Stores the tensor in memory, unless it is cheap to recompute or must stay packed."""
         expr = self.exprs[node]
         if not expressions.is_cheap(expr) and not self._feeds_inline(node):
             self.exprs[node] = self.in_memory(node, node.order)
@@ -143,7 +144,7 @@ class _Scheduler:
         expr = self.exprs[node]
         if isinstance(expr, Load) and expr.storage and expr.storage.role == "input":
             simple = all(len(runs) <= 1 for runs in expr.layout.dims)
-            if simple and not expr.picks and not expr.reinterpreted:
+            if simple and not expr.gathers and not expr.reinterpreted:
                 return expr
         load = self.in_memory(node, None)
         assert load.storage is not None
@@ -151,7 +152,7 @@ class _Scheduler:
         return load
 
     def snapshot(self, node: Tensor) -> Load:
-        """The tensor, row-major, where the updates of states leave it alone."""
+        """The tensor in row-major memory that no state update overwrites."""
         load = self.in_memory(node, None)
         if load.storage is None or load.storage.is_updated:
             load = self._copy(node, dense(node.shape))
@@ -160,7 +161,8 @@ class _Scheduler:
         return load
 
     def _outgrows_its_table(self, node: Tensor) -> bool:
-        """Whether the tensor is a lookup that would take more memory than what it looks up in."""
+        """Whether the tensor is a gather or broadcast that is larger than the storage that it
+        reads."""
         expr = self.exprs[node]
         while isinstance(expr, Apply) and expr.primitive.name == "cast":
             (expr,) = expr.children
@@ -246,12 +248,15 @@ class _Scheduler:
 
     def _view(self, node: Tensor, view: primitives.View) -> FusedExpr:
         (arg,) = node.args
-        # Checking an index again for each element of the row that it picks saves a dispatch.
-        picks_rows = isinstance(view, primitives.Expand) and all(
+        # An index that is broadcast along a gathered row stays fused. Its bounds check then runs
+        # for each element, which costs less than a dispatch.
+        gathers_rows = isinstance(view, primitives.Expand) and all(
             reader and isinstance(reader.primitive, primitives.Take) and reader.args[0] is not node
             for reader in self.readers[node]
         )
-        if view.repeats() and not (picks_rows and len(expressions.storages(self.exprs[arg])) <= 1):
+        if view.repeats() and not (
+            gathers_rows and len(expressions.storages(self.exprs[arg])) <= 1
+        ):
             self.materialize(arg)
         expr = expressions.viewed(self.exprs[arg], lambda layout: view.apply(layout, node.shape))
         if expr is None:
@@ -265,13 +270,13 @@ class _Scheduler:
         self.materialize(node.args[0])
         source, *indices = self._within_limits(node)
 
-        def pick(load: Load) -> Load:
-            picked, rest = load.layout.dims[: len(indices)], load.layout.dims[len(indices) :]
-            load.picks += tuple((index, runs) for index, runs in zip(indices, picked) if runs)
+        def gather(load: Load) -> Load:
+            indexed, rest = load.layout.dims[: len(indices)], load.layout.dims[len(indices) :]
+            load.gathers += tuple((index, runs) for index, runs in zip(indices, indexed) if runs)
             load.layout = Layout(rest, load.layout.offset)
             return load
 
-        expr = expressions.transformed(source, pick)
+        expr = expressions.transformed(source, gather)
         assert expr is not None
         if any(expressions.can_fail(index) for index in indices) and not expressions.can_fail(expr):
             # The value does not depend on the index, which must be checked all the same.

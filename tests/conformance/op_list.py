@@ -15,7 +15,7 @@ knows how, and leaves the rest to torch on the host: see [Conformance](conforman
 
 The dtypes are bool, uint8, int8, int16, int32, int64, float16, bfloat16 and float32, with PyTorch's
 promotion. complex64 has basic arithmetic. float64 and complex128 are only moved, cast and compared.
-An op that declines a dtype or an argument says why at export.
+An op that does not support a dtype or an argument says why at export.
 
 Overloads follow the name, unless `default` is the only one.
 `python tests/conformance/op_list.py` writes this page.

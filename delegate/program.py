@@ -41,7 +41,7 @@ _KEPT_SELECTIONS = 8  # executors for `outputs=`; each has GPU memory of its own
 class Program:
     """A model's methods, checked and ready to run. Make one with `load` or `export`.
 
-    It may be called from several threads; the calls take turns.
+    It may be called from several threads; the calls run one at a time.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Program:
         self._traces: dict[str, Trace] = {name: trace(m) for name, m in self._methods.items()}
         self._executors: OrderedDict[tuple[str, tuple[int, ...] | None], Executor] = OrderedDict()
         self._shared: Shared | None = None
-        self._lock: Any = threading.RLock()  # never taken twice, but this kind knows its owner
+        self._lock: Any = threading.RLock()  # never re-entered, but an RLock knows its owner
         self._closed = self._seeded = False
         self._changes = 0  # counts the calls and resets, any of which may change state
 
@@ -103,7 +103,7 @@ class Program:
                 return
             seeds = shared.seeds.getstate()
             try:
-                with shared.residents.states_restored(), fallback.drawing_from(shared.seeds):
+                with shared.persistent.states_restored(), fallback.drawing_from(shared.seeds):
                     executor.run(flat)
             finally:
                 shared.seeds.setstate(seeds)
@@ -113,7 +113,7 @@ class Program:
         values = as_array(array, None if dtype is None else dtype_of(dtype), "the array")
         with self._turn():
             shared = self._open()
-            return shared.spares.filled(shared.device, values)
+            return shared.buffer_cache.filled(shared.device, values)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file. If that fails, whatever was at `path` is left whole."""
@@ -251,7 +251,7 @@ class Program:
         oldest.close()
         for storage in oldest.lasting():
             if storage.role != "state" and storage.key not in in_use:
-                shared.residents.drop(storage)
+                shared.persistent.drop(storage)
 
     def _run(
         self,
@@ -297,7 +297,7 @@ class Program:
         if self._shared is not None:
             self._changes += 1
             self._shared.in_flight.forget_state()
-            self._shared.residents.reset_states()
+            self._shared.persistent.reset_states()
 
 
 @contextmanager

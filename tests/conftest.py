@@ -17,7 +17,7 @@ torch.set_num_threads(1)  # workers share the cores with a software adapter
 
 @pytest.fixture(scope="session", autouse=True)
 def device():
-    """No adapter is a failure, never a skip."""
+    """The device under test. A missing adapter fails the tests, and never skips them."""
     return open_device()
 
 

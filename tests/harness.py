@@ -108,13 +108,13 @@ def load(content, routes=(), **caps):
     shared = program._open()
     forced = shared.device.caps.forced_routes | set(routes)
     caps = dataclasses.replace(shared.device.caps, forced_routes=forced, **caps)
-    shared.device = shared.residents.device = dataclasses.replace(shared.device, caps=caps)
+    shared.device = shared.persistent.device = dataclasses.replace(shared.device, caps=caps)
     return program
 
 
 def poison(program, method="forward"):
     """Fills the memory that tensors share with NaN, so that a read of stale data shows."""
-    for block in program._executor(method).workspace.pool.blocks:
+    for block in program._executor(method).workspace.pool.slots:
         block.write(memoryview(b"\xff" * block.nbytes))
 
 

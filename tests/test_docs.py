@@ -84,7 +84,7 @@ def follow(page, install=None):
 
 @pytest.fixture(scope="module")
 def readme(tmp_path_factory):
-    """Its names, and the file that it saved."""
+    """The README's Python names after it has run, and the file that it saved."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("readme"))
         return follow(README), Path("model.pte").read_bytes()

@@ -73,7 +73,7 @@ def describe_inputs(method: Method, inputs: Sequence[Any]) -> dict[str, str]:
 
 
 def setting(report: Report) -> list[tuple[str, str]]:
-    """The rows that say where, and on what, a timing was made."""
+    """The table rows that name the device and the inputs of a timing."""
     inputs = ", ".join(f"{name}: {kind}" for name, kind in report["inputs"].items())
     return [("device", report["device"]), ("inputs", inputs or "none")]
 

@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _unmarked(text: str) -> str:
-    """Without the byte-order mark that starts some editors' files, and so `$(cat file)`."""
+    """Strips the byte-order mark that some editors write, and that `$(cat file)` passes on."""
     return text.removeprefix("\N{BYTE ORDER MARK}")
 
 
@@ -114,7 +114,7 @@ def _answer(
 
 
 def _speed(marks: list[tuple[float, int]]) -> str:
-    """From the time and the count of tokens at the start, and at each piece of text."""
+    """Describes a reply's speed, from the time and token count at its start and at each piece."""
     (began, before), (first_at, first), (last_at, last) = marks[0], marks[1], marks[-1]
     rate = f", {(last - first) / (last_at - first_at):.1f} tokens/s" if last > first else ""
     return f"[{last - before} tokens, the first after {duration(first_at - began)}{rate}]"

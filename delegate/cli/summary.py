@@ -61,7 +61,7 @@ def signature_lines(method: Report) -> list[str]:
 
 
 def is_constant(method: Report) -> bool:
-    """Such methods carry a file's settings, as get_max_seq_len does."""
+    """Whether the method is a constant getter, such as get_max_seq_len."""
     kinds = {output["kind"] for output in method["outputs"]}
     return not method["inputs"] and kinds == {"fixed"}
 
@@ -155,7 +155,7 @@ def _value(name: str, value: Any) -> Report:
 
 
 def _formula(size: Expr) -> str:
-    """Written out if it is short; a chain of convolutions makes one that nobody can read."""
+    """A size's formula as text, unless it is too long to read, as after many convolutions."""
     parts = itertools.islice(in_dependency_order([size]), _MOST_PARTS + 1)
     if len(list(parts)) > _MOST_PARTS:
         return "?"

@@ -23,11 +23,12 @@ class Decoder:
         self._program, self._signature = program, signature
         self._tokens: list[int] = []
         self._filled = 0  # how many of them are in the cache
-        self._changes = -1  # the program's count after our last call; others may use it too
-        self._ahead: _Choice | None = None  # of the token after the one last returned
+        self._changes = -1  # `Program._changes` after our last call, to detect other callers
+        # The queued call for the token after the one last returned.
+        self._ahead: _Choice | None = None
 
     def next_token(self, tokens: list[int], sampler: Sampler, is_last: bool) -> int:
-        """The token after `tokens`, a list to which the caller appends just that one.
+        """Returns the next token. The caller appends it to the same list before calling again.
 
         Unless it `is_last`, the call for the one after it is queued before this one is read, so
         that the GPU never waits for the host.
@@ -40,7 +41,8 @@ class Decoder:
             self._tokens, self._filled, self._changes = tokens, start, -1
             choice = choice or self._feed(tokens, start, sampler)
             has_room = signature.context is not None and len(tokens) < signature.context
-            # That call may prove needless, which is harmless only if the state can be rewound.
+            # The queued call is wasted if generation stops. That is harmless only if the state can
+            # be rewound.
             if not is_last and has_room and signature.position and signature.rewinds:
                 _, position = signature.inputs([0], len(tokens))
                 self._ahead = self._choose([choice.token, position], sampler, len(tokens) + 1)
@@ -63,14 +65,14 @@ class Decoder:
 
     def _choose(self, inputs: list[Any], sampler: Sampler, position: int) -> _Choice:
         program, signature = self._program, self._signature
-        # Each form has memory of its own, so all that rank the whole vocabulary are one.
+        # Each form costs an executor, so all that rank the whole vocabulary share one.
         form = sampler.form._replace(ranked=min(sampler.form.ranked, signature.logits.shape[-1]))
         derive = partial(with_choice, form=form, dtype=signature.tokens.dtype)
         name = program._derived_method(f"forward, then {form}", "forward", derive)
         return _Choice(*program._run_in_turn(inputs + sampler.inputs(position), name, on_gpu=True))
 
     def _reusable(self, tokens: list[int]) -> int:
-        """How many of the tokens need not be fed again. The last is, for its logits."""
+        """How many leading tokens are cached already. The last is always fed, for its logits."""
         shared = 0
         if self._signature.position and self._changes == self._program._changes:
             shared = min(self._filled, len(tokens) - 1)

@@ -33,7 +33,7 @@ class LanguageModel:
 
     def __init__(self, program: Program, text: Text | None = None) -> None:
         self.program = program
-        self.tokens_generated = 0  # in all, so far
+        self.tokens_generated = 0  # over all calls
         self._signature = read_signature(program)
         self._decoder = Decoder(program, self._signature)
         stored = constants(program, "get_tokenizer") + constants(program, "get_tokenizer_config")
@@ -112,7 +112,8 @@ class LanguageModel:
             yield token
 
     def _generate_to_end(self, prompt: list[int], options: dict[str, Any]) -> Iterator[int]:
-        """Also stops at the tokenizer's end token, which a file from elsewhere may not name."""
+        """`generate`, also stopping at the tokenizer's end token, which ExecuTorch's files may
+        omit."""
         if options.get("stop_ids") is None:
             options["stop_ids"] = self._stop_ids + self._need_text().end_ids
         return self.generate(prompt, **options)

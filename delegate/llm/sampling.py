@@ -31,7 +31,7 @@ def check_count(name: str, value: Any) -> None:
 
 
 class Form(NamedTuple):
-    """What shapes the graph of a choice. All else is an input, so that few graphs are needed."""
+    """The sampling options that change the graph. The rest are inputs, so few graphs are needed."""
 
     draws: bool
     ranked: int = 0  # how many of the likeliest tokens are sorted, for top-k and top-p
@@ -50,14 +50,14 @@ class Sampler:
         self.form = Form(draws=not (temperature == 0 or top_k == 1 or top_p == 0))
         self._top_k = min(int(top_k or LARGEST_SIZE), LARGEST_SIZE)
         if self.form.draws and (top_k or top_p not in (None, 1)):
-            # Twice as many as are kept leaves room for those that tie with the last.
+            # Ranking at least twice top-k leaves room for tokens that tie with the k-th.
             self.form = Form(True, max(_FEWEST_RANKED, 2 << (self._top_k - 1).bit_length()))
         share = 2 if top_p in (None, 1) else top_p  # rounding must not cut what p = 1 keeps
         self._reals = np.array([1 / min(max(float(temperature), 1e-30), 1e30), share], np.float32)
         self._seed = np.random.default_rng(seed).integers(LARGEST_SIZE)
 
     def inputs(self, position: int) -> list[np.ndarray]:
-        """Those that `with_choice` adds. A draw depends on the seed and the position alone."""
+        """The inputs that `with_choice` adds. A draw depends only on the seed and the position."""
         if not self.form.draws:
             return []
         return [self._reals, np.array([self._top_k, self._seed, position], np.int32)]
@@ -86,14 +86,14 @@ def _input(name: str, count: int, dtype: DType) -> Tensor:
 
 
 def _drawn(logits: Tensor, ranked: int, reals: Tensor, integers: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest of the scores plus Gumbel noise is a draw from their softmax."""
-    sharpness, top_p = (narrow(reals, 0, place, 1) for place in range(2))
+    """Gumbel-max sampling: the argmax of the scores plus Gumbel noise follows their softmax."""
+    inverse_temperature, top_p = (narrow(reals, 0, place, 1) for place in range(2))
     top_k, seed, position = (narrow(integers, 0, place, 1) for place in range(3))
     ranked = min(ranked, fixed(logits.shape[0], "the size of the vocabulary"))
     if ranked:
         logits, tokens = topk(logits, ranked)
     peak = narrow(logits, 0, 0, 1) if ranked else reduce(logits, [0], "max", keepdim=True)
-    scores = compute("(a - b) * c", logits, peak, sharpness)
+    scores = compute("(a - b) * c", logits, peak, inverse_temperature)
     if ranked:
         least = take_at(logits, 0, compute("min(a, b) - 1", top_k, ranked))
         odds = compute("select(0.0, exp(a), b >= c)", scores, logits, least)

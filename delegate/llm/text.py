@@ -157,7 +157,7 @@ def _parse_config(config: str) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=4)
 def _compiled(template: str) -> jinja2.Template:
-    """With the names and settings that transformers gives a template."""
+    """Compiles a chat template in a sandbox, with the names and settings of transformers."""
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )

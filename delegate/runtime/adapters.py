@@ -19,7 +19,7 @@ _NO_ADAPTER = """found no usable GPU adapter.
   Windows: install the current driver from your GPU's maker; it needs Direct3D 12 or Vulkan."""
 
 _FASTEST_FIRST = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
-_PACKAGES = {"wgpu": "wgpu", "dawn": "wgpudawn"}  # that each backend wraps
+_PACKAGES = {"wgpu": "wgpu", "dawn": "wgpudawn"}  # the package that each backend wraps
 
 
 def setting(variable: str, *choices: str) -> str:
@@ -38,18 +38,18 @@ def backend(library: str) -> Backend:
 
 
 def imported_libraries() -> list[str]:
-    """Those whose devices and buffers the application can have."""
+    """The backends whose library is imported. Only these can own an application's objects."""
     return [library for library, package in _PACKAGES.items() if sys.modules.get(package)]
 
 
 @cache
 def adapters() -> list[Adapter]:
-    """An adapter's index is its place in wgpu's list, whichever backend drives it."""
+    """wgpu's list of adapters. It defines their indices, whichever backend drives them."""
     return backend("wgpu").adapters()
 
 
 def choose_adapter(choice: Any) -> int:
-    """By index or part of a name; for None, the fastest real GPU."""
+    """The index of the adapter with that index or name part; for None, of the fastest one."""
     found = adapters()
     if not found:
         raise DeviceError(_NO_ADAPTER)

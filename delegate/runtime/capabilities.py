@@ -10,7 +10,7 @@ _SUBGROUP_FEATURES = ("subgroup", "subgroups")  # wgpu's own, and the standard o
 WANTED_FEATURES = ("shader-f16", "timestamp-query", *_SUBGROUP_FEATURES, _MATRIX_FEATURE)
 _LARGEST_PART = 1 << 31
 
-# WebGPU does not say how many cores a GPU has. These estimates only steer the choice of tiles.
+# WebGPU does not say how many cores a GPU has. These estimates only affect the choice of routes.
 _CORES_BY_TYPE = {"DiscreteGPU": 48, "CPU": 4}
 _CORES_BY_NAME = {"H100": 132, "H200": 132, "A100": 108, "B200": 148, "4090": 128, "5090": 170}
 _LLVMPIPE_LOOP_BUDGET = 65535

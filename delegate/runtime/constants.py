@@ -7,21 +7,23 @@ from delegate.compiler.ir.plan import Plan
 from delegate.compiler.passes.liveness import batches, constants_to_make
 from delegate.ops.ir.sizes import highest
 from delegate.runtime.linker import Linker
-from delegate.runtime.memory import Residents
+from delegate.runtime.memory import PersistentMemory
 from delegate.runtime.resize import check_limits
 from delegate.schema.errors import InputError
 
 
-def compute_constants(plan: Plan, residents: Residents, needed: Collection[Storage]) -> None:
-    """Leaves `needed` resident, and frees the weights that they were made from."""
-    dispatches, wanted = constants_to_make(plan, needed, residents)
+def compute_constants(
+    plan: Plan, persistent: PersistentMemory, needed: Collection[Storage]
+) -> None:
+    """Computes `needed`, and frees the weights that it was made from."""
+    dispatches, wanted = constants_to_make(plan, needed, persistent)
     if not dispatches:
         return
-    device, gpu = residents.device, residents.device.gpu
+    device, gpu = persistent.device, persistent.device.gpu
     part = device.caps.binding_bytes
     last_use = {s: d for d in dispatches for s in d.reads + d.writes if s in wanted}
     # Sizes stay out of these shaders: each runs once, and a few then serve every weight.
-    linker = Linker(device, residents.__getitem__, lambda s: s.most_parts(part), False)
+    linker = Linker(device, persistent.__getitem__, lambda s: s.most_parts(part), False)
     try:
         linker.compile(dispatches)
         gpu.write(linker.parameters, linker.parameter_image(dispatches)(()).data)
@@ -33,12 +35,12 @@ def compute_constants(plan: Plan, residents: Residents, needed: Collection[Stora
             for done in batch:
                 for storage in done.reads:
                     if last_use.get(storage) is done and storage not in needed:
-                        residents.drop(storage)
+                        persistent.drop(storage)
         if linker.can_fail(dispatches) and (failure := linker.failure_in(gpu.read(linker.failure))):
             raise InputError(failure)
     except BaseException:
         for storage in wanted:  # half-made constants must not pass for finished ones
-            residents.drop(storage)
+            persistent.drop(storage)
         raise
     finally:
         linker.close()

@@ -52,7 +52,7 @@ _in_use: weakref.WeakValueDictionary[int, Gpu] = weakref.WeakValueDictionary()  
 
 
 def open_device(choice: Choice = None) -> Device:
-    """By default, on the fastest real GPU. A device of ours that was lost is replaced."""
+    """Opens or reuses a device, by default on the fastest GPU. A lost one of ours is replaced."""
     if choice is not None and not isinstance(choice, str | Integral):
         return _borrow(choice)
     if choice is None:
@@ -71,14 +71,14 @@ def open_device(choice: Choice = None) -> Device:
 
 
 def device_of(buffer: object) -> Device | None:
-    """That of a library's own buffer. None for anything else."""
+    """The device that owns a wgpu or wgpudawn buffer. None for any other object."""
     owners = (adapters.backend(name).device_of(buffer) for name in adapters.imported_libraries())
     return next((_borrow(owner) for owner in owners if owner is not None), None)
 
 
 @atexit.register
 def _drain() -> None:
-    """A mapping that is still pending would call back into an interpreter that is gone."""
+    """Waits for every device, or a pending mapping would call back into a finalized interpreter."""
     if not forks.is_child():
         for gpu in list(_in_use.values()):
             gpu.wait()

@@ -93,16 +93,16 @@ class Executor:
         self.workspace.close()
 
     def _make_stages(self, used: set[Storage]) -> list[Stage]:
-        """A segment with no GPU work leaves its uploads to the next."""
+        """A stage for each segment. One with no GPU work defers its uploads to the next."""
         stages: list[Stage] = []
         for segment in self.plan.segments:
-            put_off = stages[-1].uploads if stages and not stages[-1].transfer else []
-            uploads = put_off + [s for s in segment.uploads if s is not None and s in used]
+            deferred = stages[-1].uploads if stages and not stages[-1].transfer else []
+            uploads = deferred + [s for s in segment.uploads if s is not None and s in used]
             stages.append(Stage(segment, uploads, self.workspace, self._shared, self._advice))
         return stages
 
     def _make_binders(self) -> list[Binder]:
-        """For the inputs, and then for the results of each host call."""
+        """A binder for the inputs, and then one for the results of each host call."""
         trace = self.plan.trace
         binders = [Binder([(f"input '{name}'", value) for name, value in trace.inputs], 1)]
         first_symbol = trace.input_symbols

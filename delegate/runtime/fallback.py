@@ -11,7 +11,7 @@ import numpy as np
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError, UnsupportedError
 
-# Their schemas look pure, but they reach files or the terminal, keep state, or hand out memory
+# Ops whose schemas look pure, but which reach files or the terminal, keep state, or return memory
 # that no argument owns.
 _IMPURE = ("from_file", "save", "print", "_print", "warn", "manual_seed", "set_", "backward")
 _IMPURE_PARTS = (
@@ -29,7 +29,7 @@ _seeds: ContextVar[Random | None] = ContextVar("seeds", default=None)
 
 @contextmanager
 def drawing_from(seeds: Random) -> Iterator[None]:
-    """Meanwhile, random ops take their seeds from there, and leave torch's own generator alone."""
+    """In this context, random ops on the host take their seeds from `seeds`, not from torch."""
     token = _seeds.set(seeds)
     try:
         yield

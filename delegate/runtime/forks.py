@@ -13,7 +13,7 @@ _in_child: list[Callable[[], None]] = []
 
 
 def on_fork(abandon: Callable[[], None]) -> None:
-    """From now on a child may not use a GPU. It calls `abandon` as it starts."""
+    """Bars future forked children from the GPU. Each calls `abandon` as it starts."""
     if abandon not in _in_child:
         _in_child.append(abandon)
 

@@ -1,4 +1,4 @@
-"""What a call that nobody waited for leaves behind for the host."""
+"""The future of a call that was submitted without waiting."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from delegate.schema.errors import InputError
 class Future:
     """A staging buffer with a call's failure flag and its small outputs, mapped only on demand.
 
-    Mapping it waits for that call alone, where a fresh copy would queue behind all later ones.
+    Mapping it waits for that call alone, whereas a fresh copy would queue behind all later ones.
     """
 
     def __init__(
@@ -22,9 +22,9 @@ class Future:
         fence: Fence | None,
         explain: Callable[[bytearray], str | None] | None,
     ) -> None:
-        """`explain` finds the failure in the content. A call that cannot fail has none."""
+        """`explain` decodes the failure flag in the buffer. It is None if the call cannot fail."""
         self.fence = fence
-        self.thread = threading.current_thread()  # its number may pass to a later thread
+        self.thread = threading.current_thread()  # not its id, which a later thread may reuse
         self.failure: str | None = None
         self.reported = False
         self._staging: Staging | None = staging
@@ -35,10 +35,11 @@ class Future:
 
     @property
     def undecided(self) -> bool:
+        """Whether the call can fail, and its failure flag has not been read yet."""
         return self._explain is not None
 
     def read(self) -> bytearray | None:
-        """None if the buffer went to a later call before anybody asked."""
+        """Waits for the buffer's content. None if a later call has reused the buffer unread."""
         with self._lock:
             return self._read()
 
@@ -51,6 +52,7 @@ class Future:
             raise InputError(before + self.failure.removesuffix(advice) + advice)
 
     def give_up_buffer(self) -> Staging | None:
+        """Returns the staging buffer for reuse, after reading a failure flag that is still due."""
         with self._lock:
             if self.undecided or (self._staging and self._staging.requested):
                 self._read()

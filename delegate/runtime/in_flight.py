@@ -1,4 +1,4 @@
-"""A program's calls that were submitted without waiting, and the failures that they may hide."""
+"""The in-flight queue: calls submitted without waiting, and their unreported failures."""
 
 from __future__ import annotations
 
@@ -22,32 +22,40 @@ _EARLIER = "an earlier call, whose outputs stayed on the GPU, failed: "
 class InFlightQueue:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._flights: deque[tuple[Staging, Future]] = deque()
-        # Calls that may have failed unseen, each with advice if the state depends on it.
+        self._queue: deque[tuple[Staging, Future]] = deque()
+        # Calls whose failure flag is unread or unreported. The value is the advice to reset, or ""
+        # if the state does not depend on the call.
         self.unchecked: dict[Future, str] = {}
-        # Those of them that fed the state from outside: their own errors do not ask for its reset.
+        # Unchecked calls of other programs whose outputs fed this state. Their own error does not
+        # advise a reset, so this program reports them again.
         self._feeders: set[Future] = set()
 
     def report(self, wait: bool, everyone: bool = False) -> None:
-        """Raises a failure that no tensor has raised: in the thread that made the call, or in
-        any if the state depends on it. Without `wait`, only that of a call due to make room."""
-        if not wait and len(self._flights) >= _DEPTH and self._flights[0][1].undecided:
-            self._flights[0][1].read()
+        """Raises a failure that no tensor has raised yet.
+
+        It is raised in the thread that made the call, or in any thread if the state depends on it.
+        With `wait=False`, this blocks only on the oldest call, and only if the queue is full.
+        """
+        if not wait and len(self._queue) >= _DEPTH and self._queue[0][1].undecided:
+            self._queue[0][1].read()
         for future, advice in list(self.unchecked.items()):
             if future.undecided and not wait:
                 continue
             is_mine = everyone or advice or future.thread is threading.current_thread()
-            is_news = not future.reported or (future in self._feeders and not everyone)
+            is_unreported = not future.reported or (future in self._feeders and not everyone)
             self._feeders.discard(future)
-            if is_mine and is_news:
+            if is_mine and is_unreported:
                 future.check(_EARLIER, advice)
             is_kept = future.failure and len(self.unchecked) <= _MOST_UNCLAIMED
             if future.reported or not (future.undecided or is_kept):
                 del self.unchecked[future]
 
     def watch(self, future: Future, inputs: list[Future], advice: str) -> list[Future]:
-        """Notes a call, with `advice` if it has state. Returns the calls whose failure would spoil
-        its outputs: those behind the state, those behind its inputs, and itself."""
+        """Tracks a new call, and returns the calls whose failure would invalidate its outputs.
+
+        Those are the calls behind the state, those behind its inputs, and itself. `advice` is empty
+        unless the method has state.
+        """
         own = [future] if future.undecided else []
         behind_state = [earlier for earlier, matters in self.unchecked.items() if matters]
         self._feeders.update(feeder for feeder in inputs if advice and feeder not in behind_state)
@@ -55,7 +63,7 @@ class InFlightQueue:
         return list(dict.fromkeys(behind_state + inputs + own))
 
     def forget_state(self) -> None:
-        """After a reset, only their tensors depend on the calls before it."""
+        """Called by `reset()`: the state no longer depends on earlier calls."""
         self.unchecked = {future: "" for future, advice in self.unchecked.items() if not advice}
         self._feeders.clear()
 
@@ -69,8 +77,8 @@ class InFlightQueue:
     ) -> Future:
         """As `Transfer.run`, with further copies, but the results are left in the future."""
         gpu, up, down, last_use = self._gpu, None, None, None
-        if len(self._flights) >= _DEPTH:
-            up, oldest = self._flights.popleft()
+        if len(self._queue) >= _DEPTH:
+            up, oldest = self._queue.popleft()
             last_use = oldest.fence
             gpu.wait(last_use)
             down = oldest.give_up_buffer()
@@ -84,11 +92,11 @@ class InFlightQueue:
         trip.submit(gpu, before + uploads, downloads + after)
         future = Future(down, trip.down.nbytes, gpu.fence(), explain)
         up.request()
-        self._flights.append((up, future))
+        self._queue.append((up, future))
         return future
 
     def close(self) -> None:
-        self._flights.clear()
+        self._queue.clear()
         self.unchecked.clear()
         self._feeders.clear()
 

@@ -20,7 +20,7 @@ class Binder:
     """Takes values for a list of tensors, run-time numbers and values that were fixed at export."""
 
     def __init__(self, slots: Sequence[tuple[str, Any]], first_symbol: int) -> None:
-        """`slots` are (label, what is expected). Symbols before `first_symbol` are bound."""
+        """`slots` are (label, expected value). Symbols before `first_symbol` are bound already."""
         self._slots = slots
         self.places: list[str] = []
         self.expected: list[Size | Real] = []

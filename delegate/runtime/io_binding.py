@@ -1,4 +1,4 @@
-"""The part of a call that takes tensors on the GPU, or leaves some there."""
+"""I/O binding: the part of a call that takes inputs from GPU tensors, or fills some."""
 
 from __future__ import annotations
 
@@ -69,37 +69,37 @@ class IoBinding:
         for future in self.causes:
             future.check(advice=advice)
 
-    def copies_in(self, tensor: GpuTensor, block: Allocation) -> list[Copy]:
-        pieces = block.pieces(tensor._nbytes)
+    def copies_in(self, tensor: GpuTensor, memory: Allocation) -> list[Copy]:
+        pieces = memory.pieces(tensor._nbytes)
         return [(tensor._buffer, tensor._offset + start, part, 0, n) for part, start, n in pieces]
 
     def copies_out(
-        self, position: int, shape: tuple[int, ...], block: Allocation, spares: BufferCache
+        self, position: int, shape: tuple[int, ...], memory: Allocation, cache: BufferCache
     ) -> list[Copy]:
         dtype = self._outputs[position].dtype
         if position not in self._targets:
-            self._targets[position] = spares.tensor(self._device, shape, dtype)
+            self._targets[position] = cache.tensor(self._device, shape, dtype)
         tensor = self._targets[position]
         if (tensor._shape, tensor._dtype) != (shape, dtype):
             place = self._order[position]
             raise InputError(
                 f"output {place} is {dtype}{list(shape)}, but on_gpu[{place}] is {tensor!r}"
             )
-        pieces = block.pieces(tensor._nbytes)
+        pieces = memory.pieces(tensor._nbytes)
         return [(part, 0, tensor._buffer, tensor._offset + start, n) for part, start, n in pieces]
 
     def deliver(
-        self, results: list[Any], fence: Fence | None, echoes: dict[int, tuple[Future, int]]
+        self, results: list[Any], fence: Fence | None, readbacks: dict[int, tuple[Future, int]]
     ) -> None:
         """Puts the tensors into `results`, once the copies into them are submitted."""
         for position, tensor in self._targets.items():
             tensor._causes, tensor._fence = tuple(self.causes), fence
-            tensor._echo = None if tensor._spares is None else echoes.get(position)
+            tensor._readback = None if tensor._free_list is None else readbacks.get(position)
             results[position] = tensor
 
 
 def _check_disjoint(choices: Sequence[bool | GpuTensor]) -> None:
-    """Two outputs copied into the same bytes would both read as the later one."""
+    """Refuses targets that overlap, since both would end up with the later output."""
     spans = sorted(
         (id(x._buffer.native), x._offset, x._offset + x._padded_bytes, place)
         for place, x in enumerate(choices)

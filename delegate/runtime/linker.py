@@ -1,4 +1,4 @@
-"""Makes commands of dispatches: their shaders, pipelines, parameters and bind groups."""
+"""Turns dispatches into commands: makes their shaders, pipelines, parameters and bind groups."""
 
 from __future__ import annotations
 
@@ -34,20 +34,20 @@ _KEPT_IMAGES = 256
 _ALIGNMENT = 256  # of uniform bindings; no device asks for more
 
 
-class _ParameterBlock(NamedTuple):
+class _ParameterRange(NamedTuple):
     """A range of the parameter buffer. Dispatches with equal parameters share one."""
 
     offset: int
     nbytes: int
 
 
-def _image_of(blocks: Mapping[_ParameterBlock, Sequence[Parameter]], nbytes: int) -> ParameterImage:
-    """Only the distinct parameters that vary are worked out on each call."""
+def _image_of(ranges: Mapping[_ParameterRange, Sequence[Parameter]], nbytes: int) -> ParameterImage:
+    """A function that fills the parameter buffer. It evaluates each varying parameter once."""
     fixed = np.zeros(nbytes // 4, "<u4")
     distinct: dict[Parameter, int] = {}
     places, sources = [], []
-    for block, parameters in blocks.items():
-        for place, parameter in enumerate(parameters, block.offset // 4):
+    for span, parameters in ranges.items():
+        for place, parameter in enumerate(parameters, span.offset // 4):
             if isinstance(parameter.number, int):
                 fixed[place] = parameter.number & 0xFFFFFFFF
             else:
@@ -71,7 +71,7 @@ def _image_of(blocks: Mapping[_ParameterBlock, Sequence[Parameter]], nbytes: int
 class _Linked:
     shader: Shader
     pipeline: Pipeline
-    parameters: _ParameterBlock | None
+    parameters: _ParameterRange | None
     group: BindGroup | None = None
 
 
@@ -81,20 +81,20 @@ class Linker:
     def __init__(
         self,
         device: Device,
-        block_of: Callable[[Storage], Allocation],
+        memory_of: Callable[[Storage], Allocation],
         parts_of: Callable[[Storage], int],
         specialise: bool,
     ) -> None:
         self._device = device
-        self._block_of = block_of
+        self._memory_of = memory_of
         self._parts_of = parts_of
         self._specialise = specialise
         self._linked: dict[Dispatch, _Linked] = {}
-        self._blocks: dict[tuple[Parameter, ...], _ParameterBlock] = {}
+        self._ranges: dict[tuple[Parameter, ...], _ParameterRange] = {}
         self._used_bytes = 0
-        self._images: dict[tuple[frozenset[_ParameterBlock | None], int], ParameterImage] = {}
+        self._images: dict[tuple[frozenset[_ParameterRange | None], int], ParameterImage] = {}
         self._messages: list[str] = []
-        self.generation = 0  # commands made in an earlier one are void
+        self.generation = 0  # rises when buffers or shaders change, which invalidates commands
         self.parameters = device.gpu.buffer(16 * _ALIGNMENT, "UNIFORM|COPY_DST")
         self.failure = device.gpu.buffer(FAILURE_BYTES)
 
@@ -117,11 +117,11 @@ class Linker:
             pipelines = self._device.gpu.pipelines(sources)
         except ShaderError as error:
             raise DeviceError(f"{missing[sources.index(error.source)].source}: {error}") from None
-        blocks = [self._parameter_block(shader.parameters) for shader in shaders]
+        ranges = [self._parameter_range(shader.parameters) for shader in shaders]
         if self._used_bytes > self.parameters.nbytes:
             self.forget_buffers()
             self.parameters = self._device.gpu.buffer(2 * self._used_bytes, "UNIFORM|COPY_DST")
-        self._linked.update(zip(missing, map(_Linked, shaders, pipelines, blocks)))
+        self._linked.update(zip(missing, map(_Linked, shaders, pipelines, ranges)))
 
     def commands(self, dispatches: Sequence[Dispatch], groups: Sequence[int]) -> list[Command]:
         commands = []
@@ -139,8 +139,8 @@ class Linker:
         if (used, self._used_bytes) not in self._images:
             if len(self._images) >= _KEPT_IMAGES:
                 self._images.clear()
-            blocks = {block: words for words, block in self._blocks.items() if block in used}
-            self._images[used, self._used_bytes] = _image_of(blocks, self._used_bytes)
+            ranges = {span: words for words, span in self._ranges.items() if span in used}
+            self._images[used, self._used_bytes] = _image_of(ranges, self._used_bytes)
         return self._images[used, self._used_bytes]
 
     def can_fail(self, dispatches: Sequence[Dispatch]) -> bool:
@@ -176,15 +176,15 @@ class Linker:
             )
         return shader
 
-    def _parameter_block(self, parameters: tuple[Parameter, ...]) -> _ParameterBlock | None:
-        if parameters and parameters not in self._blocks:
+    def _parameter_range(self, parameters: tuple[Parameter, ...]) -> _ParameterRange | None:
+        if parameters and parameters not in self._ranges:
             nbytes = -(-4 * len(parameters) // 16) * 16
-            block = self._blocks[parameters] = _ParameterBlock(self._used_bytes, nbytes)
-            self._used_bytes += -(-block.nbytes // _ALIGNMENT) * _ALIGNMENT
-        return self._blocks.get(parameters)
+            span = self._ranges[parameters] = _ParameterRange(self._used_bytes, nbytes)
+            self._used_bytes += -(-span.nbytes // _ALIGNMENT) * _ALIGNMENT
+        return self._ranges.get(parameters)
 
     def _bind(self, linked: _Linked) -> BindGroup:
-        buffers = [self._block_of(s).buffers[part] for s, part, _ in linked.shader.buffers]
+        buffers = [self._memory_of(s).buffers[part] for s, part, _ in linked.shader.buffers]
         ranges = [(buffer, 0, buffer.nbytes) for buffer in buffers]
         if linked.parameters is not None:
             ranges.append((self.parameters, linked.parameters.offset, linked.parameters.nbytes))

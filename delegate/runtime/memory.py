@@ -22,7 +22,7 @@ _MOST_OF_HOST_MEMORY = 0.75
 
 
 def check_room(device: Device, nbytes: int) -> None:
-    """A software adapter gets any memory that it asks for, and is killed when it uses too much."""
+    """Refuses too much memory. A software adapter grants any amount, and is then killed."""
     if nbytes > MAX_BYTES:
         raise UnsupportedError(
             f"the method needs {nbytes:,} bytes, past the limit of {MAX_BYTES:,}"
@@ -66,36 +66,36 @@ class Allocation:
             buffer.destroy()
 
 
-class Residents:
-    """Weights, constants and states. A program's methods share them."""
+class PersistentMemory:
+    """The memory of the weights, constants and states, which a program's methods share."""
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._blocks: dict[object, Allocation] = {}
+        self._allocations: dict[object, Allocation] = {}
         self._states: list[Storage] = []
 
     def __contains__(self, storage: object) -> bool:
-        return isinstance(storage, Storage) and storage.key in self._blocks
+        return isinstance(storage, Storage) and storage.key in self._allocations
 
     def __getitem__(self, storage: Storage) -> Allocation:
         """Allocates, and fills from the file, on first use."""
         if storage not in self:
             assert isinstance(storage.nbytes, int)
-            block = Allocation(self.device, storage.nbytes)
+            memory = Allocation(self.device, storage.nbytes)
             if storage.data is not None:
-                block.write(storage.data[: storage.nbytes])
+                memory.write(storage.data[: storage.nbytes])
             if storage.role == "state":
                 self._states.append(storage)
-            self._blocks[storage.key] = block
-        return self._blocks[storage.key]
+            self._allocations[storage.key] = memory
+        return self._allocations[storage.key]
 
     @property
     def nbytes(self) -> int:
-        return sum(block.nbytes for block in self._blocks.values())
+        return sum(memory.nbytes for memory in self._allocations.values())
 
     def drop(self, storage: Storage) -> None:
         if storage in self:
-            self._blocks.pop(storage.key).destroy()
+            self._allocations.pop(storage.key).destroy()
 
     def reset_states(self) -> None:
         for state in self._states:
@@ -105,7 +105,7 @@ class Residents:
 
     @contextmanager
     def states_restored(self) -> Iterator[None]:
-        """Undoes whatever happens to the states meanwhile."""
+        """Saves the states, and restores them when the context ends."""
         gpu = self.device.gpu
         pairs = [
             (self[state], Allocation(self.device, self[state].nbytes)) for state in self._states
@@ -121,8 +121,8 @@ class Residents:
 
     def close(self) -> None:
         self._states.clear()
-        while self._blocks:
-            self._blocks.popitem()[1].destroy()
+        while self._allocations:
+            self._allocations.popitem()[1].destroy()
 
 
 class Pool:
@@ -131,40 +131,40 @@ class Pool:
     Where no maximum is declared, or it would take too much, a slot grows when a call needs it to.
     """
 
-    def __init__(self, device: Device, plan: Plan, resident_bytes: int) -> None:
+    def __init__(self, device: Device, plan: Plan, persistent_bytes: int) -> None:
         self.device = device
         slots, nbytes = planned_slots(plan)
         self.slot_of = {storage: slot for slot, members in enumerate(slots) for storage in members}
         if sum(nbytes[members[0]] for members in slots) > _MOST_PLANNED_BYTES:
             nbytes = {s: n if isinstance(s.nbytes, int) else 0 for s, n in nbytes.items()}
         sizes = [max(nbytes[s] for s in members) for members in slots]
-        self._resident_bytes = resident_bytes
-        check_room(device, resident_bytes + sum(sizes))
-        self.blocks = [Allocation(device, size) for size in sizes]
+        self._persistent_bytes = persistent_bytes
+        check_room(device, persistent_bytes + sum(sizes))
+        self.slots = [Allocation(device, size) for size in sizes]
 
     def __getitem__(self, storage: Storage) -> Allocation:
-        return self.blocks[self.slot_of[storage]]
+        return self.slots[self.slot_of[storage]]
 
     @property
     def nbytes(self) -> int:
-        return sum(block.nbytes for block in self.blocks)
+        return sum(memory.nbytes for memory in self.slots)
 
     def check_growth(self, nbytes: dict[Storage, int]) -> None:
         growth: dict[int, int] = {}
         for storage, needed in nbytes.items():
             slot = self.slot_of[storage]
-            if (lacking := needed - self.blocks[slot].nbytes) > 0:
+            if (lacking := needed - self.slots[slot].nbytes) > 0:
                 growth[slot] = max(growth.get(slot, 0), lacking)
-        check_room(self.device, self._resident_bytes + self.nbytes + sum(growth.values()))
+        check_room(self.device, self._persistent_bytes + self.nbytes + sum(growth.values()))
 
     def grow(self, slot: int, nbytes: int) -> None:
-        old, gpu = self.blocks[slot], self.device.gpu
+        old, gpu = self.slots[slot], self.device.gpu
         new = Allocation(self.device, max(nbytes, int(old.nbytes * _GROWTH)))
         # The slot may hold a result of an earlier segment of this call.
         gpu.submit(gpu.record(old.copies_to(new), [], []))
-        self.blocks[slot] = new
+        self.slots[slot] = new
         old.destroy()
 
     def close(self) -> None:
-        while self.blocks:
-            self.blocks.pop().destroy()
+        while self.slots:
+            self.slots.pop().destroy()

@@ -19,14 +19,14 @@ _T = TypeVar("_T")
 
 
 class Run(NamedTuple):
-    """So many neighbouring dispatches, which run in turn so many times."""
+    """`length` consecutive dispatches, repeated `times` times as a group."""
 
     length: int
     times: int
 
 
 def unrolled(items: Sequence[_T], runs: Sequence[Run]) -> Iterator[_T]:
-    """`items` has one for each dispatch. Those after the last run come once."""
+    """Repeats `items`, one for each dispatch, as `runs` says. Any left over come once."""
     start = 0
     for length, times in runs:
         for _ in range(times):
@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
     groups: list[int]
     counts: list[int]  # of each of `Resizer.storages`
     results: list[Any]  # a tensor's shape, or a number, or a fixed value
-    runs: list[Run]  # none unless something runs twice
+    runs: list[Run]  # empty unless a loop repeats some dispatch
     iterations: int
 
 
@@ -54,7 +54,7 @@ def check_limits(device: Device, dispatch: Dispatch, loops: int) -> None:
 
 
 class Resizer:
-    """Every size of a segment in one generated function. Layers repeat, so few are distinct."""
+    """Evaluates all of a segment's sizes in one generated function, each distinct one once."""
 
     def __init__(self, device: Device, segment: Segment, storages: Sequence[Storage]) -> None:
         self._device = device
@@ -85,7 +85,8 @@ class Resizer:
         ]
         every = [number for _, number in numbers]
         self._evaluate = evaluator(every)
-        # The last symbol may be a position, which moves on every call and seldom changes a size.
+        # The last symbol may be a decoding position, which changes on every call but seldom changes
+        # a size. So what depends on it is also evaluated apart.
         self._last_symbol = last = last_symbol(every)
         shapes = (getattr(value, "shape", [value]) for value, _ in segment.results)
         self._has_position = last_symbol(size for shape in shapes for size in shape) < last
@@ -95,7 +96,7 @@ class Resizer:
         self._previous: tuple[str, list[Any], Sizes] | None = None
 
     def __call__(self, symbols: Sequence[Any]) -> Sizes:
-        """The very same object as before, if a position has moved and nothing has come of it."""
+        """Returns the previous object itself if only the position changed, and no size did."""
         others = repr(symbols[: self._last_symbol])
         try:
             previous = self._previous

@@ -8,7 +8,7 @@ from random import Random
 from delegate.compiler.passes.rewrite import Canonical
 from delegate.runtime.devices import Device
 from delegate.runtime.in_flight import InFlightQueue
-from delegate.runtime.memory import Residents
+from delegate.runtime.memory import PersistentMemory
 from delegate.runtime.tensors import BufferCache
 
 
@@ -16,13 +16,13 @@ class Shared:
     def __init__(self, device: Device, custom_ops: Collection[str]) -> None:
         self.device = device
         self.custom_ops = custom_ops
-        self.residents = Residents(device)
+        self.persistent = PersistentMemory(device)
         self.constants: Canonical = {}
         self.seeds = Random()
         self.in_flight = InFlightQueue(device.gpu)
-        self.spares = BufferCache()
+        self.buffer_cache = BufferCache()
 
     def close(self) -> None:
         self.in_flight.close()
-        self.spares.close()
-        self.residents.close()
+        self.buffer_cache.close()
+        self.persistent.close()

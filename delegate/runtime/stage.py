@@ -28,7 +28,7 @@ from delegate.schema.errors import DeviceError, InputError
 _KEPT_SHAPES = 64
 _MOST_PLANNED_STAGING = 256 << 20
 _PARAMETER_ROOM = 1 << 16
-_LARGEST_ECHO = 1 << 12  # an output that stays on the GPU is read back too, up to this size
+_LARGEST_READBACK = 1 << 12  # bytes; a smaller output that stays on the GPU is also read back
 
 
 class _Placement(NamedTuple):
@@ -50,7 +50,7 @@ class _Resized(NamedTuple):
     parameters: np.ndarray[Any, Any]
     can_fail: bool
     generation: int
-    echoes: dict[int, int]  # the position of a kept result: where it lies in the trip's download
+    readbacks: dict[int, int]  # for each kept result that is read back, its offset in the download
 
 
 class Stage:
@@ -62,7 +62,7 @@ class Stage:
         shared: Shared,
         advice: str,
     ) -> None:
-        """`uploads` include those that earlier stages put off. `advice` ends error messages."""
+        """`uploads` include those that earlier stages deferred. `advice` ends error messages."""
         self.segment, self.uploads = segment, uploads
         self._workspace, self._linker = workspace, workspace.linker
         self._shared, self._advice = shared, advice
@@ -76,7 +76,7 @@ class Stage:
             up, down = (self._planned_bytes(group) for group in (uploads, self._downloads))
             self.transfer = workspace.transfer(up + _PARAMETER_ROOM, down + FAILURE_BYTES)
         self.recent: dict[tuple[str, _Placement], _Resized] = {}
-        self._last: _Resized | None = None  # the last one that was worked out in full
+        self._last: _Resized | None = None  # the last resize that was computed in full
 
     def close(self) -> None:
         self.recent.clear()
@@ -165,8 +165,8 @@ class Stage:
             before += io.copies_in(uploads[position], self._workspace[self.uploads[position]])
         for position, storage in enumerate(self._downloads):
             if storage and position in placement.kept:
-                block = self._workspace[storage]
-                after += io.copies_out(position, results[position], block, shared.spares)
+                memory = self._workspace[storage]
+                after += io.copies_out(position, results[position], memory, shared.buffer_cache)
         uploads = [x for position, x in enumerate(uploads) if position not in placement.given]
         if placement.waits:
             if before:
@@ -189,8 +189,8 @@ class Stage:
         with self._flag_cleared_on_error():
             future = shared.in_flight.submit(trip, uploads, before, after, explain)
         io.causes = shared.in_flight.watch(future, io.causes, self._advice)
-        echoes = {position: (future, offset) for position, offset in resized.echoes.items()}
-        io.deliver(results, future.fence, echoes)
+        readbacks = {position: (future, offset) for position, offset in resized.readbacks.items()}
+        io.deliver(results, future.fence, readbacks)
 
     def _resize(self, symbols: list[Any], placement: _Placement) -> _Resized:
         sizes, linker, last = self._resizer(symbols), self._linker, self._last
@@ -205,7 +205,7 @@ class Stage:
         image = linker.parameter_image(sizes.dispatches)
         parameters = image(symbols)
         can_fail = linker.can_fail(sizes.dispatches)
-        up, down, echoes = StagingLayout(), StagingLayout(), {}
+        up, down, readbacks = StagingLayout(), StagingLayout(), {}
         for position, upload in enumerate(self.uploads):
             if position not in placement.given:
                 up.add(self._workspace[upload], nbytes[upload])
@@ -216,15 +216,15 @@ class Stage:
             dtype = self.segment.results[position][0].dtype
             size = math.prod(sizes.results[position]) * dtype.numpy.itemsize
             if position in placement.kept:
-                if placement.waits or size > _LARGEST_ECHO:
+                if placement.waits or size > _LARGEST_READBACK:
                     continue
-                echoes[position] = down.nbytes
+                readbacks[position] = down.nbytes
             down.add(self._workspace[storage], size)
         if can_fail:
             down.add_buffer(linker.failure, FAILURE_BYTES)
         trip = RoundTrip(up, linker.commands(sizes.dispatches, sizes.groups), down, sizes.runs)
         self._last = _Resized(
-            sizes, placement, trip, image, parameters, can_fail, linker.generation, echoes
+            sizes, placement, trip, image, parameters, can_fail, linker.generation, readbacks
         )
         return self._last
 
@@ -250,7 +250,7 @@ def downloads_of(segment: Segment) -> list[Storage | None]:
 
 def _part_of(array: Any, load: Load, shape: tuple[int, ...], symbols: list[Any]) -> Any:
     array = np.asarray(array)  # it may be on the GPU
-    if array.size == math.prod(shape) == 1:  # a position, on every call
+    if array.size == math.prod(shape) == 1:  # the fast path for a decoding position
         return array.reshape(shape).copy()
     numbers = [load.layout.offset, *(runs[0][1] if runs else 0 for runs in load.layout.dims)]
     offset, *strides = evaluator(numbers)(symbols)

@@ -16,22 +16,25 @@ from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError, UnsupportedError
 
 _USAGE = "STORAGE|VERTEX|COPY_SRC|COPY_DST"
-_LARGEST_SPARE = 16 << 20
-_SPARE_SIZES = 16
-_SPARES_OF_A_SIZE = 8
+_LARGEST_CACHED = 16 << 20
+_CACHED_SIZES = 16
+_CACHED_PER_SIZE = 8
 
 
 @final
 class GpuTensor:
-    """A dense, row-major tensor in a wgpu buffer, which a program takes or fills on the GPU.
+    """A dense, row-major tensor in a WebGPU buffer, which a program takes or fills on the GPU.
 
     `run(..., on_gpu=True)` and `Program.to_gpu` make these. The constructor wraps a buffer of the
     caller's, from byte `offset` on.
     """
 
-    _spares: list[Buffer] | None = None  # where the buffer goes next; None if the caller has it
+    # The free list that takes the buffer back; None if the caller has it.
+    _free_list: list[Buffer] | None = None
     _causes: tuple[Future, ...] = ()  # the calls whose failure would make these values wrong
-    _echo: tuple[Future, int] | None = None  # where the host finds a copy
+    _readback: tuple[Future, int] | None = (
+        None  # the future that has a host copy, and the offset in it
+    )
     _fence: Fence | None = None
 
     def __init__(self, buffer: Any, shape: Sequence[int], dtype: Any, offset: int = 0) -> None:
@@ -81,8 +84,8 @@ class GpuTensor:
 
     @property
     def buffer(self) -> Any:
-        """The wgpu buffer. Work that is submitted to the device from now on sees the values."""
-        self._spares = self._echo = None
+        """The backend's buffer. Work submitted to the device from now on sees the values."""
+        self._free_list = self._readback = None
         return self._buffer.native
 
     def wait(self) -> None:
@@ -93,11 +96,13 @@ class GpuTensor:
     def numpy(self) -> np.ndarray[Any, Any]:
         """Waits as `wait` does, and copies the values into a new array."""
         self._check_causes()
-        echo, count = self._echo, math.prod(self._shape)
+        readback, count = self._readback, math.prod(self._shape)
         if not count:
             return np.empty(self._shape, self.dtype)
-        if echo and (content := echo[0].read()) is not None:
-            return np.frombuffer(content, self.dtype, count, echo[1]).reshape(self._shape).copy()
+        if readback and (content := readback[0].read()) is not None:
+            return (
+                np.frombuffer(content, self.dtype, count, readback[1]).reshape(self._shape).copy()
+            )
         self._check_buffer("COPY_SRC", "the tensor")
         content = self._device.gpu.read(self._buffer, self._offset, self._padded_bytes)
         return np.frombuffer(content, self.dtype, count).reshape(self._shape)
@@ -114,8 +119,8 @@ class GpuTensor:
         return f"<delegate.GpuTensor {self._dtype}{list(self._shape)}>"
 
     def __del__(self) -> None:
-        if self._spares is not None and len(self._spares) < _SPARES_OF_A_SIZE:
-            self._spares.append(self._buffer)
+        if self._free_list is not None and len(self._free_list) < _CACHED_PER_SIZE:
+            self._free_list.append(self._buffer)
 
     def _check_causes(self) -> None:
         forks.check_process()
@@ -124,8 +129,8 @@ class GpuTensor:
             future.check()
 
     def _check_buffer(self, usage: str, label: str) -> None:
-        if self._spares is None and (flaw := self._device.gpu.flaw_of(self._buffer, usage)):
-            raise InputError(f"the buffer of {label} {flaw}")
+        if self._free_list is None and (why := self._device.gpu.why_unusable(self._buffer, usage)):
+            raise InputError(f"the buffer of {label} {why}")
 
 
 def dtype_of(given: Any) -> DType:
@@ -143,9 +148,9 @@ def dtype_of(given: Any) -> DType:
 
 
 class BufferCache:
-    """Makes tensors, in the buffers of those that are gone, so that a steady call allocates none.
+    """Makes tensors in the buffers of dead ones, so that a steady call allocates nothing.
 
-    A buffer is free at once, even if queued work still uses it: later work runs later.
+    A buffer can be reused while queued work still uses it, because the queue runs in order.
     """
 
     def __init__(self) -> None:
@@ -158,13 +163,13 @@ class BufferCache:
                 f"a GpuTensor of {dtype}{list(shape)} takes {size:,} bytes, and a buffer of this "
                 f"device holds {device.gpu.largest_buffer:,}"
             )
-        if size not in self._by_size and len(self._by_size) >= _SPARE_SIZES:
+        if size not in self._by_size and len(self._by_size) >= _CACHED_SIZES:
             del self._by_size[next(iter(self._by_size))]
-        spares = self._by_size.setdefault(size, []) if size <= _LARGEST_SPARE else []
+        free_list = self._by_size.setdefault(size, []) if size <= _LARGEST_CACHED else []
         tensor = GpuTensor.__new__(GpuTensor)
-        buffer = spares.pop() if spares else device.gpu.buffer(size, _USAGE)
+        buffer = free_list.pop() if free_list else device.gpu.buffer(size, _USAGE)
         tensor._place(device, buffer, 0, shape, dtype)
-        tensor._spares = spares
+        tensor._free_list = free_list
         return tensor
 
     def filled(self, device: devices.Device, array: np.ndarray[Any, Any]) -> GpuTensor:

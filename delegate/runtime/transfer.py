@@ -41,8 +41,8 @@ class StagingLayout:
     offsets: list[int] = field(default_factory=list)
     pieces: list[tuple[Buffer, int, int]] = field(default_factory=list)  # with offset and size
 
-    def add(self, block: Allocation, nbytes: int) -> None:
-        self.pieces += [(b, self.nbytes + start, size) for b, start, size in block.pieces(nbytes)]
+    def add(self, memory: Allocation, nbytes: int) -> None:
+        self.pieces += [(b, self.nbytes + start, size) for b, start, size in memory.pieces(nbytes)]
         self._advance(nbytes)
 
     def add_buffer(self, buffer: Buffer, nbytes: int) -> None:
@@ -66,7 +66,8 @@ class RoundTrip:
         return len(self.commands) + sum(length * (times - 1) for length, times in self.runs)
 
     def submit(self, gpu: Gpu, before: Sequence[Copy], after: Sequence[Copy]) -> None:
-        """Loops go in parts: the GPU works on one while the next is recorded."""
+        """Submits the commands. Loops go in parts, so the GPU runs one while the next is
+        recorded."""
         if not self.runs:
             gpu.submit(gpu.record(before, self.commands, after))
             return
@@ -107,7 +108,7 @@ class Transfer:
     ) -> None:
         """Uploads `arrays`, runs the commands, and fills `results`."""
         gpu = self._gpu
-        # Until this call ends well, nothing is kept: an interrupt may leave a buffer mapped.
+        # The kept buffers are put back only on success, since an interrupt may leave one mapped.
         staging, ahead, self._staging, self._ahead = self._staging, self._ahead, None, None
         if (
             not staging
@@ -131,8 +132,8 @@ class Transfer:
             trip.submit(gpu, *copies(trip, up, down))
         down.request()
         up.request()
-        # For the next call, while the GPU works. A loop is recorded whole only if it is likely to
-        # come again, and is not very long.
+        # Record the next call's commands while the GPU works. A loop is recorded whole only if the
+        # same call has just repeated, and it is not very long.
         ahead, is_repeated, self._last = None, self._last is trip, trip
         if gpu.can_discard and (not trip.runs or (is_repeated and trip.length <= _MOST_AHEAD)):
             before, after = copies(trip, up, down)
@@ -151,7 +152,7 @@ class Transfer:
         results: Sequence[np.ndarray[Any, Any]],
         timer: Callable[[list[float]], None] | None,
     ) -> None:
-        """For more than one staging buffer can hold."""
+        """The slow path, for tensors that do not fit in one staging buffer."""
         gpu, image = self._gpu, memoryview(bytearray(max(trip.up.nbytes, trip.down.nbytes)))
         for array, offset in zip(arrays, trip.up.offsets):
             np.ndarray(array.shape, array.dtype, image, offset)[...] = array
@@ -219,5 +220,5 @@ def _copy(target: np.ndarray[Any, Any], source: np.ndarray[Any, Any], mapping: S
 
 
 def _copy_chunk(target: Any, source: Any, mapping: Staging) -> None:
-    """Holds `mapping`, which an interrupted call drops while this still runs."""
+    """Takes `mapping` to keep it alive, as an interrupted call may drop it during this copy."""
     np.copyto(target, source)

@@ -21,21 +21,21 @@ class Workspace:
         self.lasting = lasting = [s for s in used if s.is_lasting]
         # The pool comes first: it refuses a method that cannot fit, before anything is computed.
         self.pool = Pool(shared.device, plan, sum(highest(s.nbytes) for s in lasting))
-        compute_constants(plan, shared.residents, set(lasting))
-        self._parts = {storage: len(shared.residents[storage].buffers) for storage in lasting}
+        compute_constants(plan, shared.persistent, set(lasting))
+        self._parts = {storage: len(shared.persistent[storage].buffers) for storage in lasting}
         self.linker = Linker(shared.device, self.__getitem__, lambda s: self._parts.get(s, 1), True)
         self._transfers: list[Transfer] = []
 
     def __getitem__(self, storage: Storage) -> Allocation:
         is_pooled = storage in self.pool.slot_of
-        return self.pool[storage] if is_pooled else self._shared.residents[storage]
+        return self.pool[storage] if is_pooled else self._shared.persistent[storage]
 
     def transfer(self, up_bytes: int, down_bytes: int) -> Transfer:
         self._transfers.append(Transfer(self._shared.device.gpu, up_bytes, down_bytes))
         return self._transfers[-1]
 
     def distinct_needs(self, storages: list[Storage]) -> list[Storage]:
-        """One storage for each demand that a resize may make of the pool."""
+        """Drops storages with the same slot and size, so that a resize checks each pair once."""
         part, slot_of = self._shared.device.caps.binding_bytes, self.pool.slot_of
         needs = {
             s if highest(s.nbytes) > part else (slot_of[s], s.nbytes): s
@@ -49,7 +49,7 @@ class Workspace:
         has_room = False
         for storage, needed in nbytes.items():
             slot = pool.slot_of[storage]
-            if needed > pool.blocks[slot].nbytes:
+            if needed > pool.slots[slot].nbytes:
                 if not has_room:
                     has_room = True
                     pool.check_growth(nbytes)

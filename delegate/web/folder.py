@@ -19,7 +19,7 @@ _FORMAT, _VERSION = "delegate-web", 2
 _HERE = Path(__file__).parent
 _MODULES = ("errors", "dtypes", "numbers", "inputs", "files", "gpu", "routine", "delegate")
 _HEADER = "// Runs a folder that `delegate web` wrote. Its types are in delegate.d.ts.\n"
-# Imports, exports between the modules, and JSDoc, whose types stay behind.
+# What joining the modules strips: imports, exports between them, and JSDoc.
 _INTERNAL = re.compile(r"^import [^;]+;\n+|^export (?!\{)|/\*\*.*?\*/\s*", re.MULTILINE | re.DOTALL)
 
 
@@ -70,7 +70,7 @@ def files_as_written(folder: Path) -> set[str]:
 
 
 def _tiers(traces: Mapping[str, Trace], caps: Caps, weights: Weights) -> Iterator[Tier]:
-    """The standard tier, after one with f16 if the program has a use for that."""
+    """A tier that uses f16, if the program has a use for it, and then the standard tier."""
     richer = Tier(traces, replace(caps, f16=True), weights)
     if richer.features:
         yield richer
@@ -78,7 +78,7 @@ def _tiers(traces: Mapping[str, Trace], caps: Caps, weights: Weights) -> Iterato
 
 
 def _entry(pattern: str, content: bytes) -> Data:
-    """With the hash in its name, no cache can mix the files of two builds."""
+    """A file's manifest entry. The hash in its name keeps caches from mixing two builds."""
     digest = _sha256(content)
     return {"file": pattern.format(digest[:16]), "bytes": len(content), "sha256": digest}
 

@@ -14,7 +14,9 @@ from delegate.schema.errors import DelegateError, InputError
 from delegate.web.numbers import Numbers
 
 
-class Demand(NamedTuple):
+class CallCheck(NamedTuple):
+    """A condition that the player checks on each call, and the error that it throws otherwise."""
+
     holds: Number
     message: str  # has a {} for each of `values`
     values: Sequence[Any]
@@ -30,12 +32,12 @@ def obstacles(plan: Plan) -> Iterator[str]:
             continue
         call = segment.host.call
         if isinstance(call.function, Branch | Loop):
-            yield f"{call.source} is steered by the host"
+            yield f"{call.source} is driven by the host"
         elif _element_read(plan, segment) is None:
             yield f"{call.source} needs a size or a number that is computed on the GPU"
 
 
-def bind_inputs(plan: Plan, numbers: Numbers) -> list[Demand]:
+def bind_inputs(plan: Plan, numbers: Numbers) -> list[CallCheck]:
     """Defines every symbol, and returns the checks in the order that the runtime makes them."""
     trace = plan.trace
     for symbol, value in enumerate(trace.tracing.planning_values):
@@ -48,20 +50,20 @@ def bind_inputs(plan: Plan, numbers: Numbers) -> list[Demand]:
         elif isinstance(value, Expr | Real):
             found.append(Real("element", (position, 0)))
     slots = [(f"input '{name}'", value) for name, value in trace.inputs]
-    demands = [*_solve(Binder(slots, 1), found, numbers)]
+    checks = [*_solve(Binder(slots, 1), found, numbers)]
     bound = trace.input_symbols
     for segment in plan.segments:
-        demands += [
-            Demand(check.condition, "{}: " + check.message, (check.source, *check.values))
+        checks += [
+            CallCheck(check.condition, "{}: " + check.message, (check.source, *check.values))
             for check in segment.checks
         ]
         if segment.host is not None:
             call, element = segment.host.call, _element_read(plan, segment)
             assert element is not None
             binder = Binder([(f"result 0 of {call.source}", call.results[0])], bound)
-            demands += _solve(binder, [element], numbers)
+            checks += _solve(binder, [element], numbers)
             bound = call.symbols_after
-    return demands
+    return checks
 
 
 def _element_read(plan: Plan, segment: Segment) -> Real | None:
@@ -76,13 +78,13 @@ def _element_read(plan: Plan, segment: Segment) -> Real | None:
     return Real("element", (inputs.index(load.storage), load.layout.offset))
 
 
-def _solve(binder: Binder, found: Sequence[Number], numbers: Numbers) -> Iterator[Demand]:
+def _solve(binder: Binder, found: Sequence[Number], numbers: Numbers) -> Iterator[CallCheck]:
     """`found` has what the caller gave for each of the binder's places."""
     places, solvers = binder.places, binder.solvers
 
-    def must_be(place: int, holds: Real, rule: str, *values: Any) -> Demand:
+    def must_be(place: int, holds: Real, rule: str, *values: Any) -> CallCheck:
         message = "{} must be " + rule + ", but it is {}"
-        return Demand(holds, message, (places[place], *values, found[place]))
+        return CallCheck(holds, message, (places[place], *values, found[place]))
 
     for index, (place, linear) in solvers.items():
         size = found[place]

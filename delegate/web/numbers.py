@@ -16,18 +16,22 @@ Row = str | tuple[str | int, ...]  # a constant, or an operator and the rows of 
 
 
 def spelled(number: int | float) -> str:
-    """As text, since JSON has neither 64-bit integers nor infinities."""
+    """A number as text, since JSON has neither 64-bit integers nor infinities."""
     return json.dumps(float(number)) if isinstance(number, float) else str(int(number))
 
 
 class Numbers:
-    """Besides `evaluation.OPERATORS`, the player has `size(input, dim)`, `element(input, offset)`
-    and `seed()`. A `Real` carries those here, whatever the type of their result."""
+    """The table of numbers that the player evaluates for each call.
+
+    Besides `evaluation.OPERATORS`, it has `size(input, dim)`, `element(input, offset)` and
+    `seed()`. A `Real` represents those here, whatever the type of their result.
+    """
 
     def __init__(self) -> None:
         self._rows: dict[Row, int] = {}
         self._symbols: dict[int, int] = {}
-        self._known: dict[int, tuple[Number, int]] = {}  # by id; holds the number to keep it so
+        # By id; the number is kept alive so that its id is not reused.
+        self._known: dict[int, tuple[Number, int]] = {}
 
     @property
     def rows(self) -> list[Row]:

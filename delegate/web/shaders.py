@@ -1,4 +1,4 @@
-"""A dispatch's shaders for a browser, where none can be written once the sizes are known."""
+"""Generates a dispatch's shaders ahead of time, since the player cannot generate any."""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ def shaders_by_size(
     failures: list[str],
     specialise: bool,
 ) -> Iterator[tuple[Shader, Condition]]:
-    """A shader's text says how many buffers each tensor spans. This gives the one for the fewest,
-    then one that uses every binding if tensors can outgrow those; each with when it suffices."""
+    """Up to two shaders, each with the condition under which its bindings suffice.
+
+    A shader's text fixes how many buffers each tensor spans. The first has the fewest. If tensors
+    can outgrow those, the second uses every binding.
+    """
 
     def written(parts: Mapping[Storage, int]) -> tuple[Shader, Condition]:
         shader = write_shader(dispatch, parts.__getitem__, caps.binding_bytes, failures, specialise)
@@ -30,8 +33,8 @@ def shaders_by_size(
     storages = dispatch.reads + dispatch.writes
     parts = {s: max(1, -(-lowest(s.nbytes) // caps.binding_bytes)) for s in storages}
     shader, suffices = written(parts)
-    spare = caps.storage_bindings - len(shader.buffers) - shader.can_fail
-    if spare < 0:
+    unused = caps.storage_bindings - len(shader.buffers) - shader.can_fail
+    if unused < 0:
         return
     yield shader, suffices
     if suffices is True:
@@ -40,10 +43,10 @@ def shaders_by_size(
     planned = dict(zip(costs, evaluator([s.nbytes for s in costs])(planning_values)))
     wider = dict(parts)
     while wanting := [
-        s for s in costs if costs[s] <= spare and highest(s.nbytes) > wider[s] * caps.binding_bytes
+        s for s in costs if costs[s] <= unused and highest(s.nbytes) > wider[s] * caps.binding_bytes
     ]:
         fullest = max(wanting, key=lambda s: planned[s] / wider[s])
         wider[fullest] += 1
-        spare -= costs[fullest]
+        unused -= costs[fullest]
     if wider != parts:
         yield written(wider)

@@ -21,7 +21,7 @@ from delegate.ops.ir.sizes import Condition, Expr, Real, all_of, any_of, negate,
 from delegate.ops.ir.tensor import Tensor
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
-from delegate.web.inputs import Demand, bind_inputs, obstacles
+from delegate.web.inputs import CallCheck, bind_inputs, obstacles
 from delegate.web.numbers import Numbers, spelled
 from delegate.web.shaders import shaders_by_size
 from delegate.web.weights import Weights
@@ -68,7 +68,7 @@ class Tier:
         return self._shaders.setdefault((shader.code, shader.bindings), len(self._shaders))
 
     def block(self, storage: Storage) -> int:
-        """Calls take turns, so the methods share their slots as they do their weights."""
+        """The number of the storage's memory block. Calls never overlap, so methods share slots."""
         key = self._slots.get(storage, storage.key)
         if key not in self._block_numbers:
             self._block_numbers[key] = len(self._blocks)
@@ -87,7 +87,7 @@ class Tier:
         return isinstance(storage, Storage) and storage.key in self._block_numbers
 
     def _setup_routines(self, plans: Sequence[Plan]) -> list[Data]:
-        """Makes the constants in batches, after each of which what is done with is freed."""
+        """Computes the constants in batches, and frees each source weight after its last batch."""
         dispatches: list[Dispatch] = []
         kept: set[int] = set()
         for plan in plans:
@@ -112,7 +112,7 @@ class Tier:
         slots, _ = planned_slots(plan)
         self._slots = {storage: slot for slot, members in enumerate(slots) for storage in members}
         routine = _Routine(self, plan.trace.tracing.planning_values, specialise=True)
-        routine.demands += bind_inputs(plan, routine.numbers)
+        routine.checks += bind_inputs(plan, routine.numbers)
         used = _used(plan)
         inputs = []
         for (label, value), storage in zip(plan.trace.inputs, plan.segments[0].uploads):
@@ -126,12 +126,12 @@ class Tier:
 
 
 class _Routine:
-    """One submit."""
+    """Builds the data of one submit: a method, or a batch of the work at load."""
 
     def __init__(self, tier: Tier, planning_values: Sequence[float], specialise: bool) -> None:
         self._tier, self._planning_values, self._specialise = tier, planning_values, specialise
         self.numbers = Numbers()
-        self.demands: list[Demand] = []
+        self.checks: list[CallCheck] = []
         self._needs: dict[tuple[int, int], None] = {}
         self._parameters: dict[tuple[Any, ...], int] = {}
         self._dispatches: list[Data] = []
@@ -169,7 +169,7 @@ class _Routine:
         fits = any_of(negate(dispatch.when), served)
         if fits is False:
             raise UnsupportedError(message.format(*values))
-        self.demands.append(Demand(fits, message, values, UnsupportedError))
+        self.checks.append(CallCheck(fits, message, values, UnsupportedError))
 
     def output(self, value: Any, load: Load | None) -> Data:
         if isinstance(value, Tensor) and load is not None and load.storage is not None:
@@ -187,7 +187,7 @@ class _Routine:
 
     def data(self, inputs: list[Data], outputs: list[Data]) -> Data:
         checks: dict[int, Data] = {}
-        for holds, message, values, error in self.demands:
+        for holds, message, values, error in self.checks:
             if holds is not True and (row := self.numbers.row(holds)) not in checks:
                 pieces = self.numbers.message(message, values)
                 checks[row] = {"holds": row, "error": error.__name__, "message": pieces}

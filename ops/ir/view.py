@@ -33,8 +33,8 @@ def merge(x: Tensor, *counts: int) -> Tensor:
     sizes = iter(x.shape)
     shape = [product([next(sizes) for _ in range(count)]) for count in counts]
     for size in shape:  # a broadcast takes no memory, but kernels still count it in 32 bits
-        supported(lowest(size) <= LARGEST_SIZE, f"a kernel cannot walk {size} elements")
-        need(size <= LARGEST_SIZE, "a kernel cannot walk {} elements", size)
+        supported(lowest(size) <= LARGEST_SIZE, f"a kernel cannot index {size} elements")
+        need(size <= LARGEST_SIZE, "a kernel cannot index {} elements", size)
     return reshape(x, shape)
 
 

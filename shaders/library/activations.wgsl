@@ -1,4 +1,4 @@
-// Activations. They run in the stores of matrix products, so they are short and do not branch.
+// Activations. They run in the epilogues of matmuls, so they are short and do not branch.
 // Each is right for any finite input, and passes NaN on.
 
 // Read as integers, the negative numbers lie below every NaN.
@@ -36,5 +36,5 @@ fn mish(x: f32) -> f32 {
   return x * (n / (n + 2.0));
 }
 
-// Until a score that is not masked has been met, there is no maximum to subtract.
+// What softmax subtracts: the running maximum, or 0 while every score so far is masked.
 fn softmax_shift(peak: f32) -> f32 { return select(peak, 0.0, bitcast<u32>(peak) == 0xff800000u); }

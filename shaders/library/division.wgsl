@@ -4,8 +4,8 @@
 
 fn normal_digits(x: f32) -> u32 { return (bitcast<u32>(x) & 0x7fffffu) | 0x800000u; }
 
-// What `quotient` lacks to be a / b, for normal numbers. The residue of the digits is small, so
-// wrapping integers give it exactly, with or without a fused multiply-add.
+// a / b - quotient, for normal numbers. The mantissas' residue is small, so wrapping integers give
+// it exactly, with or without a fused multiply-add.
 fn quotient_error(a: f32, b: f32, quotient: f32) -> f32 {
   let fields = vec3u(magnitude_bits(a), magnitude_bits(b), magnitude_bits(quotient)) >> vec3u(23u);
   let aligned = normal_digits(a) << ((fields.x + 150u - fields.y - fields.z) & 31u);
@@ -24,7 +24,7 @@ fn divide(a: f32, b: f32) -> f32 {
   return select(special, quotient + quotient_error(a, b, quotient), normal);
 }
 
-// x * y % m, for numbers below 2^24. A float estimates the quotient, and integers mend the rest.
+// x * y % m, for numbers below 2^24. A float estimates the quotient, and integers correct it.
 fn product_modulo(x: u32, y: u32, m: u32) -> u32 {
   let estimate = u32(f32(x) * f32(y) / f32(m));
   return (x * y - estimate * m + 32u * m) % m;
@@ -39,7 +39,7 @@ fn power_of_two_modulo(count: u32, m: u32) -> u32 {
   return (product_modulo(power, power, m) << (count & 1u)) % m;
 }
 
-// Exact, with the sign of a.
+// The exact remainder of a / b, with the sign of a.
 fn f32_fmod(a: f32, b: f32) -> f32 {
   if !is_finite(a) | is_nan(b) | is_zero(b) { return not_a_number(); }
   if magnitude_bits(a) < magnitude_bits(b) { return a; }
@@ -61,7 +61,7 @@ fn f32_remainder(a: f32, b: f32) -> f32 {
   return select(rest, rest + b, f32_floor_differs(rest, b));
 }
 
-// Agrees with the remainder, so it is not floor(a / b): 1.0 // 0.1 is 9.
+// Floor division that agrees with the remainder, so it is not floor(a / b): 1.0 // 0.1 is 9.
 fn f32_floor_divide(a: f32, b: f32) -> f32 {
   let rest = select(f32_fmod(a, b), 0.0, is_zero(b));
   let quotient = divide(a - rest, b) - f32(f32_floor_differs(rest, b));
@@ -88,7 +88,8 @@ struct I64Division { quotient: vec2u, rest: vec2u }
 
 fn u64_roughly(a: vec2u) -> f32 { return f32(a.y) * 0x1p32f + f32(a.x); }
 
-// Moves a multiple of b from the rest to the quotient: never too many, and all but 2^-18 of them.
+// One step of long division by a float estimate. The estimate is never too high, and is low by at
+// most 2^-18 of itself.
 fn u64_divide_step(d: I64Division, b: vec2u, reciprocal: f32) -> I64Division {
   let parts = float_parts(u64_roughly(d.rest) * reciprocal);
   let count = u64_scale(vec2u(parts.digits, 0u), parts.exponent);

@@ -59,7 +59,7 @@ fn expm1(x: f32) -> f32 {
   return keep_nan(x, select(exp(x) - 1.0, series, abs(x) < 0.35));
 }
 
-// Exact for exact squares, which the built-in `sqrt` need not be.
+// A square root that is exact for perfect squares, which the built-in `sqrt` need not be.
 fn safe_sqrt(x: f32) -> f32 {
   let root = sqrt(x);
   let mended = select(root, root + 0.5 * quotient_error(x, root, root), is_normal(x));
@@ -73,12 +73,12 @@ fn safe_hypot(a: f32, b: f32) -> f32 {
   return select(size, infinity(), is_infinite(a) | is_infinite(b));
 }
 
-// Takes (result, square) one bit further through a power by repeated squaring.
+// One step of a power by repeated squaring, on (result, square).
 fn power_step(state: vec2f, bit: u32) -> vec2f {
   return vec2f(select(state.x, state.x * state.y, bit != 0u), state.y * state.y);
 }
 
-// For a count below 64.
+// x^count by repeated squaring, for a count below 64.
 fn whole_power(x: f32, count: u32) -> f32 {
   let low = power_step(power_step(power_step(vec2f(1.0, x), count & 1u), count & 2u), count & 4u);
   return power_step(power_step(power_step(low, count & 8u), count & 16u), count & 32u).x;

@@ -87,7 +87,7 @@ fn float_from_parts(digits: u32, exponent: i32) -> f32 {
   return bitcast<f32>(select(bits, 0u, digits == 0u));
 }
 
-// On the bits, because drivers fold a pack and an unpack away.
+// Rounds on the bits, because drivers optimize a pack and an unpack away.
 fn round_to_f16(x: f32) -> f32 {
   let size = magnitude_bits(x);
   let normal = (size + 0xfffu + ((size >> 13u) & 1u)) & 0xffffe000u;

@@ -40,7 +40,7 @@ fn i64_mul(a: vec2u, b: vec2u) -> vec2u {
   return u32_product(a.x, b.x) + vec2u(0u, a.x * b.y + a.y * b.x);
 }
 
-// These two take any count. Drivers differ on what a word's shift by 32 or more gives.
+// The two shifts below take any count. Drivers differ on a word's shift by 32 or more.
 fn u64_shift_left(a: vec2u, count: u32) -> vec2u {
   let bits = count & 31u;
   let near = vec2u(a.x << bits, (a.y << bits) | ((a.x >> 1u) >> (31u - bits)));
@@ -62,7 +62,7 @@ fn u64_leading_zeros(a: vec2u) -> u32 {
   return select(countLeadingZeros(a.y), 32u + countLeadingZeros(a.x), a.y == 0u);
 }
 
-// The f32 nearest to a * 2^exponent. One bit stands for all that do not fit in a word.
+// The f32 nearest to a * 2^exponent. A sticky bit stands for the bits that do not fit in a word.
 fn f32_from_u64(a: vec2u, exponent: i32) -> f32 {
   let zeros = u64_leading_zeros(a);
   let top = u64_shift_left(a, zeros);
@@ -80,7 +80,7 @@ fn i64_from_f32(x: f32) -> vec2u {
   return select(whole, vec2u(0u, SIGN_BIT), parts.exponent >= 40);
 }
 
-// As in PyTorch, a negative count is as good as one that is too large.
+// As in PyTorch, a negative shift count acts as one that is too large.
 fn i64_shift_count(count: vec2u) -> u32 { return select(count.x, 64u, count.y != 0u); }
 
 fn i64_shift_right(a: vec2u, count: u32) -> vec2u {

@@ -9,7 +9,7 @@ fn cubic_weight(distance: f32, a: f32) -> f32 {
   return keep_nan(distance, select(select(near, far, x > 1.0), 0.0, x >= 2.0));
 }
 
-// NaN goes to 0.
+// Clamps a coordinate into the image. NaN becomes 0.
 fn clip_coordinate(x: f32, size: f32) -> f32 {
   return select(clamp(x, 0.0, size - 1.0), 0.0, is_nan(x));
 }

@@ -1,4 +1,4 @@
-// Between the bits in memory and the types that kernels compute in.
+// Conversions between the bits in memory and the types that kernels compute in.
 
 fn bfloat16_bits(x: f32) -> u32 {
   let bits = bitcast<u32>(x);

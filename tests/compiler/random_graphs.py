@@ -119,7 +119,7 @@ _MARKERS = (101, 103)
 
 
 def _plan(rng, shape):
-    """Draws steps that apply, by trying them on stand-ins whose varying sizes can be told."""
+    """Draws valid steps, by trying each on placeholders whose varying sizes are recognisable."""
     markers = iter(_MARKERS)
     values = [
         torch.empty([next(markers) if isinstance(n, Dyn) else n for n in shape], device="meta")

@@ -17,7 +17,7 @@ from delegate.ops.ir.caps import Caps
 
 @pytest.fixture(scope="module")
 def device():
-    """In the place of the fixture that opens one."""
+    """Overrides the autouse fixture, so that these tests open no GPU."""
 
 
 def texts(function, *specs, **options):

@@ -143,7 +143,7 @@ def counting(start, test, step, dtype=torch.int64):
         "wraps",
     ],
 )
-def test_a_loop_is_steered_only_if_sizes_do_not_give_its_count(function, segments):
+def test_a_loop_is_host_driven_only_if_sizes_do_not_give_its_count(function, segments):
     with load(exported(function, rand(Dyn(1, 12)))) as program:
         for length in (12, 1, 6):
             x = torch.randn(length)
@@ -245,7 +245,7 @@ def test_only_a_branch_s_predicate_reaches_the_host():
 
 
 def test_a_side_that_is_not_taken_demands_nothing():
-    """Written out, since torch would demand six rows of every call."""
+    """The method is built by hand, since torch would require six rows of every call."""
 
     def side(first, row):
         picking = Node("aten.select_copy.int", (Ref(first), 0, row), (Ref(first + 1),))

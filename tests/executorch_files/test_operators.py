@@ -192,5 +192,7 @@ def test_weights_stay_packed_on_the_gpu(bits, n):
         name, args = "aten._weight_int8pack_mm", (x, weights, normal(n))
     with load(one_op(name, args, [normal(2, n)])) as program:
         delegate.run(program, [x])
-        used = program._open().residents.nbytes + program._executor("forward").workspace.pool.nbytes
+        used = (
+            program._open().persistent.nbytes + program._executor("forward").workspace.pool.nbytes
+        )
     assert used < 1.25 * weights.size * bits / 8

@@ -45,7 +45,7 @@ def chain(*calls, dtype=F32):
 
 
 def step_method():
-    """Runs, and so can stand for a format version: see `step_by_hand`."""
+    """A method that runs, for the files of each format version. `step_by_hand` has its results."""
     values = [
         TensorInfo(F32, (8, 3), sizes=("rows", 3)),
         constant(np.arange(6, dtype=np.float32).reshape(2, 3)),

@@ -216,10 +216,10 @@ def test_the_defaults_match_the_dequantized_model_and_leave_it_alone():
         assert (repr(model), model.config.to_dict(), model.config._attn_implementation) == before
         assert model.training and model.dtype == torch.bfloat16
         check_logits(model.float().eval(), llm.program, 3e-2, calls=[(0, 14), (14, 1)])
-        residents = llm.program._open().residents
-        held = residents.nbytes
+        persistent = llm.program._open().persistent
+        before = persistent.nbytes
         assert list(llm.generate([7], 1)) == greedy(model, [7], 1)
-        assert residents.nbytes == held, "choosing the token on the GPU stores no second copy"
+        assert persistent.nbytes == before, "choosing the token on the GPU stores no second copy"
         for executor in llm.program._executors.values():  # the position is never read back
             assert sum(stage.transfer is not None for stage in executor._stages) == 1
         forward = llm.program._method("forward")

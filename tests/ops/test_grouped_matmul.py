@@ -12,7 +12,7 @@ def test_runs_of_any_length():
     weight = torch.randn(5, 7, 12).transpose(1, 2)
 
     def experts(x, choice):
-        """The choice 5 leaves rows over, and group 2 gets none."""
+        """Rows that choose 5 belong to no group, and group 2 gets no rows."""
         choice = torch.where(choice == 2, 3, choice)
         return grouped(x, weight, (choice[:, None] <= torch.arange(5)).sum(0).int())
 

@@ -95,7 +95,7 @@ def test_half_sums_do_not_overflow():
 
 
 def test_a_window_far_larger_than_the_image():
-    """EfficientNet pools so. Walking the whole of these windows would take minutes."""
+    """As in EfficientNet. Iterating over the whole of these windows would take minutes."""
     check(
         lambda x: (
             F.avg_pool2d(x, 40_000, ceil_mode=True),

@@ -26,7 +26,7 @@ def linear(inputs, outputs, bits=4, bias=False):
     return layer
 
 
-class Block(nn.Module):
+class TransformerLayer(nn.Module):
     """A transformer's layer, less the attention."""
 
     def __init__(self, activation, bits=4, width=96, hidden=160):
@@ -67,7 +67,7 @@ def test_one_row_of_any_length(inputs, outputs):
 
 @pytest.mark.parametrize("activation", [nn.SiLU(), nn.GELU("tanh"), lambda x: x * x.sigmoid()])
 def test_norms_gates_and_residuals_fuse(activation):
-    content = exported(Block(activation).eval(), rand(1, 96), weights="int4")
+    content = exported(TransformerLayer(activation).eval(), rand(1, 96), weights="int4")
     with load(content) as program:
         made = [d.launch.route for d in dispatches(program, draw([rand(1, 96)]))]
     assert sorted(made) == ["pointwise", *["quantized/vector"] * 3]  # that copies q and k out
@@ -76,20 +76,25 @@ def test_norms_gates_and_residuals_fuse(activation):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_fused_block_matches(bits):
     # Its sizes take the vector route and a tile.
-    check(Block(nn.SiLU(), bits), rand(1, ROWS, 96), weights=f"int{bits}", unfused=bits == 4)
+    check(
+        TransformerLayer(nn.SiLU(), bits),
+        rand(1, ROWS, 96),
+        weights=f"int{bits}",
+        unfused=bits == 4,
+    )
 
 
 def test_plans_that_reach_joined_layers_in_another_order_share_them():
-    with load(exported(Block(nn.SiLU()).eval(), rand(1, 96), weights="int4")) as program:
+    with load(exported(TransformerLayer(nn.SiLU()).eval(), rand(1, 96), weights="int4")) as program:
         inputs = [np.ones((1, 96), np.float32)]
         q, k = delegate.run(program, inputs, outputs=[1, 2])
-        held = program._open().residents.nbytes
+        before = program._open().persistent.nbytes
         np.testing.assert_equal(delegate.run(program, inputs, outputs=[2, 1]), [k, q])
-        assert program._open().residents.nbytes == held
+        assert program._open().persistent.nbytes == before
 
 
 def test_what_is_read_twice_is_not_fused_away():
-    class Shared(Block):
+    class Shared(TransformerLayer):
         def forward(self, x):
             normed = self.norms[0](x)
             gate = self.gate(normed)
@@ -104,7 +109,7 @@ def test_what_is_read_twice_is_not_fused_away():
 
 
 def test_int8_activations_on_every_tile(device):
-    class Gated(Block):
+    class Gated(TransformerLayer):
         def forward(self, x):
             normed = self.norms[0](x)
             return self.activation(self.gate(normed)) * self.up(normed)

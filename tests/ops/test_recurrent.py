@@ -33,9 +33,8 @@ def test_a_step_of_both_directions_is_one_dispatch_and_repeats_exactly():
     specs = [rand(40, 2, 6)]
     with load(exported(nn.LSTM(6, 16, bidirectional=True), *specs)) as program:
         assert sum(d.loop is not None for d in dispatches(program, draw(specs))) == 1
-        calls = [
-            delegate.run(program, draw(specs))[0] for _ in range(4)
-        ]  # the last are recorded ahead
+        # The later calls replay commands that were recorded ahead.
+        calls = [delegate.run(program, draw(specs))[0] for _ in range(4)]
         assert all((call == calls[0]).all() for call in calls)
 
 

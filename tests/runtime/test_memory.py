@@ -26,7 +26,7 @@ def deep(x):
 def test_a_chain_shares_two_buffers_of_the_largest_shape():
     program = load(exported(deep, rand(Dyn(1, 64), 16)))
     program(np.ones((1, 16), np.float32))
-    assert [block.nbytes for block in program._executor("forward").workspace.pool.blocks] == [
+    assert [block.nbytes for block in program._executor("forward").workspace.pool.slots] == [
         64 * 16 * 4
     ] * 2
 
@@ -142,10 +142,10 @@ def test_methods_share_packed_weights_and_close_frees_them():
     program = export({name: torch.export.export(module, (x,)) for name, module in modules.items()})
     for name, module in modules.items():
         assert_matches(delegate.run(program, [x], name), reference(module, [x]))
-    residents = program._open().residents
-    assert residents.nbytes == 64 * 64 * 4
+    persistent = program._open().persistent
+    assert persistent.nbytes == 64 * 64 * 4
     program.close()
-    assert residents.nbytes == 0
+    assert persistent.nbytes == 0
 
 
 def test_a_cache_is_updated_in_place():
@@ -172,7 +172,7 @@ def test_a_lookup_of_constants_is_not_stored_larger_than_its_table(dtype):
     program = load(exported(lambda x: x + F.embedding(ids, table.float()), rand(500, 64)))
     x = torch.randn(500, 64)
     assert_matches([program(x)], [x + table[ids]])
-    assert program._open().residents.nbytes < x.nbytes // 10
+    assert program._open().persistent.nbytes < x.nbytes // 10
 
 
 def test_a_broadcast_past_32_bits_is_refused():

@@ -63,7 +63,7 @@ def test_old_choices_of_outputs_are_freed(heads, program, monkeypatch):
     pairs, results, resident = list(itertools.combinations(range(4), 2)) * 2, [], []
     for pair in pairs:
         results.append(delegate.run(program, [X], outputs=pair, on_gpu=True))
-        resident.append(program._open().residents.nbytes)
+        resident.append(program._open().persistent.nbytes)
     assert len(program._executors) == 2 and max(resident) == resident[1]
     for pair, found in zip(pairs, results):
         assert_matches([x.numpy() for x in found], [heads[1][i] for i in pair])

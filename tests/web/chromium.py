@@ -41,7 +41,7 @@ def serving(root):
 
 
 def executable():
-    """No browser is a failure, never a skip."""
+    """Chromium's path. A missing browser fails the tests, and never skips them."""
     found = os.environ.get("DELEGATE_CHROMIUM") or shutil.which("chromium")
     assert found, "found no Chromium: `apt install chromium`, or set DELEGATE_CHROMIUM to one"
     return found

@@ -33,13 +33,14 @@ class CApi:
     def __init__(self, ffi: Any, lib: Any, callback_mode: int) -> None:
         self.ffi, self.lib = ffi, lib
         self._callback_mode = callback_mode
-        self._spare_signals: deque[Signal] = deque()  # never freed: the library may call back late
-        # These only note their arguments. ctypes can call them with the GIL held, which cffi
-        # always drops, and that saves a third of a dispatch's time.
+        self._free_signals: deque[Signal] = deque()  # never freed: the library may call back late
+        # These three calls only record their arguments. ctypes can call them with the GIL held,
+        # which cffi always drops, and that saves a third of a dispatch's time.
         names = ("SetPipeline", "SetBindGroup", "DispatchWorkgroups")
         pointers = (ffi.addressof(lib, f"wgpuComputePassEncoder{name}") for name in names)
         self._pass_functions = [ctypes.PYFUNCTYPE(None)(self.address(p)) for p in pointers]
-        # A partial runs no Python code, in which a Ctrl-C would be lost, and can be redirected.
+        # The finalizer of command buffers is a partial: that runs no Python code, in which a Ctrl-C
+        # would be lost, and `abandon` can redirect it.
         self._release = partial(lib.wgpuCommandBufferRelease)
 
     def address(self, pointer: Any) -> int:
@@ -83,14 +84,14 @@ class CApi:
             copy(encoder, source.native._internal, start, target.native._internal, offset, size)
 
     def signal_for(self, owner: object) -> Signal:
-        """A signal that nothing awaits. It becomes spare again when `owner` is gone."""
+        """An idle signal, which returns to the free list when `owner` is gone."""
         signal = None
         with suppress(IndexError):
-            signal = self._spare_signals.popleft()
+            signal = self._free_signals.popleft()
         if signal is None or not signal.status:
-            self._spare_signals.extend([signal] if signal else [])
+            self._free_signals.extend([signal] if signal else [])
             signal = Signal(self.ffi, self.lib, self._callback_mode)
-        weakref.finalize(owner, self._spare_signals.append, signal).atexit = False
+        weakref.finalize(owner, self._free_signals.append, signal).atexit = False
         return signal
 
 
@@ -146,7 +147,7 @@ class MappedStaging(PythonStaging):
 
     def request(self) -> None:
         start, nbytes = self._lib.wgpuBufferMapAsync, self.buffer.nbytes
-        del self._status[:]  # unlike a call, this gives Ctrl-C no chance to part these three lines
+        del self._status[:]  # not `clear()`: a call would let Ctrl-C land between these three lines
         self.requested, self._future = True, None
         self._future = start(self._handle, self._mode, 0, nbytes, self._callback)
 

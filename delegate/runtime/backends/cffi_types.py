@@ -1,4 +1,4 @@
-"""Takes a second off opening a device.
+"""Skips cffi's parser for simple type names, which saves a second in opening a device.
 
 To read a type's name, cffi parses every typedef of the library again, and wgpu names some forty
 types. Nearly all are a plain name, or a pointer to or an array of one, and need no parser.

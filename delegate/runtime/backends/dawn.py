@@ -33,7 +33,7 @@ _DEVICE_TOGGLES = (
 # Dawn translates commands when they are submitted. In parts, the GPU starts on the first while
 # the later ones are translated.
 _FIRST_PART, _PART_GROWTH = 12, 2
-_WAIT_NANOSECONDS = 100_000_000  # Ctrl-C is felt between waits
+_WAIT_NANOSECONDS = 100_000_000  # Ctrl-C is handled between waits
 _DAWN_LOG_ENTRY = re.compile(rb"^(?:Warning|Error|Info): .*\n(?:[ \t].*\n|\r?\n)*", re.MULTILINE)
 
 _ffi, _lib = _api.ffi, _api.lib
@@ -181,7 +181,7 @@ class DawnGpu(c_api.CGpu):
             raise self.failure(action, messages[0])
 
     def _is_destroyed(self, native: Any) -> bool:
-        """Only a submit tells. This one copies no bytes."""
+        """Dawn reports a destroyed buffer only on a submit, so this submits a copy of 0 bytes."""
         ends = [self.borrow(native), self._probe]
         source, target = ends if native.usage & wgpudawn.BufferUsage.COPY_SRC else ends[::-1]
         try:

@@ -77,7 +77,7 @@ class Staging(Protocol):
     def release(self) -> None: ...
 
     def read(self, nbytes: int, last_use: Fence | None = None) -> bytearray:
-        """All three steps, and a copy of the first bytes. It can be repeated after an interrupt."""
+        """Requests, copies the first bytes and releases. It can be repeated after an interrupt."""
 
 
 class Gpu(Protocol):
@@ -105,7 +105,7 @@ class Gpu(Protocol):
     def borrow(self, native: object) -> Buffer:
         """Wraps the application's buffer on this device."""
 
-    def flaw_of(self, buffer: Buffer, usage: str) -> str | None:
+    def why_unusable(self, buffer: Buffer, usage: str) -> str | None:
         """Why a buffer that the application holds cannot be part of a submit, if it cannot."""
 
     def staging(self, nbytes: int, upload: bool) -> Staging: ...

@@ -44,7 +44,7 @@ class Handle(NamedTuple):
     """A pipeline or a bind group."""
 
     native: Any
-    address: object  # as the recorder wants it
+    address: object  # its C pointer, for `CApi.record`
     layout: Any = None  # of a pipeline's bind group
 
 
@@ -139,7 +139,7 @@ class PythonGpu(ABC):
     def borrow(self, native: object) -> Buffer:
         return NativeBuffer(native)
 
-    def flaw_of(self, buffer: Buffer, usage: str) -> str | None:
+    def why_unusable(self, buffer: Buffer, usage: str) -> str | None:
         native: Any = buffer.native
         if not native.usage & _USAGES[usage]:
             return f"lacks the usage {usage}"

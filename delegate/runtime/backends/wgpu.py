@@ -22,7 +22,8 @@ from delegate.runtime.backends.python_api import described
 from delegate.schema.errors import DeviceError
 
 _HANDLE_BYTES = 17  # of a command buffer: a pointer, an id and a flag
-_SUBGROUPS_OF_32 = (0x10DE, 0x1002)  # or more: NVIDIA's and AMD's PCI ids
+# PCI ids of NVIDIA and AMD, whose subgroups have at least 32 threads.
+_SUBGROUPS_OF_32 = (0x10DE, 0x1002)
 _RAW_VERSION = (0, 33)  # the C API changes between releases
 _ffi, _lib, _checked_lib = _api.ffi, _api.lib, _api.libf  # the last raises what the C API reports
 shortcut_type_parsing(_ffi)
@@ -95,7 +96,7 @@ class WgpuGpu(c_api.CGpu):
         self.can_discard = self._submitted_flag is not None
 
     def is_lost(self) -> bool:
-        """wgpu tells of a loss only by refusing calls, so this asks it to write nothing."""
+        """wgpu reveals a lost device only by refusing calls, so this tries a write of 0 bytes."""
         queue, probe = self._queue._internal, self._probe._internal
         try:
             _checked_lib.wgpuQueueWriteBuffer(queue, probe, 0, probe, 0)
@@ -111,7 +112,7 @@ class WgpuGpu(c_api.CGpu):
             super().check()
 
     def _is_destroyed(self, native: Any) -> bool:
-        try:  # the one call that tells, whatever the usage
+        try:  # only unmapping reports a destroyed buffer, whatever its usage
             _checked_lib.wgpuBufferUnmap(native._internal)
         except wgpu.GPUError as error:
             self.check()

@@ -17,7 +17,7 @@ export const DTYPES = {
 /** The length of a tensor's array. @type {(dtype: DType, shape: number[]) => number} */
 export const lengthOf = (dtype, shape) => shape.reduce((a, b) => a * b, DTYPES[dtype].lanes ?? 1);
 
-/** Halves go to the even neighbour. @param {number} x */
+/** Rounds to the nearest integer, ties to even. @param {number} x */
 export const roundEven = (x) => (Math.abs(x % 1) === 0.5 ? 2 * Math.round(x / 2) : Math.round(x));
 
 /** The bits of the nearest 16-bit float. @type {(x: number, mantissa: number) => number} */
@@ -37,11 +37,11 @@ export function encode(dtype, value) {
   return dtype === "int64" ? BigInt(value) : Number(value);
 }
 
-/** The value of what a dtype's array holds. @type {(dtype: DType, held: Value) => Value} */
-export function decode(dtype, held) {
+/** The value of what a dtype's array holds. @type {(dtype: DType, stored: Value) => Value} */
+export function decode(dtype, stored) {
   const { mantissa, bits } = DTYPES[dtype];
-  if (!mantissa) return bits ? BigInt(held) : held;
-  const [word, one, bias] = [Number(held), 1 << mantissa, 2 ** (14 - mantissa) - 1];
+  if (!mantissa) return bits ? BigInt(stored) : stored;
+  const [word, one, bias] = [Number(stored), 1 << mantissa, 2 ** (14 - mantissa) - 1];
   const [exponent, fraction] = [(word & 0x7fff) >> mantissa, word % one];
   let size = (exponent ? one + fraction : fraction) * 2 ** ((exponent || 1) - bias - mantissa);
   if (exponent > 2 * bias) size = fraction ? NaN : Infinity;

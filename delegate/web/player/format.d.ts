@@ -1,4 +1,4 @@
-// What `delegate web` writes, in version 1, and the types that the player's modules share.
+// What `delegate web` writes, and the types that the player's modules share.
 
 type DType = import("./api.js").DType;
 type Output = import("./api.js").Output;
@@ -18,9 +18,9 @@ interface Stored {
 interface Manifest {
   format: "delegate-web";
   version: number;
-  /** Richest first. The last needs no feature. */
+  /** The tiers, those with the most features first. The last needs none. */
   tiers: { features: GPUFeatureName[]; plan: FileEntry }[];
-  /** Joined, these are the stream that blocks have their offsets in. */
+  /** The weight chunks. A block's offset is into their concatenation. */
   weights: FileEntry[];
 }
 
@@ -32,7 +32,7 @@ interface FileEntry {
 
 /** plan-*.json */
 interface Plan {
-  /** A block takes one buffer for each so many bytes. */
+  /** The largest buffer. A larger block spans several. */
   partBytes: number;
   shaders: ShaderData[];
   /** For each failure code from 1 on, a message with {} for the value at fault. */

@@ -88,7 +88,7 @@ export class Block {
 
 /** A device, with a plan's memory and pipelines. */
 export class Gpu {
-  generation = 0; // bind groups of an earlier one are void
+  generation = 0; // rises when a buffer is replaced, which invalidates bind groups
   /** @type {GPUComputePipeline[]} */
   pipelines = [];
   /** @type {Block[]} */

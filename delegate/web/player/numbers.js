@@ -1,7 +1,7 @@
 import { decode, roundEven } from "./dtypes.js";
 import { InputError, reasonOf } from "./errors.js";
 
-/** On integers if both are, else on floats. @param {(a: any, b: any) => Value} apply */
+/** Applies to bigints if both are, else to floats. @param {(a: any, b: any) => Value} apply */
 const arithmetic = (apply) => (/** @type {Value} */ a, /** @type {Value} */ b) =>
   typeof a === typeof b ? apply(a, b) : apply(Number(a), Number(b));
 

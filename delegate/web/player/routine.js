@@ -16,7 +16,7 @@ export class Routine {
     this.gpu = gpu;
     this.data = data;
     this.evaluate = evaluator(data.numbers);
-    this.offsets = [0]; // of each list of parameters, and then their end
+    this.offsets = [0]; // where each list of parameters starts, and then where the last ends
     data.parameters.forEach(({ length }, at) => {
       this.offsets.push(this.offsets[at] + roundUp(4 * length, UNIFORM_ALIGNMENT));
     });
@@ -61,10 +61,10 @@ export class Routine {
         return Number.isSafeInteger(Number(value)) ? Number(value) : value;
       }
       const { dtype, shape } = output;
-      const held = new DTYPES[dtype].Array(contents.shift());
+      const stored = new DTYPES[dtype].Array(contents.shift());
       const widened = () =>
-        Float32Array.from(held, (/** @type {number} */ x) => Number(decode(dtype, x)));
-      return { data: DTYPES[dtype].mantissa ? widened() : held, shape: sizesOf(shape), dtype };
+        Float32Array.from(stored, (/** @type {number} */ x) => Number(decode(dtype, x)));
+      return { data: DTYPES[dtype].mantissa ? widened() : stored, shape: sizesOf(shape), dtype };
     };
     return data.outputs.map(result);
   }

@@ -96,7 +96,7 @@ class Program:
         """
         found = self._method(method)
         flat = None if inputs is None else trees.flat_inputs(found, inputs)
-        with self._turn():
+        with self._locked():
             executor, shared = self._executor(method), self._open()
             if flat is None:
                 executor.compile_every_route()
@@ -111,7 +111,7 @@ class Program:
     def to_gpu(self, array: Any, dtype: Any = None) -> GpuTensor:
         """Copies an array to this program's device. It converts to `dtype` as an input does."""
         values = as_array(array, None if dtype is None else dtype_of(dtype), "the array")
-        with self._turn():
+        with self._locked():
             shared = self._open()
             return shared.buffer_cache.filled(shared.device, values)
 
@@ -124,12 +124,12 @@ class Program:
 
     def reset(self) -> None:
         """Sets every mutable buffer back to its initial value."""
-        with self._turn():
-            self._reset_in_turn()
+        with self._locked():
+            self._reset_locked()
 
     def seed(self, seed: int) -> None:
         """Makes the random ops of the following calls repeatable."""
-        with self._turn():
+        with self._locked():
             seeds = self._open().seeds
             try:
                 seeds.seed(operator.index(seed) if hasattr(seed, "__index__") else seed)
@@ -142,7 +142,7 @@ class Program:
         if self._lock._is_owned():  # a signal handler, over a call that still needs the memory
             self._closed = True
             return
-        with self._turn():
+        with self._locked():
             self._closed = True
             shared = self._shared
             if shared is None:
@@ -190,7 +190,8 @@ class Program:
         fresh._open()
         return fresh
 
-    def _turn(self) -> AbstractContextManager[object]:
+    def _locked(self) -> AbstractContextManager[object]:
+        """The program's lock. The methods named `*_locked` need it held."""
         if self._shared is not None:  # before the lock, which a forked child may find held
             forks.check_process()
         if self._lock._is_owned():
@@ -270,10 +271,10 @@ class Program:
             order = sorted(range(len(asked)), key=asked.__getitem__)
             if sorted(asked) != list(range(len(found.outputs))):
                 chosen = tuple(sorted(asked))
-        with self._turn():
-            return self._run_in_turn(inputs, method, chosen, profile, on_gpu, order)
+        with self._locked():
+            return self._run_locked(inputs, method, chosen, profile, on_gpu, order)
 
-    def _run_in_turn(
+    def _run_locked(
         self,
         inputs: Sequence[Any],
         name: str,
@@ -292,7 +293,7 @@ class Program:
         except MemoryError as error:
             raise out_of_host_memory(error) from None
 
-    def _reset_in_turn(self) -> None:
+    def _reset_locked(self) -> None:
         self._check_files()
         if self._shared is not None:
             self._changes += 1

@@ -34,7 +34,7 @@ class Decoder:
         that the GPU never waits for the host.
         """
         program, signature = self._program, self._signature
-        with program._turn():  # nobody else may write to the cache between these calls
+        with program._locked():  # nobody else may write to the cache between these calls
             is_current = tokens is self._tokens and self._changes == program._changes
             choice, self._ahead = self._ahead if is_current else None, None
             start = self._reusable(tokens)
@@ -59,7 +59,7 @@ class Decoder:
         signature = self._signature
         while signature.position and len(tokens) - start > signature.tokens_per_call:
             end = start + signature.tokens_per_call
-            self._program._run_in_turn(signature.inputs(tokens[start:end], start), "forward", ())
+            self._program._run_locked(signature.inputs(tokens[start:end], start), "forward", ())
             start = end
         return self._choose(signature.inputs(tokens[start:], start), sampler, len(tokens))
 
@@ -69,7 +69,7 @@ class Decoder:
         form = sampler.form._replace(ranked=min(sampler.form.ranked, signature.logits.shape[-1]))
         derive = partial(with_choice, form=form, dtype=signature.tokens.dtype)
         name = program._derived_method(f"forward, then {form}", "forward", derive)
-        return _Choice(*program._run_in_turn(inputs + sampler.inputs(position), name, on_gpu=True))
+        return _Choice(*program._run_locked(inputs + sampler.inputs(position), name, on_gpu=True))
 
     def _reusable(self, tokens: list[int]) -> int:
         """How many leading tokens are cached already. The last is always fed, for its logits."""
@@ -80,6 +80,6 @@ class Decoder:
                 pairs = zip(range(shared), tokens, self._tokens)
                 shared = next((index for index, new, old in pairs if new != old), shared)
         if not self._signature.rewinds and not 0 < shared == self._filled:
-            self._program._reset_in_turn()
+            self._program._reset_locked()
             return 0
         return shared

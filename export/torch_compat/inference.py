@@ -7,6 +7,7 @@ import torch
 from torch.fx.experimental import symbolic_shapes
 
 from delegate.export.names import aten
+from delegate.export.torch_compat.divisions import SHORT_DIVISIONS
 from delegate.export.torch_compat.patches import Patch, patched
 from delegate.schema.errors import UnsupportedError
 
@@ -102,6 +103,7 @@ INFERENCE_PATCHES = (
     Patch("torch._meta_registrations", "pooling_output_shape_pad_lr", lambda _: _pooled_size),
     Patch("torch._decomp.decompositions", "should_fold", _without_guards),
     Patch(f"{_SYMBOLIC_SHAPES}:DimConstraints", "solve", _tolerant),
+    SHORT_DIVISIONS,
 )
 
 

@@ -1,9 +1,8 @@
 """Gets one `ExportedProgram` for each method from whatever `export` was given."""
 
 import contextlib
-import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,20 +12,39 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from delegate.export.memory import is_expanded, strided_copy
 from delegate.export.messages import warn
+from delegate.export.snapshot import Snapshot
+from delegate.export.torch_compat.assignments import Assignments
 from delegate.export.torch_compat.forms import traceable_forms
 from delegate.export.torch_compat.guards import NO_LAYOUT_ASSERTIONS
 from delegate.export.torch_compat.inference import refuse_wrong_dtypes
 from delegate.export.torch_compat.patches import patched, quietly
 from delegate.export.torch_compat.recurrent import any_length
-from delegate.export.torch_compat.size_one import NEVER_ONE, symbols_wrong_at_one, watch_branches
 from delegate.schema.errors import InputError, UnsupportedError
 
 
 @patched()
-def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str, ExportedProgram]:
+def capture(
+    model: Any,
+    args: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    assignments: bool = True,
+    keep_strides: bool = False,
+) -> dict[str, ExportedProgram]:
+    """Traces a module, or validates programs that are traced already.
+
+    With `assignments`, an assignment to a buffer becomes a write. With `keep_strides`, gaps in an
+    example's memory stay, since they decide whether a call such as `contiguous` copies.
+    """
     if isinstance(model, torch.nn.Module):
-        return {"forward": _capture_module(model, args, kwargs, dynamic_shapes)}
+        args, kwargs = _example(args, kwargs)
+        dynamic_shapes = resolve_shapes(model, args, kwargs, dynamic_shapes)
+        # Copies, because torch would trace a tensor that is given twice as one input.
+        copy = strided_copy if keep_strides else lambda x: x.detach().clone()
+        args, kwargs = pytree.tree_map_only(torch.Tensor, copy, (args, kwargs))
+        return {"forward": _capture_module(model, args, kwargs, dynamic_shapes, assignments)}
 
     programs = {"forward": model} if isinstance(model, ExportedProgram) else model
     if not isinstance(programs, Mapping) or not programs:
@@ -48,9 +66,6 @@ def capture(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[str
     for program in programs.values():
         refuse_wrong_dtypes(program)
         _restore_guards(program)
-        with quietly():
-            if NEVER_ONE not in program.graph_module.meta:
-                program.graph_module.meta[NEVER_ONE] = symbols_wrong_at_one(program)
     return dict(programs)
 
 
@@ -75,9 +90,7 @@ def _restore_guards(program: ExportedProgram) -> None:
     check(*traced)
 
 
-def _capture_module(
-    model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
-) -> ExportedProgram:
+def _example(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if args is None and kwargs is None:
         raise InputError("args: a module needs example inputs, as in export(model, (x,))")
     if isinstance(args, torch.Tensor):
@@ -86,40 +99,60 @@ def _capture_module(
         raise InputError(f"args: expected a tuple of example inputs, found {type(args).__name__}")
     if not isinstance(kwargs, Mapping | None):
         raise InputError(f"kwargs: expected a dict, found {type(kwargs).__name__}")
-    args, kwargs = tuple(args or ()), dict(kwargs or {})
+    return tuple(args or ()), dict(kwargs or {})
 
-    if any(module.training for module in model.modules()):
-        warn(
-            f"{type(model).__name__} is in training mode, so dropout and batch statistics stay "
-            "active in the program; call model.eval() before exporting for inference"
-        )
+
+def resolve_shapes(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+    """`dynamic_shapes` in the form that nests like the inputs."""
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
-    # Copies, because torch would trace a tensor that is given twice as one input.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), (args, kwargs))
-    with torch.no_grad(), _without_caches(model, kwargs), quietly():
+        return dynamic_shapes.dynamic_shapes(model, *_example(args, kwargs))
+    return dynamic_shapes
+
+
+def _capture_module(
+    model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, assignments: bool
+) -> ExportedProgram:
+    def export(**options: Any) -> ExportedProgram:
+        # The snapshot undoes what forward leaves in attributes, such as fake tensors.
+        with Snapshot(model), recorder.tracing(), traceable_forms():
+            return torch.export.export(
+                model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False, **options
+            )
+
+    recorder = Assignments(model, assignments)
+    with torch.no_grad(), without_caches(model, kwargs), quietly(), Snapshot(model) as snapshot:
         try:
-            with any_length(), traceable_forms(), watch_branches() as branches:
-                program = _trace(model, args, kwargs, dynamic_shapes)
+            with any_length():
+                program = _trace(export)
+                if _unshare(recorder.recorded, snapshot):
+                    program = _trace(export)
         except Exception as error:
             raise UnsupportedError(
                 f"torch.export cannot capture {type(model).__name__}: {error}"
             ) from error
-        program.graph_module.meta[NEVER_ONE] = symbols_wrong_at_one(program, model, branches)
     return program
 
 
-def _trace(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    export = functools.partial(torch.export.export, dynamic_shapes=dynamic_shapes, strict=False)
+def _unshare(buffers: list[tuple[torch.nn.Module, str]], snapshot: Snapshot) -> bool:
+    """Gives assigned buffers their own memory, since an assignment changes no other tensor."""
+    found = False
+    for module, name in dict.fromkeys(buffers):
+        buffer = module.get_buffer(name)
+        if snapshot.is_shared(buffer) or is_expanded(buffer):
+            module._buffers[name], found = buffer.clone(), True
+    return found
+
+
+def _trace(export: Callable[..., ExportedProgram]) -> ExportedProgram:
     try:
-        return export(model, args, kwargs)
+        return export()
     except UserError as error:
         if error.error_type != UserErrorType.CONSTRAINT_VIOLATION:
             raise
         unproven = "".join(re.findall(r"\n  - .*", str(error)))
     # Torch often cannot prove a guard that does hold at every size, so check it at run time.
     with patched([NO_LAYOUT_ASSERTIONS]):
-        program = export(model, args, kwargs, prefer_deferred_runtime_asserts_over_guards=True)
+        program = export(prefer_deferred_runtime_asserts_over_guards=True)
     if program.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
         message = f"some of the declared sizes may be refused at run time:{unproven}"
         warn(message)
@@ -127,7 +160,7 @@ def _trace(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) 
 
 
 @contextlib.contextmanager
-def _without_caches(model: torch.nn.Module, kwargs: Mapping[str, Any]) -> Iterator[None]:
+def without_caches(model: Any, kwargs: Mapping[str, Any]) -> Iterator[None]:
     """By default transformers' decoders also return a cache object, which is no tensor."""
     modules = (
         model.modules() if hasattr(model, "config") and "past_key_values" not in kwargs else ()

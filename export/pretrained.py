@@ -1,11 +1,17 @@
-"""Loads a transformers model, and makes up example inputs for it from its configuration."""
+"""Exports a transformers model by name, on example inputs made from its configuration."""
 
+import contextlib
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from delegate.export.api import build
+from delegate.export.checkpoints import Checkpoint
+from delegate.export.prepare import prepare
+from delegate.program import Program
 from delegate.schema.errors import InputError, UnsupportedError
 
 try:
@@ -23,29 +29,38 @@ def is_language_model(name: str) -> bool:
     return _architecture(name) in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
 
-def load_model(name: str) -> Any:
-    """With the head that it was saved with, in float32."""
+def export_pretrained(name: str, **options: Any) -> Program:
+    """With the head that it was saved with. `options` are `precision`, `weights` and `fallback`."""
     kind = getattr(transformers, _architecture(name), None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         kind = transformers.AutoModel
-    return _load(kind, name, dtype=torch.float32).eval()
+    with _loading(name):
+        checkpoint = Checkpoint.load(kind, name)
+    model = checkpoint.model.eval()
+    kwargs, dynamic_shapes = _example(model)
+    prepared = prepare(model, (), kwargs, dynamic_shapes, check=True)
+    checkpoint.warn_of_gaps(prepared["forward"].functional, set(kwargs))
+    return build(prepared, model, **options)
 
 
 def _architecture(name: str) -> str:
-    return str((_load(transformers.AutoConfig, name).architectures or ["AutoModel"])[0])
+    with _loading(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return str((config.architectures or ["AutoModel"])[0])
 
 
-def _load(kind: Any, name: str, **options: Any) -> Any:
+@contextlib.contextmanager
+def _loading(name: str) -> Iterator[None]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        return kind.from_pretrained(name, trust_remote_code=False, **options)
+        yield
     except Exception as error:  # files, networks and formats each have exceptions of their own
         raise InputError(f"transformers cannot load {name}: {error}") from error
 
 
-def export_arguments(model: Any) -> dict[str, Any]:
-    """The model, its example inputs and their dynamic dims, as `export` takes them."""
+def _example(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """Keyword inputs, and their dynamic dims."""
     config, main = model.config, model.main_input_name
     accepted = inspect.signature(model.forward).parameters
     inputs: dict[str, tuple[torch.Tensor, tuple[int, ...]]] = {}
@@ -76,10 +91,6 @@ def export_arguments(model: Any) -> dict[str, Any]:
         )
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         inputs["decoder_input_ids"] = tokens(_ANSWER_TOKENS)
-    return {
-        "model": model,
-        "kwargs": {name: example for name, (example, _) in inputs.items()},
-        "dynamic_shapes": {
-            name: dict.fromkeys(dims, torch.export.Dim.AUTO) for name, (_, dims) in inputs.items()
-        },
-    }
+    auto = torch.export.Dim.AUTO
+    shapes = {name: dict.fromkeys(dims, auto) for name, (_, dims) in inputs.items()}
+    return {name: example for name, (example, _) in inputs.items()}, shapes

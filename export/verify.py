@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import fx
 from torch._ops import OpOverload
@@ -17,13 +15,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.utils import _pytree as pytree
 
-from delegate.export.api import check_choice
-from delegate.export.capture import capture
+from delegate.export.api import check_options
+from delegate.export.checking.distance import relative_error
 from delegate.export.lowering.convert import where
-from delegate.export.lowering.decompose import Expansions, decompose
 from delegate.export.lowering.partition import partition
-from delegate.export.torch_compat.inference import INFERENCE_PATCHES
-from delegate.export.torch_compat.patches import patched
+from delegate.export.prepare import Prepared, prepare
 from delegate.export.weights import Weights, stored_tensor
 from delegate.loading import run
 from delegate.program import Program
@@ -33,7 +29,6 @@ from delegate.schema.native.writer import write_methods
 _TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 3e-2
 # An intermediate result below this may be all rounding noise, like the mean of centred values.
 _NOISE_MAGNITUDE = 1e-2
-_MASK_MAGNITUDE = 1e30  # stand-ins for infinity would hide every error beside them
 _HALVES = (torch.float16, torch.bfloat16)
 _LISTED = 5
 
@@ -96,15 +91,13 @@ def verify(
     are given, and otherwise on its example. `tolerance` is a share of each result's largest
     magnitude: by default 1e-3, or 3e-2 with 16-bit floats or quantized weights.
     """
-    check_choice("precision", precision, ("fp32", "fp16"))
-    check_choice("weights", weights, (None, "int8", "int4"))
+    check_options(precision, weights)
     if isinstance(model, Mapping):
         raise InputError("model: verify takes one method at a time")
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise InputError(f"tolerance: expected a number from 0 up, found {tolerance!r}")
-    with patched(INFERENCE_PATCHES):
-        captured = capture(model, args, kwargs, dynamic_shapes)["forward"]
-        exported, expansions = decompose(captured)
+    prepared = prepare(model, args, kwargs, dynamic_shapes, check=True)["forward"]
+    captured, exported = prepared.captured, prepared.functional
     inputs = _flat_inputs(captured, args, kwargs)
     watched = [node for node in exported.graph.nodes if _is_watched(node)]
     results = zip(exported.graph_signature.output_specs, _results(exported.graph))
@@ -113,7 +106,7 @@ def verify(
     position = {node: index for index, node in enumerate([*outputs, *watched])}
 
     store = Weights([exported], precision, weights)
-    with _with_results(exported, expansions, watched, store) as program:
+    with _with_results(prepared, watched, store) as program:
 
         def on_gpu(nodes: Sequence[fx.Node]) -> Iterable[tuple[fx.Node, Any]]:
             program.reset()
@@ -126,14 +119,16 @@ def verify(
             has_halves = any(expected[node].dtype in _HALVES for node in watched)
             is_lossy = has_halves or precision == "fp16" or weights
             tolerance = _LOSSY_TOLERANCE if is_lossy else _TOLERANCE
-        output_errors = {node: _error(found, expected[node]) for node, found in final}
-        errors = {n: _error(found, expected[n], _NOISE_MAGNITUDE) for n, found in on_gpu(watched)}
+        output_errors = {node: relative_error(found, expected[node]) for node, found in final}
+        errors = {
+            n: relative_error(found, expected[n], _NOISE_MAGNITUDE) for n, found in on_gpu(watched)
+        }
         first = next((node for node in watched if errors[node] > tolerance), None)
         wrong = [node for node in watched if output_errors.get(node, 0) > tolerance]
         if first is None and wrong:
             # Reading every result back undoes fusion and 16-bit storage, so read one at a time.
             def diverges(node: fx.Node) -> bool:
-                errors[node] = _error(dict(on_gpu([node]))[node], expected[node])
+                errors[node] = relative_error(dict(on_gpu([node]))[node], expected[node])
                 return errors[node] > tolerance
 
             errors.update((node, output_errors[node]) for node in wrong)
@@ -165,16 +160,15 @@ def _results(graph: fx.Graph) -> Any:
 
 
 @contextlib.contextmanager
-def _with_results(
-    exported: ExportedProgram, expansions: Expansions, extra: list[fx.Node], store: Weights
-) -> Iterator[Program]:
+def _with_results(prepared: Prepared, extra: list[fx.Node], store: Weights) -> Iterator[Program]:
     """The program that `export` would make, with the results of `extra` after its outputs."""
+    _, exported, expansions, refused = prepared
     output, specs = exported.graph.output_node(), exported.graph_signature.output_specs
     results, count = _results(exported.graph), len(specs)
     try:
         output.args = ((*results, *extra),)
         specs += [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in extra]
-        method, on_host = partition("forward", exported, expansions, store)
+        method, on_host = partition("forward", exported, expansions, store, refused)
     finally:  # it may be the caller's own
         output.args = (results,)
         del specs[count:]
@@ -206,23 +200,6 @@ class _Recorder(fx.Interpreter):
             self.results[source] = self.results[source].clone()  # about to be overwritten
         self.results[n] = super().run_node(n)
         return self.results[n]
-
-
-def _error(found: Any, expected: Any, least_magnitude: float = 0.0) -> float:
-    expected = torch.as_tensor(expected, dtype=torch.double if type(expected) is float else None)
-    expected = expected.detach().cpu().resolve_conj()
-    if np.shape(found) != tuple(expected.shape):
-        return math.inf
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return 0.0 if np.array_equal(found, expected.numpy()) else math.inf
-    wanted = expected.to(torch.cdouble if expected.is_complex() else torch.double).numpy()
-    found, finite = np.asarray(found).astype(wanted.dtype), np.isfinite(wanted)
-    if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
-        return math.inf
-    magnitudes = np.abs(wanted[finite])
-    scale = magnitudes[magnitudes < _MASK_MAGNITUDE].max(initial=least_magnitude) or 1.0
-    shares = np.abs(found[finite] - wanted[finite]) / np.maximum(magnitudes, scale)
-    return math.inf if np.isnan(shares).any() else float(shares.max(initial=0))
 
 
 def _bisect(wrong: fx.Node, nodes: list[fx.Node], diverges: Callable[[fx.Node], bool]) -> fx.Node:

@@ -1,12 +1,13 @@
 """Decides how the parameters, buffers and constants of a set of methods are stored."""
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Literal
 
 import torch
+from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
 from delegate.export.names import dtype_of
 from delegate.export.quantization.rounding import GROUP, Quantized, quantize
@@ -28,6 +29,23 @@ def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
     if tensor.is_meta:
         raise InputError(f"{name} is on the meta device and has no data: load the weights first")
     return tensor
+
+
+def written_tensors(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """The buffers and parameters that a functional program updates, by name."""
+    kinds = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+    specs = program.graph_signature.output_specs
+    names = [str(spec.target) for spec in specs if spec.kind in kinds]
+    return {name: stored_tensor(program, name) for name in names}
+
+
+def read_tensors(program: ExportedProgram) -> Iterator[tuple[fx.Node, str, torch.Tensor]]:
+    """The placeholder, name and value of each parameter, buffer and constant that is used."""
+    kinds = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, spec in zip(placeholders, program.graph_signature.input_specs):
+        if spec.kind in kinds and node.users:
+            yield node, str(spec.target), stored_tensor(program, str(spec.target))
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
@@ -72,9 +90,8 @@ class Weights:
         self._halves: dict[Hashable, TensorInfo | None] = {}
         self._state_names: dict[Hashable, str] = {}
         for program in programs:
-            for spec in program.graph_signature.output_specs:
-                if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-                    self._add_state(str(spec.target), stored_tensor(program, str(spec.target)))
+            for name, tensor in written_tensors(program).items():
+                self._add_state(name, tensor)
 
     def state_name(self, tensor: torch.Tensor) -> str | None:
         """A tensor's name as state, which all methods share; None if no method writes it."""

@@ -43,6 +43,7 @@ LAYERS = {
     "export.torch_compat": [""],
     "export.quantization": [""],
     "export.lowering": [""],
+    "export.checking": [""],
     "export.dynamo": [""],
     "export.llm": ["llm"],
     "export": [""],

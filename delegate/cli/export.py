@@ -10,6 +10,7 @@ never run. A causal language model is exported with its cache and tokenizer, for
 
 import argparse
 import errno
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -75,17 +76,17 @@ def _exported(options: argparse.Namespace) -> Program:
         k: None if v == "float" else v for k, v in chosen.items() if v is not None
     }
     if os.path.isfile(options.model):
-        arguments: dict[str, Any] = {"model": saved.load_exported(options.model)}
+        exporter = functools.partial(export, saved.load_exported(options.model))
     else:
         from delegate.export import pretrained  # needs transformers
 
         if pretrained.is_language_model(options.model):
             return export_llm(options.model, **settings)
-        arguments = pretrained.export_arguments(pretrained.load_model(options.model))
+        exporter = functools.partial(pretrained.export_pretrained, options.model)
     if "max_context" in settings:
         raise InputError(f"--max-context is for causal language models; {options.model} is not one")
     progress("Exporting")
-    return export(**arguments, **settings, fallback=not options.no_fallback)
+    return exporter(**settings, fallback=not options.no_fallback)
 
 
 def _lines(report: Report) -> Iterator[str]:

@@ -6,18 +6,15 @@ or call `view` on a result, so it needs eager's sharing and eager's strides.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import sympy
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from delegate.export.memory import storage_key
 from delegate.schema.errors import UnsupportedError
-
-_MAX_WORK = 10_000  # for `np.shares_memory`, whose exact search is exponential at worst
 
 
 class EagerLayout:
@@ -27,14 +24,14 @@ class EagerLayout:
         self._inputs = [_traced(node) for node in graph.find_nodes(op="placeholder")]
         results: Any = graph.output_node().args[0]
         self._results = [_traced(node) for node in results]
-        self._owners = {_memory(x): i for i, x in enumerate(self._inputs) if _is_plain(x)}
-        sharing = Counter(_memory(x) for x in self._results if _is_plain(x))
+        self._owners = {storage_key(x): i for i, x in enumerate(self._inputs) if _is_plain(x)}
+        sharing = Counter(storage_key(x) for x in self._results if _is_plain(x))
         self._shared = {memory for memory, count in sharing.items() if count > 1}
         self._shared |= self._owners.keys()
         self._moved = [
             position
             for position, x in enumerate(self._results)
-            if _is_plain(x) and (_memory(x) in self._shared or not _is_row_major(x))
+            if _is_plain(x) and (storage_key(x) in self._shared or not _is_row_major(x))
         ]
 
     def applied(self, args: Sequence[Any], results: list[Any]) -> list[Any]:
@@ -45,7 +42,7 @@ class EagerLayout:
         placed, made = list(results), dict[StorageWeakRef, torch.UntypedStorage]()
         for position in self._moved:
             traced, result = self._results[position], results[position]
-            memory = _memory(traced)
+            memory = storage_key(traced)
             place = _evaluated([traced.storage_offset(), *traced.stride()], known)
             if place is None:
                 if memory in self._shared:
@@ -66,30 +63,6 @@ class EagerLayout:
         return placed
 
 
-def overlap(a: Any, b: Any) -> bool:
-    """Whether two arguments are tensors with an element in common."""
-    if not all(isinstance(x, torch.Tensor) and x.numel() for x in (a, b)) or a.device != b.device:
-        return False
-    try:
-        return np.shares_memory(_addresses(a), _addresses(b), _MAX_WORK)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
-
-
-def _addresses(x: torch.Tensor) -> np.ndarray[Any, Any]:
-    """An array with the addresses of `x`, for overlap tests. It must not be read."""
-    # `data_ptr` and `numpy` would end copy-on-write, by which changes to weights are noticed.
-    base = torch._C._data_address(x)  # type: ignore[attr-defined]
-    interface = {
-        "data": (base + x.storage_offset() * x.itemsize, True),
-        "typestr": f"|V{x.itemsize}",
-        "shape": tuple(x.shape),
-        "strides": tuple(stride * x.itemsize for stride in x.stride()),
-        "version": 3,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
-
-
 def _traced(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
@@ -97,10 +70,6 @@ def _traced(node: Any) -> Any:
 def _is_plain(x: Any) -> bool:
     is_strided = isinstance(x, torch.Tensor) and x.layout == torch.strided
     return is_strided and not x.is_conj() and not x.is_neg()
-
-
-def _memory(x: torch.Tensor) -> StorageWeakRef:
-    return StorageWeakRef(x.untyped_storage())
 
 
 def _formula(size: Any) -> Any:

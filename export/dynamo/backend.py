@@ -9,12 +9,10 @@ import torch
 from torch import fx
 
 import delegate
-from delegate.export.api import export
-from delegate.export.capture import capture
-from delegate.export.dynamo.aliases import EagerLayout, overlap
-from delegate.export.lowering.decompose import decompose
-from delegate.export.torch_compat.inference import INFERENCE_PATCHES
-from delegate.export.torch_compat.patches import patched
+from delegate.export.api import build, check_options
+from delegate.export.dynamo.aliases import EagerLayout
+from delegate.export.memory import overlap
+from delegate.export.prepare import prepare
 from delegate.runtime.fallback import to_torch
 from delegate.schema.errors import InputError, UnsupportedError
 
@@ -24,11 +22,13 @@ def backend(
 ) -> Callable[..., list[Any]]:
     """For `torch.compile(model, backend=backend)`. Results carry no gradients.
 
-    `options` may hold `export`'s `precision`, `weights` and `fallback`.
+    `options` may hold `export`'s `precision`, `weights`, `fallback` and `check`.
     """
-    unknown = set(options or ()) - {"precision", "weights", "fallback"}
+    unknown = set(options or ()) - {"precision", "weights", "fallback", "check"}
     if unknown:
-        raise InputError(f"options: expected precision, weights or fallback, found {unknown}")
+        raise InputError(
+            f"options: expected precision, weights, fallback or check, found {unknown}"
+        )
     weights = {
         position
         for position, value in enumerate(example_inputs)
@@ -77,7 +77,7 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
-class _Closure(torch.nn.Module):
+class DynamoGraph(torch.nn.Module):
     """Dynamo's graph as a module that owns the weights and reads sizes from its inputs."""
 
     def __init__(self, graph: fx.GraphModule, weights: Mapping[int, torch.Tensor]) -> None:
@@ -138,21 +138,23 @@ class _CompiledGraph:
         return results
 
     def _export(self, args: Sequence[Any]) -> Callable[[Sequence[Any]], list[Any]]:
-        closure = _Closure(self._graph, {position: args[position] for position in self._weights})
-        example = tuple(args[position] for position in closure.inputs)
-        shapes = (closure.dynamic_shapes,) if example else None
-        with patched(INFERENCE_PATCHES):
-            functional, _ = decompose(capture(closure, example, None, shapes)["forward"])
-        signature = functional.graph_signature
+        module = DynamoGraph(self._graph, {position: args[position] for position in self._weights})
+        example = tuple(args[position] for position in module.inputs)
+        shapes = (module.dynamic_shapes,) if example else None
+        check_options(**self._options)
+        options = dict(self._options)
+        check = options.pop("check", True)
+        prepared = prepare(module, example, None, shapes, check, guarded=True)
+        signature = prepared["forward"].functional.graph_signature
         if signature.parameters_to_mutate:  # pass them as inputs, so that writes reach torch
             self._weights -= set(map(int, signature.parameters_to_mutate.values()))
             return self._export(args)
-        positions = closure.inputs
+        positions = module.inputs
         written = [
             positions[list(signature.user_inputs).index(name)]
             for name in signature.user_inputs_to_mutate.values()
         ]
-        program = export(functional, **self._options)
+        program = build(prepared, **options)
         is_random = program._traces["forward"].tracing.random_ops > 0
         devices = [value.device for value in args if isinstance(value, torch.Tensor)]
 

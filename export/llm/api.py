@@ -59,7 +59,8 @@ def export_llm(
     from delegate.export.llm.attention import STAND_INS, with_caches
     from delegate.export.llm.sources import load_model, load_tokenizer, stop_ids
 
-    loaded = load_model(model)
+    checkpoint = load_model(model)
+    loaded = checkpoint.model
     tokenizer = load_tokenizer(tokenizer, loaded)
     text = None if tokenizer is None else Text.of(tokenizer)
     shown = sys.stderr.isatty() if progress is None else progress
@@ -68,6 +69,7 @@ def export_llm(
         traced, capacity, importance = _trace(loaded, max_context, precision, weights == "int4")
         program, expansions = decompose(traced)
         _fix_position_checks(program.graph, capacity)  # after `decompose`, which may rebuild them
+        checkpoint.warn_of_gaps(program, {"input_ids"})
         store = Weights([program], precision, weights)
         matrices = _matrices(program) if weights else []
         bar.set_description_str("Quantizing")

@@ -8,22 +8,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file
 
+from delegate.export.checkpoints import Checkpoint
 from delegate.schema.errors import InputError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
 
 
-def load_model(source: Any) -> Any:
+def load_model(source: Any) -> Checkpoint:
     if isinstance(source, str | os.PathLike):
         try:
-            return AutoModelForCausalLM.from_pretrained(
-                os.fspath(source), dtype=torch.float32, trust_remote_code=False
-            )
+            return Checkpoint.load(AutoModelForCausalLM, os.fspath(source))
         except (OSError, ValueError) as error:
             raise InputError(f"model: cannot load {os.fspath(source)!r}: {error}") from error
     is_model = isinstance(source, PreTrainedModel)
@@ -34,7 +32,7 @@ def load_model(source: Any) -> Any:
         )
     if any(weight.is_meta for weight in source.parameters()):
         raise InputError("model: some weights are on the meta device and have no data")
-    return source
+    return Checkpoint(source, source.config, {})
 
 
 def load_tokenizer(given: Any, model: Any) -> Any:

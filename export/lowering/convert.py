@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from delegate.export.lowering import strides
 from delegate.export.lowering.arithmetic import Arithmetic, Kind
-from delegate.export.lowering.symbols import Symbols
+from delegate.export.lowering.symbols import Refused, Symbols
 from delegate.export.lowering.trees import input_names, tree_of
 from delegate.export.names import (
     ANNOTATIONS,
@@ -90,11 +90,12 @@ class Converter:
         weights: Weights,
         expansions: Mapping[fx.Node, fx.Graph],
         folded: Mapping[fx.Node, Any],
+        refused: Refused | None,
     ) -> None:
         """A node in `expansions` is replaced by that graph, and one in `folded` by that value."""
         self._folded = folded
         self._program, self._weights, self._expansions = program, weights, expansions
-        self._symbols = Symbols(program)
+        self._symbols = Symbols(program, refused)
         self._constants: dict[Hashable, Ref] = {}
         self._states: dict[str, State] = {}
         # For each kernel call: the fx nodes that were expanded to reach it, outermost first.

@@ -5,9 +5,8 @@ the others, and strides play no part. Torch's `run_decompositions` is several ti
 runs only where it is needed, chiefly for functionalization.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from delegate.export.lowering import strides
+from delegate.export.lowering.aliasing import UNDECLARED_VIEWS, aliases_as_views, unused_ties_cut
 from delegate.export.lowering.prims import PRIMS
 from delegate.export.names import aten, is_native
 from delegate.export.torch_compat.patches import patched, quietly
@@ -51,7 +51,7 @@ def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
     for op in RECURRENT:  # left whole, for our own rules below
         del table[op]
     try:
-        with any_length(), quietly(), _dropout_as_alias(program.graph):
+        with any_length(), quietly(), aliases_as_views(program.graph), unused_ties_cut(program):
             program = program.run_decompositions(_without_native(table))
             if program.graph_signature.input_tokens:  # effect tokens only order the assertions
                 program = _remove_effect_tokens(program)
@@ -71,20 +71,6 @@ def expand_further(node: fx.Node) -> fx.Graph | None:
     rule = RECURRENT.get(op) or decomposition_table.get(op) or _composite_rule(op)
     graph = _trace(node, rule) if rule else None
     return None if graph is None or graph.find_nodes(op="call_function", target=op) else graph
-
-
-@contextlib.contextmanager
-def _dropout_as_alias(graph: fx.Graph) -> Iterator[None]:
-    """Inactive dropout returns its argument. Torch decomposes it to a copy, which loses writes."""
-    dropouts = graph.find_nodes(op="call_function", target=aten.dropout.default)
-    idle = {node: node.args for node in dropouts if not all(node.args[1:])}
-    for node, args in idle.items():
-        node.target, node.args = aten.alias.default, args[:1]
-    try:
-        yield
-    finally:
-        for node, args in idle.items():
-            node.target, node.args = aten.dropout.default, args
 
 
 def _needs_whole_graph(node: fx.Node) -> bool:
@@ -112,6 +98,8 @@ def _writes_a_temporary(node: Any) -> bool:
     op = source.target
     readers = [user for user in source.users if user.target is not aten.sym_size.int]
     if readers != [node] or not isinstance(op, OpOverload) or op.is_view:
+        return False
+    if op in UNDECLARED_VIEWS:
         return False
     # A composite op may hand its argument back, whatever its schema says. In a chain of in-place
     # calls, the first one decides.

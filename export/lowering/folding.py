@@ -1,19 +1,17 @@
 """Constant folding of the ops that the GPU lacks, such as those of a float64 position table."""
 
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from delegate.export.weights import Weights, stored_tensor
+from delegate.export.weights import Weights, read_tensors
 
-_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _WIDE = (torch.float64, torch.complex128)
 
 
@@ -21,7 +19,11 @@ def fold(
     program: ExportedProgram, weights: Weights, on_host: Collection[fx.Node]
 ) -> dict[fx.Node, Any]:
     """The values of the constant calls among `on_host`, and of their casts to 32 bits."""
-    values = dict(_constants(program, weights))
+    values: dict[fx.Node, Any] = {
+        node: tensor.detach()
+        for node, _, tensor in read_tensors(program)
+        if not weights.state_name(tensor)
+    }
     constant = set(values)
     chosen: set[fx.Node] = set()
     for node in program.graph.nodes:
@@ -39,15 +41,6 @@ def fold(
     except Exception:  # left unfolded, the op raises at run time, as it does in eager mode
         return {}
     return {node: values[node] for node in chosen}
-
-
-def _constants(program: ExportedProgram, weights: Weights) -> Iterator[tuple[fx.Node, Any]]:
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for node, spec in zip(placeholders, program.graph_signature.input_specs):
-        if spec.kind in _STORED and node.users:
-            tensor = stored_tensor(program, str(spec.target))
-            if not weights.state_name(tensor):
-                yield node, tensor.detach()
 
 
 def _is_foldable(node: fx.Node) -> bool:

@@ -11,6 +11,7 @@ from delegate.compiler.frontend.tracer import trace
 from delegate.export.lowering.convert import Converter, where
 from delegate.export.lowering.decompose import Expansions, expand_further
 from delegate.export.lowering.folding import fold
+from delegate.export.lowering.symbols import Refused
 from delegate.export.torch_compat.patches import patched
 from delegate.export.weights import Weights
 from delegate.schema.graph import Block, Method, Node
@@ -25,20 +26,24 @@ class Report(NamedTuple):
 
 @patched()  # torch's symbolic sizes and fake tensors share caches between threads
 def partition(
-    name: str, program: ExportedProgram, expansions: Expansions, weights: Weights
+    name: str,
+    program: ExportedProgram,
+    expansions: Expansions,
+    weights: Weights,
+    refused: Refused | None = None,
 ) -> tuple[Method, list[Report]]:
-    """The method, and the nodes of it that are left to the host."""
+    """The method, and the nodes of it that are left to the host. It rejects `refused` sizes."""
 
     def attempt(further: Expansions) -> tuple[Converter, dict[Node, str]]:
-        converter = Converter(name, program, weights, expansions | further, folded)
+        converter = Converter(name, program, weights, expansions | further, folded, refused)
         return converter, {item.node: item.reason for item in trace(converter.method).fallbacks}
 
     further: Expansions = {}
     folded: dict[fx.Node, Any] = {}
     converter, on_host = attempt(further)
     for _ in range(_DEEPEST_EXPANSION):
-        refused = dict.fromkeys(converter.origins[node][-1] for node in on_host)
-        found = {call: graph for call in refused if (graph := expand_further(call))}
+        calls = dict.fromkeys(converter.origins[node][-1] for node in on_host)
+        found = {call: graph for call in calls if (graph := expand_further(call))}
         if not found:
             break
         further |= found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -12,10 +12,14 @@ from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from delegate.export.torch_compat.guards import is_about_layout
-from delegate.export.torch_compat.size_one import NEVER_ONE
 from delegate.ops.ir.sizes import INT64_MAX, INT64_MIN, LARGEST_SIZE
 from delegate.schema.graph import Formula, Symbol
 from delegate.schema.limits import MAX_ELEMENTS, MAX_NESTING
+
+# The sizes at which each of these expressions has its value, as in ((batch, 1), (length, 1)).
+Region = tuple[tuple[sympy.Expr, int], ...]
+# Each region in which a graph is wrong, with the regions inside it in which it is right again.
+Refused = Mapping[Region, list[Region]]
 
 # By class name, since torch's own functions move between modules from release to release.
 OPERATORS = {
@@ -42,13 +46,17 @@ OPERATORS = {
 class Symbols:
     """The symbols of one method, named in order of appearance so that files are reproducible."""
 
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, refused: Refused | None = None) -> None:
         self.table: dict[str, Symbol] = {}
         self._declared = program.range_constraints
-        self._never_one = program.graph_module.meta.get(NEVER_ONE, ())
+        self._refused = refused or {}
         self._env: Any = None
         self._names: dict[sympy.Symbol, str] = {}
         self._sizes: dict[sympy.Expr, tuple[int, Formula | None]] = {}
+
+    def declared(self) -> dict[sympy.Symbol, Symbol]:
+        """The symbols of the sizes that were seen so far."""
+        return {symbol: self.table[name] for symbol, name in self._names.items()}
 
     def size(self, size: int | torch.SymInt) -> tuple[int, Formula | None]:
         """A size's upper bound (its example, if it has none), and its formula if there is one."""
@@ -97,7 +105,7 @@ class Symbols:
         return operator, *operands  # flat, since a file's formulas nest only so deep
 
     def assumptions(self) -> Iterator[sympy.Basic]:
-        """The guards of tracing that the symbols' bounds do not imply."""
+        """The guards that the symbols' bounds do not imply: tracing's, and the refused sizes."""
         if self._env is None:
             return
         seen = set()
@@ -110,6 +118,17 @@ class Symbols:
             if not is_about_layout(expr, *origin) and self._may_fail(expr):
                 seen.add(expr)
                 yield expr
+        for region, exceptions in self._refused.items():
+            outside = [sympy.Ne(*edge, evaluate=False) for edge in region]
+            excepted = [
+                sympy.And(
+                    *(sympy.Eq(*edge, evaluate=False) for edge in inner if edge not in region)
+                )
+                for inner in exceptions
+            ]
+            expr = sympy.Or(*outside, *excepted)
+            if self._may_fail(expr):
+                yield expr
 
     def _replacements(self, expr: sympy.Basic) -> dict[sympy.Symbol, sympy.Expr]:
         return {symbol: self._env._find(symbol) for symbol in expr.free_symbols}
@@ -121,10 +140,12 @@ class Symbols:
             low = INT64_MIN if low is None else low
             example = max(low, 1) if high is None else high
         else:
-            # Tracing treats every size as 2 or more, yet its graphs hold for smaller ones.
+            # Tracing treats every size as 2 or more, yet its graphs mostly hold for smaller ones.
             declared = self._declared.get(symbol, bounds)
-            if low is None or (low <= 2 and symbol not in self._never_one):
+            if low is None or low <= 2:
                 low = 0 if declared.lower <= 0 else 1
+            while self._refused.get(((symbol, low),)) == []:
+                low += 1
             example = int(_examples(self._env).get(symbol, max(low, 2)))
         name = self._names[symbol] = f"s{len(self._names)}"
         self.table[name] = Symbol(low, high, example)

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from delegate.export.torch_compat.patches import Patch, patched
-from delegate.schema.errors import UnsupportedError
 
 
 def _varies(value: Any) -> bool:
@@ -55,7 +54,7 @@ def _max_pool1d(*args: Any, return_indices: bool = False, **named: Any) -> Any:
 
 def _linspace(start: Any, end: Any, steps: Any, **named: Any) -> Tensor:
     dtype = named.get("dtype") or torch.get_default_dtype()
-    if not _varies(steps) or dtype != torch.float32:
+    if dtype != torch.float32:
         return torch.linspace(start, end, steps, **named)
     index = torch.arange(steps, dtype=dtype, device=named.get("device"))
     step = (end - start) / torch.sym_max(steps - 1, 1)
@@ -82,7 +81,6 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> T
     return torch._refs.take_along_dim(input, indices, dim)
 
 
-_DATA = vars(torch._C.TensorBase)["data"]
 _FORMS: dict[Any, Callable[..., Any]] = {
     functional.affine_grid: _affine_grid,
     functional.avg_pool1d: functools.partial(_pool, functional.avg_pool1d, torch.mean, 1),
@@ -99,29 +97,19 @@ _FORMS: dict[Any, Callable[..., Any]] = {
 }
 
 
-class _Forms(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self._data: list[tuple[Tensor, Tensor]] = []  # (tensor, what its `.data` returned)
+class Forms(TorchFunctionMode):
+    """Replaces a call by its traceable form, if `applies` says so of its flat arguments."""
 
-    def _is_unchanged_by(self, x: Tensor, data: Tensor) -> bool:
-        """Whether `x.data = data` does nothing, as at the end of `x.data *= mask`."""
-        is_own = data is x or any(x is owner and data is given for owner, given in self._data)
-        return is_own and data.shape == x.shape and data.stride() == x.stride()
+    def __init__(self, applies: Callable[[list[Any]], bool]) -> None:
+        super().__init__()
+        self._applies = applies
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # inside torch.cond or torch.while_loop
             return func(*args, **kwargs)
-        if func == _DATA.__set__:  # the graph would not record it
-            if self._is_unchanged_by(*args):
-                return None
-            raise UnsupportedError("it assigns to a tensor's .data; write to it with copy_ instead")
-        if func == _DATA.__get__:
-            self._data.append((args[0], args[0].detach()))
-            return self._data[-1][1]
         if func in _FORMS and "out" not in kwargs:
-            func = _FORMS[func] if any(map(_varies, pytree.tree_leaves((args, kwargs)))) else func
+            func = _FORMS[func] if self._applies(pytree.tree_leaves((args, kwargs))) else func
         return func(*args, **kwargs)
 
 
@@ -148,5 +136,5 @@ _PATCHES = (
 
 @contextlib.contextmanager
 def traceable_forms() -> Iterator[None]:
-    with patched(_PATCHES), _Forms():
+    with patched(_PATCHES), Forms(lambda arguments: any(map(_varies, arguments))):
         yield

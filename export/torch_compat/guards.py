@@ -8,12 +8,14 @@ import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
 
 from delegate.export.names import TORCH_FOLDER
-from delegate.export.torch_compat import forms, patches
+from delegate.export.torch_compat import assignments, forms, patches
+
+_MODES = (assignments.__file__, forms.__file__)  # every call of torch passes through these
 
 
 def is_about_layout(expr: sympy.Basic, file: str, function: str) -> bool:
     """Whether torch made a guard to pick strides or a broadcast, which no value depends on."""
-    is_torch = file.startswith(TORCH_FOLDER) or file == forms.__file__  # forms.py wraps all calls
+    is_torch = file.startswith(TORCH_FOLDER) or file in _MODES
     if not is_torch or not expr.is_Relational or expr.rel_op == "==":
         return False
     # Torch attributes a guard to these two when the user's code has no source file.

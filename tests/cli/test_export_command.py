@@ -49,9 +49,44 @@ def test_a_transformers_model_keeps_its_head_and_takes_other_sizes(command):
 
 def test_a_language_model_gets_a_cache(command):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).save_pretrained("llama")
-    command.run("export", "./llama", "-o", "llama.pte", "--max-context", 24, "--weights", "float")
-    text = command.text("inspect", "llama.pte")
+    assert warnings_of(command, "./llama", "--max-context", 24, "--weights", "float") == []
+    text = command.text("inspect", "model.pte")
     assert "get_max_context_len  24" in text and "of state" in text and "int8" not in text
+
+
+def save_without(model, folder, *names):
+    kept = {key: x for key, x in model.state_dict().items() if not key.startswith(names)}
+    model.save_pretrained(folder, state_dict=kept)
+
+
+def warnings_of(command, *arguments):
+    lines = command.run("export", *arguments, "-o", "model.pte").err.splitlines()
+    return [line for line in lines if line.startswith("warning: ")]
+
+
+def test_missing_weights_draw_a_warning_if_the_graph_reads_them(command):
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**SMALL))
+    save_without(model, "headless", "classifier")
+    (warning,) = warnings_of(command, "./headless")
+    assert "missing" in warning and "classifier.bias, classifier.weight" in warning
+
+    config = transformers.ViTConfig(**SMALL, image_size=8, patch_size=4)
+    save_without(transformers.ViTForMaskedImageModeling(config), "vit", "vit.embeddings.mask_token")
+    assert warnings_of(command, "./vit") == []
+
+
+def test_a_language_model_warns_of_missing_weights_and_of_its_vision_tower(command):
+    vision = {**SMALL, "image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config={**SMALL, "head_dim": 16, "num_key_value_heads": 1},
+        vision_config=vision,
+        mm_tokens_per_image=4,
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    save_without(model, "gemma", "model.language_model.norm", "model.multi_modal_projector")
+    missing, tower = warnings_of(command, "./gemma", "--max-context", 16)
+    assert missing.endswith("language_model.norm.weight") and "projector" not in missing
+    assert "vision tower" in tower
 
 
 @pytest.mark.parametrize(

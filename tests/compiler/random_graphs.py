@@ -6,15 +6,8 @@ Each is run fused and unfused with spare memory poisoned, and compared with PyTo
 fails, hangs or kills its worker is printed with its seed, and the run goes on.
 """
 
-import argparse
-import gc
 import random
 import sys
-import time
-import traceback
-import warnings
-from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +15,7 @@ from torch.nn import functional as F
 
 sys.path += [str(Path(__file__).resolve().parents[up]) for up in (1, 2)]
 
-from conformance.workers import Death, run_jobs
+from conformance.seeds import run_seeds
 from harness import Dyn, check, rand
 
 
@@ -169,46 +162,15 @@ def check_graph(seed):
     check(graph, rand(*shape), wide=False)
 
 
-def _attempt(seed):
-    """The outcome, and what went wrong."""
+def _outcome(seed):
     try:
         check_graph(seed)
     except Exception as error:
-        if "torch.export cannot capture" in str(error):
-            return "not exportable", ""
-        return "failed", "".join(traceback.format_exception(error)[-3:])[:1500]
-    return "passed", ""
-
-
-def _jobs(seeds):
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    # Together these take a third off the time of an export.
-    torch._dynamo.config.fake_tensor_cache_enabled = False
-    gc.freeze()
-    gc.set_threshold(50_000)
-    return {seed: partial(_attempt, seed) for seed in seeds}
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("count", type=int)
-    parser.add_argument("--first", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
-    options = parser.parse_args()
-    start, outcomes = time.monotonic(), Counter()
-    prepare = partial(_jobs, range(options.first, options.first + options.count))
-    for seed, answer, _ in run_jobs(prepare, options.jobs, start + options.seconds, patience=120):
-        outcome, reason = ("failed", answer.reason) if isinstance(answer, Death) else answer
-        outcomes[outcome] += 1
-        if outcome == "failed":
-            print(f"seed {seed}: {reason}", flush=True)
-    outcomes["not reached"] = options.count - outcomes.total()
-    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
-    print(f"{counts}, in {time.monotonic() - start:.0f} s")
-    sys.exit(bool(outcomes["failed"] or outcomes["not reached"]))
+        if "torch.export cannot capture" not in str(error):
+            raise
+        return "not exportable"
+    return "passed"
 
 
 if __name__ == "__main__":
-    main()
+    run_seeds(_outcome, __doc__)

@@ -1,0 +1,44 @@
+"""Finds the line at which two calls of a model take different paths."""
+
+import contextlib
+import linecache
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+_NOT_THE_MODEL = {*sys.stdlib_module_names, "delegate", "numpy", "sympy", "torch", "tqdm"}
+
+
+def first_branch(usual: Callable[[], Any], other: Callable[[], Any]) -> str:
+    """The last line that both calls share, as the end of a message; empty if they never part."""
+    shared = None
+    for step, other_step in zip(_steps(usual), _steps(other)):
+        if step != other_step and shared:
+            file, line = shared[0].co_filename, shared[2]
+            code = linecache.getline(file, line).strip()
+            return f" (it first branches at {file}:{line}{code and ': '}{code})"
+        shared = step
+    return ""
+
+
+def _steps(call: Callable[[], Any]) -> list[tuple[CodeType, int, int]]:
+    """The instructions that the model's own code runs. Lines would miss `a if n > 1 else b`."""
+    steps = []
+
+    def record(frame: FrameType, event: str, arg: Any) -> Any:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_MODEL:
+            return None
+        frame.f_trace_opcodes = True
+        steps.append((frame.f_code, frame.f_lasti, frame.f_lineno or 0))
+        return record
+
+    previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless asked beforehand
+    sys.settrace(record)
+    try:
+        with contextlib.suppress(Exception):
+            call()
+    finally:
+        sys.settrace(previous)
+    return steps

@@ -80,10 +80,11 @@ def _onnx_runtime(model: Any, x: Any, precision: str) -> Calls:
 
 def our_programs(exported: delegate.Program, precision: str) -> dict[str, delegate.Program]:
     """By column: on the default backend, and on wgpu too if that is another."""
-    programs = {"ms": delegate.load(copy.copy(exported))}
+    programs = {"ms": copy.copy(exported)}
     if programs["ms"]._open().device.gpu.library != "wgpu":
         with mock.patch.dict(os.environ, DELEGATE_BACKEND="wgpu"):
-            programs["wgpu_ms"] = delegate.load(copy.copy(exported))
+            programs["wgpu_ms"] = copy.copy(exported)
+            programs["wgpu_ms"]._open()
     return programs
 
 
@@ -107,7 +108,7 @@ def measure(options: argparse.Namespace, case: Case) -> dict[str, dict[str, floa
             continue
         with torch.no_grad():
             want = on_device(x.cuda() if has_cuda else x).cpu().numpy()
-        exported = export(model, (x,), precision=precision, fallback=False)
+        exported = export(model, (x,), precision=precision, fallback=False, check=False)
         programs = our_programs(exported, precision)
         profiled[precision], row["scale"] = programs["ms"], float(np.abs(want).max())
         calls[precision] = {k: [partial(delegate.run, p, [x.numpy()])] for k, p in programs.items()}

@@ -27,7 +27,7 @@ from delegate.ops.kernels.tuning import costs
 
 _CACHE_BYTES = 120_000_000
 _LAUNCH_NANOSECONDS = 2000  # the same for every route, so no part of the choice
-_MOST_BEHIND = 5  # a route that the old table thinks so many times slower is not timed
+_MOST_BEHIND = 3  # a route that the old table thinks so many times slower is not timed
 
 
 class Sample(NamedTuple):

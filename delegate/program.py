@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -18,6 +19,7 @@ from delegate.compiler.frontend.tracer import trace
 from delegate.compiler.ir.trace import Trace
 from delegate.runtime import devices, fallback, forks
 from delegate.runtime.executor import Executor
+from delegate.runtime.half_precision import make_executor
 from delegate.runtime.inputs import as_array
 from delegate.runtime.io_binding import OnGpu
 from delegate.runtime.profile import Profile
@@ -57,6 +59,7 @@ class Program:
         self._methods = read_methods(content, data, verify_weights=verify_weights)
         self._traces: dict[str, Trace] = {name: trace(m) for name, m in self._methods.items()}
         self._executors: OrderedDict[tuple[str, tuple[int, ...] | None], Executor] = OrderedDict()
+        self._derivations: dict[str, tuple[str, Callable[[Trace], Trace]]] = {}
         self._shared: Shared | None = None
         self._lock: Any = threading.RLock()  # never re-entered, but an RLock knows its owner
         self._closed = self._seeded = False
@@ -227,18 +230,29 @@ class Program:
         """Adds a private method, traced on top of `base`, unless one of that name exists."""
         if name not in self._traces:
             self._traces[name] = derive(self._traces[base])
+            self._derivations[name] = base, derive
         return name
 
     def _executor(self, method: str, outputs: tuple[int, ...] | None = None) -> Executor:
         if self._closed or (method, outputs) not in self._executors:
             self._check_files()
-            traced = self._traces[method]
             if outputs is not None:
-                traced = replace(traced, outputs=[traced.outputs[index] for index in outputs])
                 self._make_room_for_selection()
-            self._executors[method, outputs] = Executor(traced, self._open())
+            this = weakref.proxy(self)  # a cycle would keep GPU memory until a collection
+            self._executors[method, outputs] = make_executor(
+                _selected(self._traces[method], outputs),
+                self._open(),
+                lambda: _selected(this._float32_trace(method), outputs),
+            )
         self._executors.move_to_end((method, outputs))
         return self._executors[method, outputs]
+
+    def _float32_trace(self, name: str) -> Trace:
+        self._check_files()
+        if name in self._derivations:
+            base, derive = self._derivations[name]
+            return derive(self._float32_trace(base))
+        return trace(replace(self._methods[name], precision="fp32"))
 
     def _make_room_for_selection(self) -> None:
         """Frees the least recently used choice of outputs, and the weights packed for it alone."""
@@ -299,6 +313,12 @@ class Program:
             self._changes += 1
             self._shared.in_flight.forget_state()
             self._shared.persistent.reset_states()
+
+
+def _selected(traced: Trace, outputs: tuple[int, ...] | None) -> Trace:
+    if outputs is None:
+        return traced
+    return replace(traced, outputs=[traced.outputs[index] for index in outputs])
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch.export import ExportedProgram
 
+from delegate.export.half_range import find_ranges
 from delegate.export.lowering.partition import partition
 from delegate.export.lowering.trees import argument_names
 from delegate.export.messages import warn
@@ -58,7 +59,8 @@ def build(
     store = Weights([graphs.functional for graphs in prepared.values()], precision, weights)
     methods, on_host = [], []
     for name, (captured, functional, expansions, refused) in prepared.items():
-        method, reports = partition(name, functional, expansions, store, refused)
+        ranges = find_ranges(functional, store)
+        method, reports = partition(name, functional, expansions, store, ranges, refused)
         method.arguments = argument_names(captured, model)
         methods.append(method)
         on_host += reports

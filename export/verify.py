@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 
 from delegate.export.api import check_options
 from delegate.export.checking.distance import relative_error
+from delegate.export.half_range import find_ranges
 from delegate.export.lowering.convert import where
 from delegate.export.lowering.partition import partition
 from delegate.export.prepare import Prepared, prepare
@@ -164,11 +165,12 @@ def _with_results(prepared: Prepared, extra: list[fx.Node], store: Weights) -> I
     """The program that `export` would make, with the results of `extra` after its outputs."""
     _, exported, expansions, refused = prepared
     output, specs = exported.graph.output_node(), exported.graph_signature.output_specs
+    ranges = find_ranges(exported, store)
     results, count = _results(exported.graph), len(specs)
     try:
         output.args = ((*results, *extra),)
         specs += [OutputSpec(OutputKind.USER_OUTPUT, TensorArgument(n.name), None) for n in extra]
-        method, on_host = partition("forward", exported, expansions, store, refused)
+        method, on_host = partition("forward", exported, expansions, store, ranges, refused)
     finally:  # it may be the caller's own
         output.args = (results,)
         del specs[count:]

@@ -11,14 +11,13 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from delegate.export.names import dtype_of
 from delegate.export.quantization.rounding import GROUP, Quantized, quantize
+from delegate.schema.dtypes import FAINTEST_HALF
 from delegate.schema.errors import InputError, UnsupportedError
 from delegate.schema.graph import TensorInfo
 
 _SMALLEST_HALVED = 256  # elements; below this a cast costs more than it saves
 _SMALLEST_QUANTIZED = 1024  # elements
 _QUANTIZABLE = (torch.float32, torch.float16, torch.bfloat16)
-# Under this magnitude, most of a weight would land among float16's subnormals.
-_FAINTEST_HALVED = 2.0**-12
 
 
 def stored_tensor(program: ExportedProgram, name: str) -> torch.Tensor:
@@ -97,16 +96,19 @@ class Weights:
         """A tensor's name as state, which all methods share; None if no method writes it."""
         return self._state_names.get(identity(tensor))
 
+    def may_halve(self, tensor: torch.Tensor) -> bool:
+        """Whether a parameter is of the kind that is stored as float16, if its values fit."""
+        is_large = tensor.dim() >= 2 and tensor.numel() >= _SMALLEST_HALVED
+        return self.precision == "fp16" and tensor.dtype == torch.float32 and is_large
+
     def halved(self, tensor: torch.Tensor) -> TensorInfo | None:
         """A parameter in float16, where that is asked for and loses little."""
-        if self.precision != "fp16" or tensor.dtype != torch.float32:
-            return None
-        if tensor.dim() < 2 or tensor.numel() < _SMALLEST_HALVED:
+        if not self.may_halve(tensor):
             return None
         key = identity(tensor)
         if key not in self._halves:
             low, high = torch.aminmax(tensor.detach())
-            fits = _FAINTEST_HALVED <= torch.maximum(-low, high) <= torch.finfo(torch.half).max
+            fits = FAINTEST_HALF <= torch.maximum(-low, high) <= torch.finfo(torch.half).max
             self._halves[key] = constant(tensor.half()) if fits else None
         return self._halves[key]
 

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+# Under this largest magnitude, most of a tensor would land among float16's subnormals.
+FAINTEST_HALF = 2.0**-12
+
 
 class DType(enum.Enum):
     """An element type; the value is its name in PyTorch and in numpy."""

@@ -47,6 +47,8 @@ class TensorInfo:
     # Given for inputs and kernel-call results whose shape varies. None as an item: the dim may
     # be anything up to its bound.
     sizes: tuple[Formula | None, ...] | None = None
+    # Under fp16: the call that makes it meets values that float16 would spoil.
+    wide: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +85,8 @@ class Block:
 class Input:
     name: str
     value: Argument  # anything but a Ref was fixed at export
+    # Under fp16: a call in which all of this input is smaller runs in float32. None: the default.
+    floor: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

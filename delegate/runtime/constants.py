@@ -6,10 +6,9 @@ from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Plan
 from delegate.compiler.passes.liveness import batches, constants_to_make
 from delegate.ops.ir.sizes import highest
-from delegate.runtime.linker import Linker
+from delegate.runtime.linker import Linker, error_for
 from delegate.runtime.memory import PersistentMemory
 from delegate.runtime.resize import check_limits
-from delegate.schema.errors import InputError
 
 
 def compute_constants(
@@ -37,7 +36,7 @@ def compute_constants(
                     if last_use.get(storage) is done and storage not in needed:
                         persistent.drop(storage)
         if linker.can_fail(dispatches) and (failure := linker.failure_in(gpu.read(linker.failure))):
-            raise InputError(failure)
+            raise error_for(failure)
     except BaseException:
         for storage in wanted:  # half-made constants must not pass for finished ones
             persistent.drop(storage)

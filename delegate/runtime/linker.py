@@ -11,7 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from delegate.compiler.codegen.parameters import Parameter, words_of
-from delegate.compiler.codegen.shader import MOST_GROUPS_PER_AXIS, Shader, write_shader
+from delegate.compiler.codegen.shader import (
+    HALF_OVERFLOW,
+    MOST_GROUPS_PER_AXIS,
+    Shader,
+    write_shader,
+)
 from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Dispatch
 from delegate.ops.ir.evaluation import evaluator
@@ -25,13 +30,22 @@ from delegate.runtime.backends.interface import (
 )
 from delegate.runtime.devices import Device
 from delegate.runtime.memory import Allocation
-from delegate.schema.errors import DeviceError, UnsupportedError
+from delegate.schema.errors import DeviceError, InputError, UnsupportedError
 
 ParameterImage: TypeAlias = Callable[[Sequence[Any]], np.ndarray[Any, Any]]
 
 FAILURE_BYTES = 16
 _KEPT_IMAGES = 256
 _ALIGNMENT = 256  # of uniform bindings; no device asks for more
+
+
+class HalfOverflow(InputError):
+    """A finite value of this very call did not fit in float16."""
+
+
+def error_for(failure: str) -> InputError:
+    """For a message from the failure flag."""
+    return HalfOverflow(failure) if failure.startswith(HALF_OVERFLOW) else InputError(failure)
 
 
 class _ParameterRange(NamedTuple):

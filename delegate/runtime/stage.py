@@ -16,7 +16,7 @@ from delegate.compiler.ir.plan import Segment
 from delegate.ops.ir.evaluation import evaluator
 from delegate.runtime.backends.interface import Copy
 from delegate.runtime.io_binding import IoBinding
-from delegate.runtime.linker import FAILURE_BYTES, ParameterImage
+from delegate.runtime.linker import FAILURE_BYTES, ParameterImage, error_for
 from delegate.runtime.profile import Profile, describe
 from delegate.runtime.resize import Resizer, Sizes, unrolled
 from delegate.runtime.shared import Shared
@@ -138,7 +138,7 @@ class Stage:
             transfer.run(resized.trip, uploads, [*wanted, flag], timer)
             failure = self._linker.failure_in(flag, 0, self._advice)
             if failure is not None:
-                raise InputError(failure)
+                raise error_for(failure)
 
     @contextmanager
     def _flag_cleared_on_error(self) -> Iterator[None]:

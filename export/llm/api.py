@@ -11,6 +11,7 @@ import torch
 
 from delegate.export.api import check_choice
 from delegate.export.capture import capture
+from delegate.export.half_range import find_wide_calls
 from delegate.export.lowering.decompose import decompose
 from delegate.export.lowering.partition import partition
 from delegate.export.quantization.layers import as_layer
@@ -57,6 +58,7 @@ def export_llm(
     from tqdm import tqdm
 
     from delegate.export.llm.attention import STAND_INS, with_caches
+    from delegate.export.llm.calibration import sample_prompt
     from delegate.export.llm.sources import load_model, load_tokenizer, stop_ids
 
     checkpoint = load_model(model)
@@ -66,11 +68,13 @@ def export_llm(
     shown = sys.stderr.isatty() if progress is None else progress
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
     with tqdm(desc="Tracing", total=1, disable=not shown, leave=False, bar_format=layout) as bar:
-        traced, capacity, importance = _trace(loaded, max_context, precision, weights == "int4")
+        traced, capacity, importance = _trace(loaded, max_context, weights == "int4")
         program, expansions = decompose(traced)
         _fix_position_checks(program.graph, capacity)  # after `decompose`, which may rebuild them
         checkpoint.warn_of_gaps(program, {"input_ids"})
         store = Weights([program], precision, weights)
+        prompt = sample_prompt(loaded, tokenizer, min(_TOKENS_PER_CALL, capacity))
+        ranges = find_wide_calls(program, store, [prompt, torch.zeros(1, dtype=torch.long)])
         matrices = _matrices(program) if weights else []
         bar.set_description_str("Quantizing")
         bar.reset(total=sum(matrix.numel() for matrix in matrices) or 1)
@@ -78,7 +82,7 @@ def export_llm(
             store.packed(matrix, importance.get(matrix.data_ptr()))
             bar.update(matrix.numel())
         bar.set_description_str("Writing")
-        forward, reports = partition("forward", program, expansions, store)
+        forward, reports = partition("forward", program, expansions, store, ranges)
         on_host = [f"\n  {op}: {why}" for op, why in dict.fromkeys(reports) if op not in STAND_INS]
         if on_host:
             raise UnsupportedError(f"these ops cannot run on the GPU:{''.join(on_host)}")
@@ -96,7 +100,7 @@ def export_llm(
 
 
 def _trace(
-    model: Any, max_context: int, precision: str, calibrate: bool
+    model: Any, max_context: int, calibrate: bool
 ) -> tuple[torch.export.ExportedProgram, int, dict[int, torch.Tensor]]:
     """The graph, how many tokens its cache holds, and the importance of the weights' columns."""
     from delegate.export.llm.decoder import Decoder
@@ -105,9 +109,7 @@ def _trace(
     name = type(model).__name__
     try:
         with torch.no_grad():
-            decoder = Decoder(
-                model, max_context, torch.half if precision == "fp16" else torch.float, calibrate
-            )
+            decoder = Decoder(model, max_context, calibrate)
     except Exception as error:  # a model that departs from the conventions may fail anywhere
         raise UnsupportedError(f"{name} cannot be exported with a cache: {error}") from error
     capacity = decoder.capacity

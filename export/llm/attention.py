@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from delegate.schema.dtypes import DType
@@ -24,7 +25,7 @@ IMPLEMENTATION = "delegate"
 _BOOKKEEPING = ("position_ids", "cache_position", "position_embeddings")
 
 _OPS = torch.library.Library("delegate_llm", "DEF")
-_OPS.define("remember(Tensor rows, SymInt start, int capacity, ScalarType dtype) -> Tensor")
+_OPS.define("remember(Tensor rows, SymInt start, int capacity) -> Tensor")
 _OPS.define(
     "attend(Tensor q, Tensor keys, Tensor values, SymInt start, Tensor? mask, float dropout, "
     "bool is_causal, float? scale) -> Tensor"
@@ -39,8 +40,8 @@ STAND_INS = {
 
 
 @torch.library.register_fake("delegate_llm::remember")
-def _whole_cache(rows: Tensor, start: int, capacity: int, dtype: torch.dtype) -> Tensor:
-    return rows.new_empty((1, capacity, *rows.shape[2:]), dtype=dtype)
+def _whole_cache(rows: Tensor, start: int, capacity: int) -> Tensor:
+    return rows.new_empty((1, capacity, *rows.shape[2:]))
 
 
 @torch.library.register_fake("delegate_llm::attend")
@@ -53,6 +54,32 @@ def _rotated(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(q), torch.empty_like(k)
 
 
+# Torch runs these ops only to find ranges, on a prompt at position 0: its rows are the whole cache.
+@torch.library.impl(_OPS, "remember", "CPU")
+def _first_rows(rows: Tensor, *rest: Any) -> Tensor:
+    return rows.clone()
+
+
+@torch.library.impl(_OPS, "attend", "CPU")
+def _attend(q: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
+    _, mask, _, _, scale = rest
+    length = q.shape[1]
+    mask = Step(0, length, length).visible(length, None) if mask is None else mask[:, :length]
+    q, keys, values = (x.transpose(1, 2) for x in (q, keys, values))
+    attended = scaled_dot_product_attention(q, keys, values, mask, scale=scale, enable_gqa=True)
+    return attended.transpose(1, 2).contiguous()
+
+
+@torch.library.impl(_OPS, "rotate", "CPU")
+def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, start: int) -> tuple[Tensor, Tensor]:
+    def rotate(x: Tensor) -> Tensor:
+        low, high = x.chunk(2, -1)
+        rows = slice(start, start + x.shape[1])
+        return x * cos[:, rows, None] + torch.cat([-high, low], -1) * sin[:, rows, None]
+
+    return rotate(q), rotate(k)
+
+
 @dataclasses.dataclass
 class Step:
     """One call of the model, on `length` tokens from position `start`."""
@@ -60,7 +87,6 @@ class Step:
     start: Any
     length: Any
     capacity: int
-    cache_dtype: torch.dtype
     # In an eager run: what each cache holds, in the order of use. Each is replaced as it is used.
     history: list[Tensor] | None = None
     caches: int = 0
@@ -69,9 +95,7 @@ class Step:
         """Adds rows [1, S, H, D] to the next cache, and returns that."""
         index, self.caches = self.caches, self.caches + 1
         if self.history is None:
-            return torch.ops.delegate_llm.remember(
-                rows, self.start, self.capacity, self.cache_dtype
-            )
+            return torch.ops.delegate_llm.remember(rows, self.start, self.capacity)
         self.history[index : index + 1] = [torch.cat([*self.history[index : index + 1], rows], 1)]
         return self.history[index]
 
@@ -140,7 +164,7 @@ def _unfused_attention(
     softcap: float | None,
 ) -> Tensor:
     filled = step.start + step.length
-    keys, values = (x.narrow(1, 0, filled).float().transpose(1, 2) for x in (keys, values))
+    keys, values = (x.narrow(1, 0, filled).transpose(1, 2) for x in (keys, values))
     grouped = q.transpose(1, 2).unflatten(1, (keys.shape[1], -1))
     scores = grouped @ keys.transpose(2, 3)[:, :, None] * scale
     if softcap is not None:
@@ -150,11 +174,17 @@ def _unfused_attention(
 
 
 def with_caches(method: Method) -> Method:
-    """Replaces the placeholder ops by ExecuTorch's ops, over one state for each cache."""
+    """Replaces the placeholder ops by ExecuTorch's ops, over one state for each cache.
+
+    Under fp16 a cache holds float16, unless its rows lack the range.
+    """
     values, states, nodes = list(method.values), list(method.states), []
     for node in method.nodes:
         if node.name == _REMEMBER:
             (rows, start, *_), (cache,) = node.args, node.outputs
+            info = values[cache.id]
+            if method.precision == "fp16" and isinstance(info, TensorInfo) and not info.wide:
+                values[cache.id] = dataclasses.replace(info, dtype=DType.FLOAT16)
             states.append(State(f"cache_{len(states)}", cache, cache))
             values.append(TensorInfo(DType.FLOAT32, (1,)))
             unused = Ref(len(values) - 1)

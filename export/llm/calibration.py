@@ -1,4 +1,4 @@
-"""Finds which inputs of each linear layer are large, so that quantization can favour them."""
+"""Sample tokens, and which inputs of each linear layer they make large."""
 
 from typing import Any
 
@@ -7,12 +7,28 @@ from torch import Tensor, nn
 
 _TOKENS = 128
 _FLOOR = 0.05  # the least importance of a column, relative to the mean
+_TEXT = (
+    "The river rose 3.5 metres on 12 May 1998, and the town moved its market uphill.\n\n"
+    'Q: Why? A: "Nobody knows!"\n\ndef area(r):\n    return 3.14 * r ** 2\n\nÇa va. 你好。'
+)
+
+
+def sample_prompt(model: Any, tokenizer: Any, most_tokens: int) -> Tensor:
+    """Tokens [1, S]: text and special tokens, which bring the largest activations, then noise."""
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    tokens = [getattr(model.config, "bos_token_id", None)]
+    if tokenizer is not None:
+        tokens = [*tokenizer.encode(_TEXT), *tokenizer.all_special_ids[:8]]
+    tokens = [token for token in tokens if isinstance(token, int) and 0 <= token < vocabulary]
+    noise = torch.randint(vocabulary, (_TOKENS // 4,), generator=torch.Generator().manual_seed(0))
+    return torch.tensor([[*tokens, *noise.tolist()][:most_tokens]])
 
 
 @torch.no_grad()
 def column_importance(model: Any, most_tokens: int = _TOKENS) -> dict[int, Tensor]:
     """The relative mean square of each input, by the address of the layer's weight.
 
+    Quantization favours the large ones.
     Random tokens are enough, because the same few channels are large whatever the text.
     """
     found = {}

@@ -17,13 +17,10 @@ _PROBE_CHUNKS = (4, 2, 1)  # tokens
 class Decoder(nn.Module):
     """Works on a copy of the model, which shares its float32 weights."""
 
-    def __init__(
-        self, model: Any, max_context: int, cache_dtype: torch.dtype, calibrate: bool
-    ) -> None:
+    def __init__(self, model: Any, max_context: int, calibrate: bool) -> None:
         super().__init__()
         shared: dict[int, Any] = {id(weight): _as_float32(weight) for weight in model.parameters()}
         self.model = copy.deepcopy(model, shared).cpu().float().eval()
-        self.cache_dtype = cache_dtype
         rotary = [name for name, module in self.model.named_modules() if is_rotary(module)]
         self.capacity = min([max_context, *_position_limits(model.config, bool(rotary))])
 
@@ -43,7 +40,7 @@ class Decoder(nn.Module):
         start, length = input_pos.item(), tokens.shape[1]
         torch._check(start >= 0)
         torch._check(start + length <= self.capacity)
-        return self._logits(tokens, Step(start, length, self.capacity, self.cache_dtype))
+        return self._logits(tokens, Step(start, length, self.capacity))
 
     def _logits(self, tokens: Tensor, step: Step) -> Tensor:
         previous = STEP.set(step)
@@ -73,7 +70,7 @@ class Decoder(nn.Module):
         for length in _PROBE_CHUNKS:
             chunk = tokens[:, start : start + length]
             if chunk.numel():
-                step = Step(start, chunk.shape[1], self.capacity, torch.float32, history)
+                step = Step(start, chunk.shape[1], self.capacity, history)
                 found = self._logits(chunk, step)
             start += length
         if not (found - expected).abs().max() <= 1e-3 * expected.abs().max():

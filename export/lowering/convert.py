@@ -15,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from delegate.export.half_range import Ranges
 from delegate.export.lowering import strides
 from delegate.export.lowering.arithmetic import Arithmetic, Kind
 from delegate.export.lowering.symbols import Refused, Symbols
@@ -90,10 +91,11 @@ class Converter:
         weights: Weights,
         expansions: Mapping[fx.Node, fx.Graph],
         folded: Mapping[fx.Node, Any],
+        ranges: Ranges,
         refused: Refused | None,
     ) -> None:
         """A node in `expansions` is replaced by that graph, and one in `folded` by that value."""
-        self._folded = folded
+        self._folded, self._ranges = folded, ranges
         self._program, self._weights, self._expansions = program, weights, expansions
         self._symbols = Symbols(program, refused)
         self._constants: dict[Hashable, Ref] = {}
@@ -136,7 +138,8 @@ class Converter:
             else:
                 operands.append(None)
         names = input_names(program, list(given))
-        self.method.inputs = [Input(*pair) for pair in zip(names, given.values())]
+        floors = {node.name: floor for node, floor in self._ranges.floors.items()}
+        self.method.inputs = [*map(Input, names, given.values(), map(floors.get, given))]
         self.method.input_tree = tree_of(program.call_spec.in_spec)
         return operands
 
@@ -220,6 +223,10 @@ class Converter:
         result = self._result(traced)
         may_fall_back = isinstance(node.target, OpOverload) and node.target not in NUMBER_OPS
         scope.nodes.append(Node(name, args, tuple(pytree.tree_leaves(result)), may_fall_back))
+        if (*scope.callers, node)[0] in self._ranges.wide:
+            for ref in scope.nodes[-1].outputs:
+                if isinstance(info := self.method.values[ref.id], TensorInfo):
+                    self.method.values[ref.id] = dataclasses.replace(info, wide=True)
         if may_fall_back:
             self.origins[scope.nodes[-1]] = (*scope.callers, node)
         return result
@@ -328,12 +335,13 @@ class Converter:
         key = identity(tensor)
         if key in self._constants:
             return self._constants[key]
+        may_halve = is_parameter and key not in self._ranges.exact
         if name := self._weights.state_name(tensor):
             info = constant(tensor)
             is_zero = not tensor.any() and not (info.dtype.is_float and tensor.signbit().any())
             ref = self._add(dataclasses.replace(info, data=None) if is_zero else info)
             self._states[name] = State(name, ref, ref)
-        elif is_parameter and (half := self._weights.halved(tensor)):
+        elif may_halve and (half := self._weights.halved(tensor)):
             args = (self._add(half), DType.FLOAT32, None, None, None, False, None)
             ref = self._add(TensorInfo(DType.FLOAT32, half.shape))
             self.method.nodes.append(Node("aten._to_copy.default", args, (ref,)))

@@ -8,6 +8,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from delegate.compiler.frontend.tracer import trace
+from delegate.export.half_range import Ranges
 from delegate.export.lowering.convert import Converter, where
 from delegate.export.lowering.decompose import Expansions, expand_further
 from delegate.export.lowering.folding import fold
@@ -30,12 +31,14 @@ def partition(
     program: ExportedProgram,
     expansions: Expansions,
     weights: Weights,
+    ranges: Ranges,
     refused: Refused | None = None,
 ) -> tuple[Method, list[Report]]:
     """The method, and the nodes of it that are left to the host. It rejects `refused` sizes."""
 
     def attempt(further: Expansions) -> tuple[Converter, dict[Node, str]]:
-        converter = Converter(name, program, weights, expansions | further, folded, refused)
+        expanded = expansions | further
+        converter = Converter(name, program, weights, expanded, folded, ranges, refused)
         return converter, {item.node: item.reason for item in trace(converter.method).fallbacks}
 
     further: Expansions = {}

@@ -9,15 +9,17 @@ from delegate.ops.aten.numbers import item
 from delegate.ops.aten.views import concatenate, flip, select
 from delegate.ops.ir import sizes
 from delegate.ops.ir.arguments import UnusedIntegers
-from delegate.ops.ir.build import assemble, compute, fill, iota
+from delegate.ops.ir.build import assemble, compute, fill, iota, require
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import Size, all_of
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.ir.tracing import fixed, need, need_equal, supported
+from delegate.ops.ir.tracing import current, fixed, need, need_equal, supported
 from delegate.ops.ir.view import expand, narrow, permute, reshape
 from delegate.schema.dtypes import DType
 
 _SWAP_HEADS = (0, 2, 1, 3)  # between [B, S, H, D] and [B, H, S, D]
+# Under 65520, which rounds to infinity, or not finite to begin with.
+_FITS_HALF = "(magnitude_bits(a) < 0x477ff000u) | (magnitude_bits(a) >= 0x7f800000u)"
 
 
 def _llama(name: str) -> tuple[str, str]:
@@ -117,6 +119,9 @@ def _updated(cache: Tensor, rows: Tensor, position: Size | Tensor) -> Tensor:
     for dim in (0, 2, 3):
         need_equal(rows.shape[dim], cache.shape[dim], f"the new rows' and the cache's dim {dim}")
     start = _start(position, rows.shape[1], cache.shape[1], "cache")
+    if current().half_precision and (rows.dtype, cache.dtype) == (DType.FLOAT32, DType.FLOAT16):
+        fits = compute(_FITS_HALF, rows, dtype=DType.BOOL, cheap=True)
+        rows = require(rows, fits, 'a value is too large for a float16 cache; use precision="fp32"')
     return assemble(cache.shape, [(cache, {}), (cast(rows, cache.dtype), {1: (start, 1)})])
 
 

@@ -65,6 +65,11 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
     return scaled if scaled and is_sane else (x, 1.0)
 
 
+def _unscaled_operand(x: Tensor) -> tuple[Tensor, float]:
+    """A scale stays where it may be what brings the operand into float16's range."""
+    return (x, 1.0) if view.unviewed(x).is_wide else _unscaled(x)
+
+
 class _Scores(NamedTuple):
     """product * scale + mask."""
 
@@ -112,7 +117,9 @@ def recognise_attention(y: Tensor, uses: Uses) -> Tensor | None:
     if softmax.kind not in ("softmax", "safe_softmax") or softmax.dims != (weights.rank - 1,):
         return None
     private = uses.is_single(weights) and uses.is_single(y.args[0])
+    current().wide = True  # for the sums of masks, which may hold a huge fill
     found = _scores(weights.args[0], uses) if private else None
+    current().wide = y.is_wide
     if found is None or found.product.shape != y.args[0].shape or y.is_constant:
         return None
     product, scale, mask, fills = found
@@ -120,7 +127,7 @@ def recognise_attention(y: Tensor, uses: Uses) -> Tensor | None:
         return None
     current().source = f"{product.source}+{weights.source}+{y.source}"
     current().wide |= product.is_wide
-    (q, q_scale), (k, k_scale) = map(_unscaled, product.args)
+    (q, q_scale), (k, k_scale) = map(_unscaled_operand, product.args)
     q, k, v = (view.reshape(x, (*weights.shape[:-2], *x.shape[1:])) for x in (q, k, y.args[1]))
     safe = softmax.kind == "safe_softmax"
     scale *= q_scale * k_scale
@@ -132,7 +139,7 @@ def recognise_attention(y: Tensor, uses: Uses) -> Tensor | None:
 def fold_attention_scale(y: Tensor, uses: Uses) -> Tensor | None:
     """A number that multiplies the queries or the keys becomes part of the scale."""
     assert isinstance(y.primitive, Attention)
-    (q, q_scale), (k, k_scale) = map(_unscaled, y.args[:2])
+    (q, q_scale), (k, k_scale) = map(_unscaled_operand, y.args[:2])
     if q_scale == k_scale == 1:
         return None
     scaled = replace(y.primitive, scale=y.primitive.scale * q_scale * k_scale)

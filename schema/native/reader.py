@@ -117,8 +117,9 @@ class _NotedValues(ValueTable):
             data = container.tensor_bytes(tensor, byte_size(dtype, shape))
         elif tensor.constant >= 0:
             data = graph_constant(*self.graph, container.weights, tensor, byte_size(dtype, shape))
+        wide = "wide" in note and entry(note, "wide", bool)
         if "sizes" not in note:
-            return TensorInfo(dtype, shape, data)
+            return TensorInfo(dtype, shape, data, wide=wide)
         symbols = self.builder.method.symbols
         sizes = tuple(
             None if size is None else record.load_formula(size, symbols)
@@ -126,7 +127,7 @@ class _NotedValues(ValueTable):
         )
         if len(sizes) != len(shape):
             raise FormatError(f"the record gives {len(sizes)} sizes for the shape {list(shape)}")
-        return TensorInfo(dtype, shape, data, sizes)
+        return TensorInfo(dtype, shape, data, sizes, wide)
 
     def ref(self, index: int) -> Ref:
         value = self.read(index)
@@ -163,8 +164,11 @@ class OwnMethodReader:
         names = entry(notes, "inputs", list)
         if len(names) != len(self.plan.inputs):
             raise FormatError("the record and the plan list different numbers of inputs")
-        for name, index in zip(names, self.plan.inputs):
-            method.inputs.append(Input(expect(name, str, "input name"), self.values.read(index)))
+        floors = entry(notes, "floors", dict, {})
+        for position, (name, index) in enumerate(zip(names, self.plan.inputs)):
+            floor = entry(floors, str(position), float) if str(position) in floors else None
+            name = expect(name, str, "input name")
+            method.inputs.append(Input(name, self.values.read(index), floor))
         method.states = [self._state(state) for state in entry(notes, "states", list)]
         self._read_chain(0)
         method.outputs = [self.values.read(index) for index in self.plan.outputs]

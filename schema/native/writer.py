@@ -153,6 +153,8 @@ class _ValueWriter:
             raise UnsupportedError(f"a file cannot hold the shape {list(info.shape)}")
         if info.sizes is not None:
             note["sizes"] = info.sizes
+        if info.wide:
+            note["wide"] = True
         value, has_dtype = self.tensor_value(ref, info)
         if not has_dtype:
             note["dtype"] = info.dtype.value
@@ -268,8 +270,10 @@ class _PlanWriter(_ValueWriter):
     def record_entry(self) -> dict[str, Any]:
         method = self.method
         trees = {"input_tree": method.input_tree, "output_tree": method.output_tree}
+        floors = {str(i): x.floor for i, x in enumerate(method.inputs) if x.floor is not None}
         return {
             "precision": method.precision,
+            **({"floors": floors} if floors else {}),
             "inputs": [item.name for item in method.inputs],
             "mutated_inputs": method.mutated_inputs,
             **{key: record.dump_tree(tree) for key, tree in trees.items() if tree is not None},

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import warnings
 
 import pytest
 import torch
@@ -74,13 +75,13 @@ def test_it_shows_where_quantization_loses_accuracy():
     assert "grows most at:\n  aten.linear.default in 1" in str(report)
 
 
-def test_it_finds_an_activation_that_overflows_fp16():
+def test_it_keeps_in_float32_what_export_does():
     layers = [torch.nn.Linear(16, 16, bias=False) for _ in range(3)]
     model, x = torch.nn.Sequential(*layers).eval(), torch.full((8, 16), 1000.0)
     torch.nn.init.constant_(layers[0].weight, 100)
-    assert verify(model, x)
-    report = verify(model, x, precision="fp16")
-    assert not report and report.first.module == "1"  # it reads what the first stored
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* for float16")
+        assert verify(model, x, precision="fp16")
 
 
 def test_state_masks_and_rounding_noise_are_no_faults():

@@ -277,3 +277,17 @@ def test_a_lost_device_is_an_error(browser, lookup_file):
         program.script("() => lastDevice.destroy()")
         with pytest.raises(delegate.DeviceError):
             program.run(lookup_inputs())
+
+
+def test_float16_overflow_is_avoided_by_export_or_reported(browser, tmp_path):
+    layers = (torch.nn.Linear(16, 16, bias=False) for _ in range(2))
+    model, x, path = torch.nn.Sequential(*layers).eval(), torch.randn(4, 16), tmp_path / "a.pte"
+    large = x * 1e6
+    export(model, (x,), precision="fp16").save(path)
+    with browser.load(browser.site(path)) as program:
+        with pytest.raises(delegate.InputError, match="too large for float16; export with"):
+            program.run([large.numpy()])
+        assert_matches(program.run([x.numpy()]), reference(model, [x]), 3e-3)
+    export(model, (large,), precision="fp16").save(path)
+    with browser.load(browser.site(path)) as program:
+        assert_matches([program.run([large.numpy()])[0] / 1e6], reference(model, [x]), 3e-3)

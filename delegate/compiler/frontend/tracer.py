@@ -227,7 +227,8 @@ class _Tracer:
     def _run(self, nodes: Sequence[Node]) -> None:
         tracing = self.tracing
         for node in nodes:
-            tracing.source = node.name
+            made = (self.method.values[ref.id] for ref in node.outputs)
+            tracing.source, tracing.wide = node.name, any(getattr(x, "wide", 0) for x in made)
             mark = tracing.mark()
             try:
                 try:

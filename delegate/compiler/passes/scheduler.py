@@ -17,6 +17,7 @@ from delegate.ops.ir.layout import Layout, dense, restrided
 from delegate.ops.ir.primitives import Pointwise, Stored
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import HostCall
+from delegate.ops.ir.view import unviewed
 
 _MOST_FUSED_NODES = 96
 _MOST_FUSED_STORAGES = 12
@@ -178,6 +179,8 @@ class _Scheduler:
 
     def _copy(self, node: Tensor, layout: Layout, half_storage: bool = False) -> Load:
         target = self._allocate(node, layout)
+        if half_storage and target.storage and expressions.is_half(self.exprs[node]):
+            target.storage.exact = False  # a wide op loses nothing by a copy of float16 weights
         job = Job(
             None,
             [self.exprs[node]],
@@ -190,7 +193,8 @@ class _Scheduler:
 
     def _allocate(self, node: Tensor, layout: Layout) -> Load:
         storage = Storage("constant" if node.is_constant else "temporary", node.dtype, node.numel)
-        storage.name, storage.identity, storage.exact = node.source, (node, layout), node.is_wide
+        storage.name, storage.identity = node.source, (node, layout)
+        storage.exact = node.is_wide or unviewed(node).is_wide
         return Load(storage, layout, node.dtype)
 
     def _add(self, node: Tensor, job: Job) -> Load:
@@ -214,7 +218,8 @@ class _Scheduler:
             case primitives.Take():
                 return self._take(node)
             case primitives.Buffered():
-                half_storage = primitive.half_storage and not node.is_wide
+                may_halve = not node.is_wide or expressions.is_half(self.exprs[node.args[0]])
+                half_storage = primitive.half_storage and may_halve
                 return self.in_memory(node.args[0], primitive.order, half_storage)
             case primitives.Inline():
                 return Apply(_IDENTITY, (self.exprs[node.args[0]],), node.dtype, node.source, True)

@@ -1,0 +1,108 @@
+"""Under precision="fp16", a call that leaves the example's range is right, or raises."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import delegate
+from delegate.export import export
+from delegate.export.half_range import Ranges
+
+X = torch.randn(4, 16, generator=torch.Generator().manual_seed(0))
+pytestmark = pytest.mark.filterwarnings("error:.* for float16")
+
+
+class Layers(nn.Module):
+    def __init__(self, step=lambda self, y: y):
+        super().__init__()
+        self.first, self.second = (nn.Linear(16, 16, bias=False) for _ in range(2))
+        self.step = step
+        self.register_buffer("total", torch.zeros(4, 16))
+        self.eval().requires_grad_(False)
+
+    def forward(self, x):
+        return self.second(self.step(self, self.first(x)))
+
+
+def assert_near(found, expected):
+    assert abs(np.asarray(found) - expected.numpy()).max() <= 3e-3 * expected.abs().max()
+
+
+@pytest.fixture
+def model():
+    return Layers()
+
+
+@pytest.fixture
+def program(model):
+    with export(model, (X,), precision="fp16") as program:
+        yield program
+
+
+@pytest.mark.parametrize(
+    "scale, cause", [(1e6, "a value is too large"), (1e-7, "'x' is too small")]
+)
+def test_the_call_runs_in_float32_with_one_warning(model, program, scale, cause):
+    before, x = program(X.numpy()), X * scale
+    with pytest.warns(UserWarning, match=cause):
+        assert_near(program(x.numpy()), model(x))
+    assert_near(program(program.to_gpu(x) if scale > 1 else x.T.numpy().copy().T), model(x))
+    assert len(program.profile([x.numpy()]).dispatches) == 2
+    np.testing.assert_array_equal(program(X.numpy()), before)
+
+
+def test_zeros_and_partly_tiny_inputs_stay_in_float16(model, program):
+    x = X * 1e-9
+    x[0, 0] = 1
+    assert_near(program(x.numpy()), model(x))
+    assert not program(np.zeros((4, 16), np.float32)).any()
+
+
+def test_the_floor_follows_the_model():
+    model, x = Layers(lambda self, y: y * y.flip(0) * y.flip(1)), X * 4e-3
+    with export(model, (X,), precision="fp16") as program, pytest.warns(match="too small"):
+        assert_near(program(x.numpy()), model(x))
+
+
+def test_the_second_run_draws_the_same_numbers():
+    model = Layers(lambda self, y: y * torch.rand_like(y))
+    with export(model, (X,), precision="fp16") as program:
+        draws = program._open().seeds
+        start = draws.getstate()
+        small, end = program(X.numpy()), draws.getstate()
+        draws.setstate(start)
+        with pytest.warns(match="too large"):
+            assert_near(program(X.numpy() * 1e6), torch.from_numpy(small) * 1e6)
+        assert draws.getstate() == end
+
+
+def test_outputs_left_on_the_gpu_raise(model, program):
+    (y,) = delegate.run(program, [X.numpy() * 1e6], on_gpu=True)
+    with pytest.raises(delegate.InputError, match=r"earlier call.*too large for float16"):
+        program(X.numpy())
+    with pytest.raises(delegate.InputError, match="too large for float16"):
+        y.numpy()
+    assert_near(program(X.numpy()), model(X))
+
+
+def test_a_call_with_state_raises_and_a_tiny_one_shares_the_state():
+    model = Layers(lambda self, y: self.total.add_(y) + self.second(y))
+    with export(model, (X,), precision="fp16") as program:
+        with pytest.raises(delegate.InputError, match=r"too large for float16.*call reset\(\)"):
+            program(X.numpy() * 1e6)
+        program.reset()
+        assert_near(program(X.numpy()), model(X))
+        with pytest.warns(match="too small"):
+            assert_near(program(X.numpy() * 1e-7), model(X * 1e-7))
+
+
+def test_a_weight_that_overflows_at_load_makes_the_method_float32(monkeypatch):
+    monkeypatch.setattr("delegate.export.api.find_ranges", lambda *args: Ranges())  # an older file
+    model = nn.Sequential(nn.Conv1d(16, 16, 1), nn.BatchNorm1d(16, eps=1e-12)).eval()
+    model[1].running_var.fill_(1e-12)
+    x = X[..., None]
+    with export(model, (x,), precision="fp16") as program, torch.no_grad():
+        with pytest.warns(match="a weight is too large"):
+            program.warm_up()
+        assert_near(delegate.run(program, [x.numpy()], on_gpu=True)[0].numpy(), model(x))

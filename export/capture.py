@@ -12,7 +12,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from delegate.export.memory import is_expanded, strided_copy
+from delegate.export.leaks import without_leaks
+from delegate.export.memory import is_writable, strided_copy
 from delegate.export.messages import warn
 from delegate.export.snapshot import Snapshot
 from delegate.export.torch_compat.assignments import Assignments
@@ -114,7 +115,7 @@ def _capture_module(
 ) -> ExportedProgram:
     def export(**options: Any) -> ExportedProgram:
         # The snapshot undoes what forward leaves in attributes, such as fake tensors.
-        with Snapshot(model), recorder.tracing(), traceable_forms():
+        with without_leaks(model), Snapshot(model), recorder.tracing(), traceable_forms():
             return torch.export.export(
                 model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False, **options
             )
@@ -138,7 +139,7 @@ def _unshare(buffers: list[tuple[torch.nn.Module, str]], snapshot: Snapshot) -> 
     found = False
     for module, name in dict.fromkeys(buffers):
         buffer = module.get_buffer(name)
-        if snapshot.is_shared(buffer) or is_expanded(buffer):
+        if snapshot.is_shared(buffer) or not is_writable(buffer):
             module._buffers[name], found = buffer.clone(), True
     return found
 

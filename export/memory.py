@@ -25,6 +25,11 @@ def is_expanded(x: torch.Tensor) -> bool:
     return any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride()))
 
 
+def is_writable(x: torch.Tensor) -> bool:
+    """A tensor that was made in inference mode is read-only outside it."""
+    return not is_expanded(x) and (torch.is_inference_mode_enabled() or not x.is_inference())
+
+
 def strided_copy(x: torch.Tensor) -> torch.Tensor:
     """A copy with the same strides. `clone` keeps them only if there are no gaps or overlaps."""
     if x.layout != torch.strided or x.is_contiguous():

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +59,9 @@ def prepare(
                 warn(message)
         return methods
 
-    with patched(INFERENCE_PATCHES):
+    with patched(INFERENCE_PATCHES), warnings.catch_warnings():
+        if check:  # torch objects to every cache; the check finds those that matter
+            warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
         try:
             return attempt(assignments=True)
         except Mismatch:

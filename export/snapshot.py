@@ -5,11 +5,12 @@ such as locks, cannot be copied.
 """
 
 import collections
+import contextlib
 import functools
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +25,14 @@ _DEEPEST = 6  # how many containers and objects are followed from a module
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _ABSENT = object()
 
+Namespace = MutableMapping[Any, Any]
+
 
 class Change(NamedTuple):
     path: str  # as in "self.encoder.cache"
     undo: Callable[[], Any]
     old: Any  # the value that was replaced, or the one that was written to
-    slot: tuple[dict[Any, Any], Any] | None = None  # the dict and key, if it is an assignment
+    slot: tuple[Namespace, Any] | None = None  # the dict and key, if it is an assignment
 
 
 class _Saved(NamedTuple):
@@ -37,6 +40,37 @@ class _Saved(NamedTuple):
     tensor: Tensor
     view: Tensor  # keeps the storage, shape and strides that the tensor had
     version: int
+
+
+class _Slots(MutableMapping[str, Any]):
+    """What `vars` is for other objects."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._members = {
+            name: member
+            for base in type(owner).__mro__
+            if vars(base).get("__slots__")
+            for name, member in vars(base).items()
+            if isinstance(member, types.MemberDescriptorType)
+        }
+
+    def __getitem__(self, name: str) -> Any:
+        with contextlib.suppress(AttributeError):
+            return self._members[name].__get__(self._owner)
+        raise KeyError(name)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._members[name].__set__(self._owner, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._members[name].__delete__(self._owner)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._members if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class Snapshot:
@@ -49,7 +83,7 @@ class Snapshot:
         written: Iterable[Tensor] = (),
     ) -> None:
         """`others` are watched too, by name. Those in `written` are backed up at any size."""
-        self._dicts: list[tuple[Callable[[Any], str], dict[Any, Any], dict[Any, Any]]] = []
+        self._dicts: list[tuple[Callable[[Any], str], Namespace, dict[Any, Any]]] = []
         self._collections: list[tuple[str, Any, list[Any]]] = []
         self._arrays: list[tuple[str, Any, Any]] = []
         self._tensors: list[_Saved] = []
@@ -106,14 +140,16 @@ class Snapshot:
             if value.flags.writeable and value.nbytes <= BACKUP_BYTES:
                 self._arrays.append((path, value, value.copy()))
         elif _is_model_data(value):
-            attributes = vars(value)
+            if hasattr(type(value), "__slots__"):
+                self._visit_dict(lambda key: f"{path}.{key}", _Slots(value), depth)
+            attributes = getattr(value, "__dict__", {})
             for registry in filter(attributes.__contains__, _REGISTRIES):
                 if isinstance(attributes[registry], dict):
                     self._seen.add(id(attributes[registry]))
                     self._visit_dict(lambda key: f"{path}.{key}", attributes[registry], depth)
             self._visit_dict(lambda key: f"{path}.{key}", attributes, depth)
 
-    def _visit_dict(self, name: Callable[[Any], str], items: dict[Any, Any], depth: int) -> None:
+    def _visit_dict(self, name: Callable[[Any], str], items: Namespace, depth: int) -> None:
         self._dicts.append((name, items, dict(items)))
         for key, item in items.items():
             self._visit(name(key), item, depth)
@@ -172,8 +208,9 @@ def _is_model_data(value: Any) -> bool:
     if isinstance(value, torch.nn.Module | types.SimpleNamespace):
         return True
     package = str(type(value).__module__).partition(".")[0]
-    is_foreign = package in sys.stdlib_module_names or package == "torch"
-    return not is_foreign and isinstance(getattr(value, "__dict__", None), dict)
+    if package in sys.stdlib_module_names or package == "torch" or isinstance(value, type):
+        return False
+    return isinstance(getattr(value, "__dict__", None), dict) or hasattr(type(value), "__slots__")
 
 
 def _version(x: Tensor) -> int:
@@ -189,7 +226,7 @@ def _are_equal(a: Tensor, b: Tensor) -> bool:
     return torch.equal(*(x if len(x) % 8 or not len(x) else x.view(torch.int64) for x in (a, b)))
 
 
-def _assign(items: dict[Any, Any], key: Any, value: Any) -> None:
+def _assign(items: Namespace, key: Any, value: Any) -> None:
     if value is _ABSENT:
         del items[key]
     else:

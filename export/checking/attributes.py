@@ -5,9 +5,12 @@ cache or for statistics, and wrong for anything that results depend on. Two eage
 one as usual, and one in which the changes are undone after each call.
 """
 
+import functools
 import itertools
+import numbers
 from typing import Any
 
+from delegate.export.checking.branches import constants
 from delegate.export.checking.runs import Calls, Run, Runner, differences
 from delegate.export.snapshot import Snapshot
 
@@ -40,16 +43,26 @@ def attributes_that_matter(runner: Runner, calls: Calls, most_calls: int) -> lis
         found = differences(run, fresh, _TOLERANCE)
         return bool(found and found.keys() - differences(forgetting(), fresh, 0.0).keys())
 
-    def skip_ahead(call: int) -> None:
+    def skip_ahead(count: int, call: int) -> None:
         for (attributes, name), step in counters.values() if call == 0 else ():
-            attributes[name] = step * (_LATE_CALL - 1)
+            attributes[name] = step * (count - 1)
 
     fresh = forgetting()
     if differs(usual):
         suspects = usual.changed[:_MOST_SUSPECTS] or list(steps)
         return [path for path in suspects if differs(forgetting(path))] or suspects
     counters = {path: (slot, step) for path, (slot, step) in steps.items() if step is not None}
-    return list(counters) if counters and differs(runner.eager(calls, between=skip_ahead)) else []
+    for count in _counts(runner, calls, counters)[:most_calls] if counters else ():
+        if differs(runner.eager(calls[:4], between=functools.partial(skip_ahead, count))):
+            return list(counters)
+    return []
+
+
+def _counts(runner: Runner, calls: Calls, counters: dict[str, tuple[Any, Any]]) -> list[int]:
+    """Numbers of calls that a counter may be compared with: those beside it, and in the code."""
+    beside = [x for (owner, _), _ in counters.values() for x in owner.values() if type(x) is int]
+    written = constants(lambda: runner.eager(calls[:1]))
+    return [_LATE_CALL, *(n for n in dict.fromkeys(beside + written) if n >= len(calls))]
 
 
 def _changes_of_second_call(runner: Runner, calls: Calls) -> tuple[Run, dict[str, tuple[Any, Any]]]:
@@ -62,7 +75,11 @@ def _changes_of_second_call(runner: Runner, calls: Calls) -> tuple[Run, dict[str
             snapshots.append(Snapshot(runner.model))
         for path, _, old, slot in runner.lost_changes(snapshots[0]) if call == 1 else ():
             new = slot[0].get(slot[1]) if slot else None
-            is_number = type(new) in (int, float) and type(old) in (int, float)
+            is_number = _is_number(new) and _is_number(old)
             steps[path] = slot, new - old if is_number else None
 
     return runner.eager(calls, between=watch), steps
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

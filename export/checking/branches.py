@@ -22,6 +22,12 @@ def first_branch(usual: Callable[[], Any], other: Callable[[], Any]) -> str:
     return ""
 
 
+def constants(call: Callable[[], Any]) -> list[int]:
+    """The integers that are written in the model's code, as far as this call runs it."""
+    codes = dict.fromkeys(code for code, _, _ in _steps(call))
+    return [value for code in codes for value in code.co_consts if type(value) is int]
+
+
 def _steps(call: Callable[[], Any]) -> list[tuple[CodeType, int, int]]:
     """The instructions that the model's own code runs. Lines would miss `a if n > 1 else b`."""
     steps = []

@@ -16,7 +16,7 @@ from delegate.export.checking.branches import first_branch
 from delegate.export.checking.inputs import Inputs, Values, nudged, traced_inputs
 from delegate.export.checking.interpreter import Inadmissible, squeezed_sizes
 from delegate.export.checking.runs import Calls, Run, Runner, all_nodes, differences
-from delegate.export.checking.sizes import Point, Sizes
+from delegate.export.checking.sizes import Point, Sizes, is_inside
 from delegate.export.lowering.symbols import Refused, Region
 from delegate.export.messages import warn
 from delegate.schema.errors import UnsupportedError
@@ -47,6 +47,7 @@ class _Verdict(NamedTuple):
     difference: str = ""  # how the results differ
     failure: str = ""  # which side raised, if there were never two results to compare
     one_sided: bool = False  # the other side did not raise
+    is_invalid: bool = False  # it was the model that raised
 
 
 def check_graph(
@@ -135,10 +136,10 @@ class _Check:
         refused: dict[Region, list[Region]] = {}
         reasons = {}
         for region, fixed in self._sizes.edges(self._effort.combined):
-            points = itertools.islice(
-                self._sizes.points(fixed, self._is_small), self._effort.points
-            )
-            verdicts = [(point, self._at(point)) for point in points]
+            verdicts = [(point, self._at(point)) for point in self._points(region, fixed, refused)]
+            if not all(verdict.failure for _, verdict in verdicts):
+                # A model may reject only some of these sizes, as norms do a single value.
+                verdicts = [item for item in verdicts if not item[1].is_invalid]
             wrong = [item for item in verdicts if item[1].difference or item[1].one_sided]
             outer = [known for known in refused if set(known) < set(region)]
             if wrong:
@@ -154,6 +155,21 @@ class _Check:
             sizes = self._sizes.describe(region)
             notes.append(f"the program will refuse {calls} in which {sizes}: {reason}")
         return refused
+
+    def _points(self, region: Region, fixed: Point, refused: Refused) -> list[Point]:
+        """Sizes in this region, apart from those that are wrong for an unrelated reason."""
+        unrelated = [known for known in refused if not set(known) < set(region)]
+        inside = (p for p in self._sizes.points(fixed, self._is_small) if is_inside(p, region))
+        points = list(itertools.islice(inside, self._effort.points))
+        # No guard covers what follows the test, as in `if n == 1 and m > 100`.
+        far = self._sizes.far_point(fixed, _SMALL_ELEMENTS) if self._is_small else None
+        if far and far not in points and is_inside(far, region):
+            points.append(far)
+        return [
+            point
+            for point in points
+            if not any(is_inside(point, known) and not refused[known] for known in unrelated)
+        ]
 
     def _at(self, point: Point) -> _Verdict:
         agreed, failures = 0, []
@@ -187,7 +203,7 @@ class _Check:
             return self._trial(point, values)
         if not eager.results:
             failure = f"the model raises {_summary(eager.error)}"
-            return _Verdict(failure=failure, one_sided=bool(graph.results)), False
+            return _Verdict(failure=failure, one_sided=bool(graph.results), is_invalid=True), False
         if not graph.results:
             failure = f"the graph raises {_summary(graph.error)}"
             # The GPU reports a bad index too, as when a mask has fewer rows than the tokens.
@@ -209,7 +225,9 @@ class _Check:
         eager_again = self._runner.eager(calls[: len(graph_again.results)], variant=True)
         remaining = differences(graph_again, eager_again, self._tolerance, is_noise)
         unstable = differences(graph_again, graph, self._tolerance)
-        for (call, label), text in found.items():
+        # State first, since its name says more than a result's number.
+        for call, label in sorted(found, key=lambda key: (key[0], not key[1].startswith("self."))):
+            text = found[call, label]
             was_rerun = call < len(eager_again.results)
             if not was_rerun or (call, label) in remaining.keys() - unstable.keys():
                 return f"in call {call + 1}, {label} {text}" if call else f"{label} {text}"

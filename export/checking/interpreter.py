@@ -1,6 +1,6 @@
 """Runs an `ExportedProgram` in torch, one call after another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -48,7 +48,8 @@ class GraphRun:
                 self._program.graph.find_nodes(op="placeholder"), signature.input_specs
             )
         }
-        results = _Interpreter(self._program.graph_module, self).run(*operands.values())
+        interpreter = _Interpreter(self._program.graph_module, self)
+        results = _with_python_warnings(lambda: interpreter.run(*operands.values()))
         if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
             results = pytree.tree_map_only(Tensor, Tensor.clone, results)
         outputs = []
@@ -103,6 +104,13 @@ class _Interpreter(fx.Interpreter):
                 return carried
             carried = self._block(body, (*carried, *others))
         raise Inadmissible(f"a loop runs more than {_MOST_ITERATIONS} times")
+
+
+def _with_python_warnings(call: Callable[[], Any]) -> Any:
+    """`torch.ops` prints C++ warnings past Python's filters, except inside a call like `apply_`."""
+    results = []
+    torch.zeros(1, device="cpu").apply_(lambda zero: results.append(call()) or zero)  # type: ignore[func-returns-value]
+    return results[0]
 
 
 def squeezed_sizes(graph: fx.Graph) -> Iterator[torch.SymInt]:

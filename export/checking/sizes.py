@@ -1,23 +1,29 @@
 """Chooses the sizes at which a graph is compared with its model.
 
 Tracing records a guard for every branch on a size, with one exception: it takes each dynamic dim to
-be 2 or more. So the sizes to try are 0 and 1, alone and together.
+be 2 or more. So the sizes to try are 0 and 1, alone and together. A computed size such as n // 4
+needs that too: torch guards it for its strides, which hides the model's own branches on it, and the
+program drops that guard.
 """
 
+import bisect
 import itertools
+import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from delegate.export.checking.interpreter import squeezed_sizes
 from delegate.export.lowering.symbols import Region, Symbols
 
 Point = Mapping[sympy.Symbol, int]
 
-_LONGEST_SEARCH = 1024  # sizes tried, to find where a size computed from them is 1
+_FAR = 1030  # beyond the usual thresholds, for a dim with no maximum
 
 
 class Sizes:
@@ -25,6 +31,8 @@ class Sizes:
         """`inputs` are the traced values, by name."""
         self._graph = program.graph
         self._labels: dict[sympy.Expr, str] = {}
+        values = pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
+        self._shapes = Counter(_formulas(x) for x in values if isinstance(x, torch.Tensor))
         symbols = Symbols(program)
         for label, size in varying_sizes(inputs):
             symbols.size(size)
@@ -36,12 +44,21 @@ class Sizes:
     def edges(self, most_combined: int) -> Iterator[tuple[Region, Point]]:
         """Each region that tracing says nothing about, with the symbols' values that lead there.
 
-        A region comes before those inside it.
+        A region of the inputs' dims comes before those inside it.
         """
         ones = [(symbol, 1) for symbol, known in self._ranges.items() if known.low <= 1]
         zeros = [(symbol, 0) for symbol, known in self._ranges.items() if known.low <= 0]
+        squeezed = [(size.node.expr,) for size in squeezed_sizes(self._graph)]
+        # Late tensors first: when an early one has shrunk to 1, they mostly have too.
+        parts = [part for shape in reversed(self._shapes) for part in (shape, *zip(shape))]
+        computed = dict(self._computed_edges(squeezed, 1))
+        others = itertools.chain(
+            self._computed_edges(parts, 1),
+            self._computed_edges([part for part in parts if len(part) == 1], 0),
+        )
+        computed |= itertools.islice(others, most_combined)
+        yield from computed.items()
         yield from (((edge,), dict([edge])) for edge in ones + zeros)
-        yield from self._squeezes()
         # Dims that are equal in the example, such as two batches, mostly vary together.
         groups = [
             [edge for edge in ones if self.example[edge[0]] == size]
@@ -76,6 +93,20 @@ class Sizes:
                 seen.append(point)
                 yield point
 
+    def far_point(self, fixed: Point, most_elements: int) -> Point | None:
+        """The other dims at their maxima, or as near as the graph's tensors stay this small."""
+        for limit in (_FAR, _FAR // 4, _FAR // 16):
+            point = {
+                symbol: max(min(known.high or limit, limit), known.low)
+                for symbol, known in self._ranges.items()
+            } | dict(fixed)
+            if not all(_holds(guard, point) for guard in self._guards):
+                continue
+            counts = (count * _elements(shape, point) for shape, count in self._shapes.items())
+            if sum(counts) <= most_elements:
+                return point
+        return None
+
     def describe(self, region: Region) -> str:
         return " and ".join(f"{self._label(size)} is {value}" for size, value in region)
 
@@ -83,17 +114,40 @@ class Sizes:
         names = {known: sympy.Symbol(f"({label})") for known, label in self._labels.items()}
         return self._labels.get(size) or str(size.xreplace(names))
 
-    def _squeezes(self) -> Iterator[tuple[Region, Point]]:
-        """Where a squeezed size such as n // 4 is 1: the guard about that is dropped."""
-        for size in dict.fromkeys(size.node.expr for size in squeezed_sizes(self._graph)):
-            if size.is_Symbol or not size.free_symbols <= self._ranges.keys():
-                continue
-            for symbol in sorted(size.free_symbols, key=str):
-                known = self._ranges[symbol]
-                for value in range(max(known.low, 2), min(known.example, _LONGEST_SEARCH)):
-                    if evaluate(size, {**self.example, symbol: value}) == 1:
-                        yield ((size, 1),), {symbol: value}
-                        break
+    def _computed_edges(
+        self, shapes: list[tuple[sympy.Expr, ...]], edge: int
+    ) -> Iterator[tuple[Region, Point]]:
+        """For each shape, the region where its computed sizes all equal `edge`, if any."""
+        computed = (
+            tuple(
+                size
+                for size in dict.fromkeys(shape)
+                if not size.is_Atom and size.free_symbols <= self._ranges.keys()
+            )
+            for shape in shapes
+        )
+        for sizes in filter(None, dict.fromkeys(computed)):
+            fixed: dict[sympy.Symbol, int] = {}
+            for size in sizes:
+                fixed |= self._last_at(size, edge)
+            region = tuple((size, edge) for size in sizes)
+            if is_inside({**self.example, **fixed}, region):
+                yield region, fixed
+
+    def _last_at(self, size: sympy.Expr, edge: int) -> Point:
+        """The largest value of one symbol at which `size` is `edge`, so that few others are."""
+        for symbol in sorted(size.free_symbols, key=str):
+            known = self._ranges[symbol]
+            values = range(max(known.low, 2), known.example)
+
+            def exceeds(value: int, symbol: sympy.Symbol = symbol) -> bool:
+                point = {**self.example, symbol: value}
+                return _holds(sympy.Gt(size, edge, evaluate=False), point)
+
+            for value in values[: bisect.bisect_left(values, True, key=exceeds)][-1:]:
+                if is_inside({**self.example, symbol: value}, ((size, edge),)):
+                    return {symbol: value}
+        return {}
 
 
 def varying_sizes(inputs: Mapping[str, Any]) -> Iterator[tuple[str, torch.SymInt]]:
@@ -108,6 +162,19 @@ def varying_sizes(inputs: Mapping[str, Any]) -> Iterator[tuple[str, torch.SymInt
 
 def evaluate(expr: sympy.Basic, point: Point) -> Any:
     return expr.xreplace({symbol: sympy.Integer(value) for symbol, value in point.items()})
+
+
+def is_inside(point: Point, region: Region) -> bool:
+    return all(_holds(sympy.Eq(*edge, evaluate=False), point) for edge in region)
+
+
+def _formulas(traced: torch.Tensor) -> tuple[sympy.Expr, ...]:
+    return tuple(sympy.Integer(n) if isinstance(n, int) else n.node.expr for n in traced.shape)
+
+
+def _elements(shape: tuple[sympy.Expr, ...], point: Point) -> int:
+    """Sizes that depend on values count as 1."""
+    return math.prod(int(n) for size in shape if (n := evaluate(size, point)).is_Integer)
 
 
 def _subsets(items: list[Any]) -> Iterator[tuple[Any, ...]]:

@@ -71,6 +71,8 @@ def aliases_as_views(graph: fx.Graph) -> Iterator[None]:
 
 def _returns_its_argument(node: Any) -> bool:
     op = node.target
+    if op is aten.detach_.default:  # `torch.tensor` ends with it, and torch fails on it in no_grad
+        return True
     if op in _DROPOUTS:
         return not all(node.args[1:])
     if not isinstance(op, OpOverload) or op.is_view or op._schema.is_mutable or not node.args:

@@ -19,13 +19,16 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
 from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
+from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from delegate.export.lowering import strides
 from delegate.export.lowering.aliasing import UNDECLARED_VIEWS, aliases_as_views, unused_ties_cut
+from delegate.export.lowering.convert import where
 from delegate.export.lowering.prims import PRIMS
+from delegate.export.memory import storage_key
 from delegate.export.names import aten, is_native
 from delegate.export.torch_compat.patches import patched, quietly
 from delegate.export.torch_compat.recurrent import RECURRENT, any_length
@@ -56,8 +59,13 @@ def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
             if program.graph_signature.input_tokens:  # effect tokens only order the assertions
                 program = _remove_effect_tokens(program)
     except Exception as error:
-        is_shared = "expected compiled_fn to be GraphModule" in str(error)
-        cause = "it writes a buffer or input whose memory another shares" if is_shared else error
+        cause = str(error)
+        if "expected compiled_fn to be GraphModule" in cause:
+            cause = (
+                f"it writes a buffer or input whose memory another shares{_write(program, True)}"
+            )
+        elif "is mutated in the forward method" in cause:
+            cause += _write(program, False)
         raise UnsupportedError(f"torch cannot decompose the model: {cause}") from error
     return program, _expand_to_core(program.graph) or {}
 
@@ -71,6 +79,32 @@ def expand_further(node: fx.Node) -> fx.Graph | None:
     rule = RECURRENT.get(op) or decomposition_table.get(op) or _composite_rule(op)
     graph = _trace(node, rule) if rule else None
     return None if graph is None or graph.find_nodes(op="call_function", target=op) else graph
+
+
+def _write(program: ExportedProgram, shared: bool) -> str:
+    """The line of the first write to shared memory, or else to a constant, to end a message."""
+    placeholders = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs
+    )
+    owners: dict[Any, list[InputSpec]] = {}
+    for node, spec in placeholders:
+        if (key := _storage(node)) is not None:
+            owners.setdefault(key, []).append(spec)
+    for node in program.graph.nodes:
+        if isinstance(node.target, OpOverload) and node.target._schema.is_mutable and node.args:
+            specs = owners.get(_storage(node.args[0]), [])
+            if shared and len(specs) > 1:
+                return (
+                    f": {' and '.join(spec.target or spec.arg.name for spec in specs)}{where(node)}"
+                )
+            if not shared and any(spec.kind == InputKind.CONSTANT_TENSOR for spec in specs):
+                return where(node)
+    return ""
+
+
+def _storage(node: Any) -> Any:
+    x = getattr(node, "meta", {}).get("val")
+    return storage_key(x) if isinstance(x, torch.Tensor) and torch._C._has_storage(x) else None
 
 
 def _needs_whole_graph(node: fx.Node) -> bool:

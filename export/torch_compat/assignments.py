@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from delegate.export.memory import is_expanded
+from delegate.export.memory import is_writable
 from delegate.schema.errors import UnsupportedError
 
 _DATA = vars(torch._C.TensorBase)["data"]
@@ -92,7 +92,7 @@ class Assignments(TorchFunctionMode):
                 new = module._buffers.get(name)
                 if self._record and new is not old and self._fits(old, new):
                     self.recorded.append((module, name))
-                    if not is_expanded(old):  # `capture` replaces such a buffer, and traces again
+                    if is_writable(old):  # else `capture` replaces it, and traces again
                         writes.append((old, Tensor.clone(new)))  # type: ignore[arg-type]
             module._buffers.clear()
             module._buffers.update(buffers)

@@ -109,6 +109,8 @@ CONDITIONS = [
     "x.shape[0] == 1 and x.shape[1] == 0",
     "x.shape[{dim}] == 1 and x.shape[1 - {dim}] > 5",
     "tuple(x.shape) == (1, 1)",
+    "x[::2].shape[0] == 1",
+    "(x[::3, ::2] + 1).numel() > 1",
 ]
 LAYER = """
 class {name}(torch.nn.Module):

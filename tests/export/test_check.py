@@ -1,6 +1,8 @@
 """What tracing would lose is made right, or refused by name. Harmless cases still export."""
 
 import copy
+import dataclasses
+import functools
 import itertools
 import random
 import re
@@ -23,7 +25,9 @@ from delegate.export.prepare import prepare
 X = torch.zeros(3, 4)
 ROWS = (({0: AUTO},),)
 
-pytestmark = pytest.mark.filterwarnings("error:.*(not compared|will refuse|is fixed at)")
+pytestmark = pytest.mark.filterwarnings(
+    "error:.*(not compared|will refuse|is fixed at|assigned during)"
+)
 
 
 def statements(code, **members):
@@ -59,16 +63,17 @@ RIGHT = {
         " self.cache = torch.arange(x.shape[0])[:, None]\n"
         "y = x + self.cache"
     ),
+    "literal": statements("y = x + self.a; self.a = torch.tensor([1.0, 2, 3, 4])"),
     "unsafe split": statements("y = x * 2; y.unsafe_split(3, 1)[1].add_(1)"),
     "idle dropout": statements("y = x * 2; F.alpha_dropout(y).add_(1); y.type_as(x).mul_(3)"),
 }
 
 
-@pytest.mark.filterwarnings("ignore:The tensor attribute")
 @pytest.mark.parametrize("name", RIGHT)
 def test_consecutive_calls_match(name):
     model, untouched = copy.deepcopy(RIGHT[name]), copy.deepcopy(RIGHT[name])
-    program = export(model, (X,), dynamic_shapes=ROWS, fallback=False)
+    with torch.no_grad():
+        program = export(model, (X,), dynamic_shapes=ROWS, fallback=False)
     torch.testing.assert_close(model.state_dict(), untouched.state_dict(), atol=0, rtol=0)
     assert (model.inner.n, model.inner.cache) == (0, None)
     for rows in (3, 1, 5):
@@ -82,9 +87,25 @@ def test_a_stateful_module_that_is_registered_twice():
         assert_matches(program, model, torch.randn(4))
 
 
+def test_a_buffer_that_was_assigned_in_inference_mode():
+    model = copy.deepcopy(RIGHT["assigned"])
+    with torch.inference_mode():
+        model(X + 1)
+    assert_matches(export(model, (X,)), model, X + 2)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    total: float = 0.0
+
+
 LOST = {
     "counter": ("self.n += 1; self.calls += 1; y = x * self.n", r"self\.inner\.n in"),
     "late counter": ("self.n += 1; y = x + (self.n > 5000)", r"self\.inner\.n in"),
+    "period": ("self.n += 1; y = x + (self.n % 59 == 0)", r"self\.inner\.n in"),
+    "one call": ("self.n += 1; y = x + (self.n == self.warm_up)", r"self\.inner\.n in"),
+    "numpy counter": ("self.step += 1; y = x + int(self.step > 99)", r"\.step in"),
+    "slots": ("y = self.slotted.total = self.slotted.total + x", r"\.slotted\.total in"),
     "dtype": ("y = self.i = self.i + x[0]", r"self\.inner\.i in"),
     "shape": ("self.a = torch.cat([self.a, x[0]]); y = self.a.sum()", r"self\.inner\.a in"),
     "first input": ("self.cache = self.cache or [x]; y = x + self.cache[0]", r"\.cache in"),
@@ -101,10 +122,47 @@ def test_lost_state_is_refused_by_name(name):
     code, message = LOST[name]
     others = {"count": itertools.count(), "random": random.Random(0), "lock": threading.Lock()}
     state = {"array": np.zeros(1), "s": types.SimpleNamespace(t=0.0), "calls": 0}
+    state |= {"warm_up": 500, "step": np.int64(0), "slotted": Slotted()}
     model = statements(code, i=torch.arange(4), **others, **state)
     with pytest.raises(delegate.UnsupportedError, match=message):
         export(model, (X,), dynamic_shapes=ROWS)
     assert (model.inner.n, model.inner.s.t, model.inner.array.item()) == (0, 0, 0)
+
+
+def test_a_write_that_torch_refuses_is_named():
+    model = Holder(lambda self, x: self.tables[0].add_(x[0]) * 1, tables=[torch.zeros(4)])
+    with pytest.raises(delegate.UnsupportedError, match=r"modules.py:\d+: return"):
+        export(model, (X,))
+    whole = torch.zeros(4)
+    model = Holder(lambda self, x: self.a.add_(x[0])[:2] + self.b, a=whole, b=whole[:2])
+    with pytest.raises(delegate.UnsupportedError, match="a and b"):
+        export(model, (X,))
+
+
+TABLES = {}
+
+
+@functools.lru_cache(8)
+def cached_table(size):
+    return torch.arange(size)
+
+
+class Outside(nn.Module):
+    shared = None
+
+    def forward(self, x):
+        if Outside.shared is None:
+            Outside.shared = torch.ones(4)
+        y = x + cached_table(4) + TABLES.setdefault(4, torch.ones(4)) + self.shared
+        return y if x.shape[0] > 1 else -y
+
+
+def test_caches_outside_the_module_keep_no_fake_tensors():
+    model = Outside().eval()
+    with pytest.warns(UserWarning, match="will refuse"):
+        program = export(model, (X,), dynamic_shapes=({0: AUTO},))
+    assert type(model(X)) is torch.Tensor
+    assert_matches(program, model, X)
 
 
 def test_without_the_check_the_graph_is_exported_as_traced():
@@ -136,6 +194,10 @@ def unless_both(x):
     return x * 5 if x.shape[0] == 1 and x.shape[1] != 1 else x + 1
 
 
+def one_row_of_many(x):
+    return x * 5 if x.shape[0] == 1 and x.shape[1] > 100 else x + 1
+
+
 def squeezed_quotient(x):
     return x[:, : x.shape[1] // 2].squeeze(1).softmax(-1)
 
@@ -152,6 +214,7 @@ def squeezed_quotient(x):
         (at_one_but_not_zero, "dim 0 of inputs_0 is 1:", [(1, 4), (1, 1)], [(0, 4), (2, 1)]),
         (at_two_ones, "is 1 and dim 1 of inputs_0 is 1:", [(1, 1)], [(1, 2), (2, 1), (0, 1)]),
         (unless_both, "some calls in which dim 0", [(1, 2), (1, 6)], [(1, 1), (2, 1)]),
+        (one_row_of_many, "dim 0 of inputs_0 is 1:", [(1, 101)], [(2, 101)]),
         (squeezed_quotient, r"//2\)* is 1:", [(3, 2), (3, 3)], [(3, 4), (1, 9)]),
     ],
 )
@@ -166,6 +229,40 @@ def test_only_the_sizes_that_differ_are_refused(function, message, refused, acce
             program(np.ones(shape, np.float32))
     for shape in accepted:
         assert_matches(program, model, torch.randn(shape))
+
+
+@pytest.mark.parametrize(
+    ("condition", "refused", "accepted"),
+    [
+        (lambda h, w: h == 1, [(4, 9), (3, 3)], [(5, 4), (9, 9)]),
+        (lambda h, w: h == 1 and w == 1, [(4, 4), (3, 4)], [(4, 5), (9, 3)]),
+    ],
+    ids=["one", "both"],
+)
+def test_a_branch_on_a_computed_size_of_one(condition, refused, accepted):
+    def forward(self, x):
+        y = F.max_pool2d(self.conv(x), 3, 2, 1)
+        return y + (2 if condition(*y.shape[2:]) else 1)
+
+    model, dims = Holder(forward, conv=nn.Conv2d(2, 2, 3, 2, 1)), {2: AUTO, 3: AUTO}
+    with pytest.warns(UserWarning, match="will refuse"):
+        program = export(model, torch.randn(2, 2, 16, 20), dynamic_shapes=((dims,),))
+    for shape in refused:
+        with pytest.raises(delegate.InputError):
+            program(np.ones((2, 2, *shape), np.float32))
+    for shape in accepted:
+        assert_matches(program, model, torch.randn(2, 2, *shape))
+
+
+def test_a_size_that_the_model_rejects_does_not_refuse_its_neighbours():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3, 2, 1), nn.GroupNorm(2, 2)).eval()
+    program = export(model, torch.randn(2, 1, 8, 8), dynamic_shapes=({0: AUTO, 2: AUTO, 3: AUTO},))
+    assert_matches(program, model, torch.randn(1, 1, 9, 7))  # at 1 x 1 x 2 x 2, the norm raises
+
+
+def test_torch_prints_nothing_about_the_sizes_that_are_tried(capfd):
+    export(module_of(lambda x: x.var(0)), (X,), dynamic_shapes=ROWS)
+    assert capfd.readouterr().err == ""
 
 
 def test_a_branch_shows_through_dropout_and_the_generator_is_left_alone():

@@ -2,8 +2,8 @@
 
 Tracing records a guard for every branch on a size, with one exception: it takes each dynamic dim to
 be 2 or more. So the sizes to try are 0 and 1, alone and together. A computed size such as n // 4
-needs that too: torch guards it for its strides, which hides the model's own branches on it, and the
-program drops that guard.
+needs that too: the program drops the guards that torch makes on it to choose strides, yet strides
+decide whether a call such as `contiguous` copies.
 """
 
 import bisect

@@ -18,8 +18,8 @@ def is_about_layout(expr: sympy.Basic, file: str, function: str) -> bool:
     is_torch = file.startswith(TORCH_FOLDER) or file in _MODES
     if not is_torch or not expr.is_Relational or expr.rel_op == "==":
         return False
-    # Torch attributes a guard to these two when the user's code has no source file.
-    if function in ("_call_impl", "forward"):
+    # Torch attributes a guard to the caller of `forward` when the user's code has no source file.
+    if function in ("_call_impl", "inner", "forward") and "_prims_common" not in file:
         return False
     if "_prims_common" in file or "reshape_view" in function:
         return True

@@ -231,27 +231,27 @@ def test_only_the_sizes_that_differ_are_refused(function, message, refused, acce
         assert_matches(program, model, torch.randn(shape))
 
 
-@pytest.mark.parametrize(
-    ("condition", "refused", "accepted"),
-    [
-        (lambda h, w: h == 1, [(4, 9), (3, 3)], [(5, 4), (9, 9)]),
-        (lambda h, w: h == 1 and w == 1, [(4, 4), (3, 4)], [(4, 5), (9, 3)]),
-    ],
-    ids=["one", "both"],
-)
-def test_a_branch_on_a_computed_size_of_one(condition, refused, accepted):
-    def forward(self, x):
-        y = F.max_pool2d(self.conv(x), 3, 2, 1)
-        return y + (2 if condition(*y.shape[2:]) else 1)
+def test_a_branch_in_code_with_no_source_file_is_guarded():
+    scope = {}
+    exec("def forward(self, x): y = x[::4]; return y + (2 if y.shape[0] == 1 else 1)", scope)
+    model = type("Typed", (nn.Module,), {"forward": scope["forward"]})().eval()
+    program = export(model, torch.ones(12, 4), dynamic_shapes=({0: AUTO},), check=False)
+    with pytest.raises(delegate.InputError):
+        program(X.numpy())
 
-    model, dims = Holder(forward, conv=nn.Conv2d(2, 2, 3, 2, 1)), {2: AUTO, 3: AUTO}
-    with pytest.warns(UserWarning, match="will refuse"):
-        program = export(model, torch.randn(2, 2, 16, 20), dynamic_shapes=((dims,),))
-    for shape in refused:
-        with pytest.raises(delegate.InputError):
-            program(np.ones((2, 2, *shape), np.float32))
-    for shape in accepted:
-        assert_matches(program, model, torch.randn(2, 2, *shape))
+
+def test_a_copy_that_a_computed_size_of_one_turns_into_an_alias():
+    def forward(x):
+        y = x[::4] * 2
+        y.t().contiguous().add_(1)
+        return y
+
+    model = module_of(forward)
+    with pytest.warns(UserWarning, match=r"will refuse.*//4\) is 1:"):
+        program = export(model, torch.ones(12, 4), dynamic_shapes=ROWS)
+    with pytest.raises(delegate.InputError):
+        program(X.numpy())
+    assert_matches(program, model, torch.randn(5, 4))
 
 
 def test_a_size_that_the_model_rejects_does_not_refuse_its_neighbours():

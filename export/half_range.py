@@ -19,15 +19,17 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from delegate.export.checking.distance import MASK_MAGNITUDE
+from delegate.export.checking.inputs import Inputs
+from delegate.export.checking.runs import all_nodes
 from delegate.export.names import aten
 from delegate.export.other_examples import other_examples
-from delegate.export.probing import arguments_by_name, example_of, probe
+from delegate.export.probing import arguments_by_name, probe
 from delegate.export.weights import Weights, identity, stored_tensor
 from delegate.schema.dtypes import FAINTEST_HALF
 
 _LARGEST = 2.0**13  # other inputs may give 8 times the example's magnitudes before they overflow
 _SMALLEST_NORMAL = 2.0**-14
-_MASK_MAGNITUDE = 1e30  # of a stand-in for infinity, which would hide every error beside it
 _MOST_ERROR = 1.5e-2  # half of what fp16 promises, as a share of an output's largest magnitude
 _MANY_SUBNORMALS = 0.01  # as a share of a tensor; normally distributed weights have fewer
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
@@ -41,9 +43,9 @@ class Ranges:
 
 
 def find_ranges(program: ExportedProgram, weights: Weights) -> Ranges:
-    example = example_of(program) if weights.precision == "fp16" else None
-    if example is None:
+    if weights.precision != "fp16" or program.example_inputs is None:
         return Ranges()
+    example = Inputs(program, {}).example
     survey = _Survey(program, weights)
     peaks = _Peaks()
     expected = probe(program, example, peaks)
@@ -104,8 +106,7 @@ class _Survey:
                 tensor = self._stored[node] = stored_tensor(program, spec.target)
                 if spec.kind == InputKind.PARAMETER and weights.may_halve(tensor):
                     self._halved.add(node)
-        modules = [m for m in program.graph_module.modules() if isinstance(m, fx.GraphModule)]
-        self._nodes = [node for module in modules for node in module.graph.nodes]
+        self._nodes = list(all_nodes(program))
         self._calls = [node for node in self._nodes if node.op == "call_function"]
 
     def wide_calls(self, peaks: _Peaks) -> set[fx.Node]:
@@ -247,7 +248,7 @@ def _distance(found: Any, expected: Any) -> float:
     """As a share of the largest magnitude. Indices and counts may change with any rounding."""
     if not _is_float32(expected) or found.shape != expected.shape or not expected.numel():
         return 0.0
-    is_plain = expected.abs() < _MASK_MAGNITUDE
+    is_plain = expected.abs() < MASK_MAGNITUDE
     is_plain = is_plain if is_plain.any() else expected.isfinite()
     gap = (found - expected).where(is_plain, 0).abs_().nan_to_num_(math.inf).max()
     return float(gap) / (_peak(expected.where(is_plain, 0)) or 1.0)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from delegate.compiler.ir.expressions import Storage
+from delegate.compiler.ir.expressions import Apply, FusedExpr, Storage, Uniform, walk
 from delegate.compiler.ir.trace import Trace
 from delegate.ops.ir.tensor import Tensor
 from delegate.runtime.executor import Executor
@@ -21,6 +21,13 @@ from delegate.runtime.shared import Shared
 from delegate.schema.dtypes import FAINTEST_HALF, DType
 
 _SAMPLES = 8  # elements of an input that are looked at before all of it is scanned
+# Ops with a pole or a bounded domain, by the position of the operand that has it. Rounding that
+# operand, to zero above all, can make a NaN or an infinity with no overflow.
+_PARTIAL_OPS = {
+    **dict.fromkeys(("div", "floor_divide", "trunc_divide", "remainder", "fmod"), 1),
+    **dict.fromkeys(("reciprocal", "sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p"), 0),
+    **dict.fromkeys(("asin", "acos", "acosh", "atanh", "erfinv", "lgamma", "digamma"), 0),
+}
 
 
 def make_executor(trace: Trace, shared: Shared, in_float32: Callable[[], Trace]) -> Executor:
@@ -43,8 +50,12 @@ class _HalfExecutor(Executor):
         super().__init__(trace, shared)
         self._in_float32 = in_float32
         self._float32: Executor | None = None
+        self._has_warned = False
         self._can_repeat = all(old is new for old, new in trace.states)
-        self._is_random = _is_random(self)
+        self._is_random = any(x.plan.trace.tracing.random_ops for x in _with_children(self))
+        self._scans_outputs = self._can_repeat and any(map(_is_partial, _expressions(self)))
+        # The outputs in which float32 has given infinities too, as a mask does on every call.
+        self._infinite: set[int] = set()
         if floors := _floors(trace):
             self._binders[0] = _FloorBinder(trace, floors)
 
@@ -57,8 +68,14 @@ class _HalfExecutor(Executor):
     ) -> list[Any]:
         # A second draw would bias the results towards the draws that do not overflow.
         seeds = self._shared.seeds.getstate() if self._is_random else None
+        doubtful: dict[int, Any] = {}
         try:
-            return Executor.run(self, inputs, profile, on_gpu, order)
+            results = Executor.run(self, inputs, profile, on_gpu, order)
+            if self._scans_outputs and on_gpu is False:
+                doubtful = {i: x for i, x in enumerate(results) if self._is_doubtful(i, x)}
+            if not doubtful:
+                return results
+            cause = "a value is too near a pole for float16"
         except _TinyInput as error:
             cause = f"{error} is too small for float16"
         except HalfOverflow:
@@ -71,12 +88,24 @@ class _HalfExecutor(Executor):
             profile.dispatches.clear()
         if self._float32 is None:
             self._float32 = Executor(self._in_float32(), self._shared)
+        results = self._float32.run(inputs, profile, on_gpu, order)
+        if doubtful and all(_are_finite_alike(x, results[i]) for i, x in doubtful.items()):
+            self._infinite.update(i for i in doubtful if np.isinf(results[i]).any())
+        elif not self._has_warned:
+            self._has_warned = True
             warnings.warn(
                 f"{cause}, so such calls run in float32, which takes longer; export with an "
                 'example like this input, or precision="fp32"',
                 stacklevel=2,
             )
-        return self._float32.run(inputs, profile, on_gpu, order)
+        return results
+
+    def _is_doubtful(self, position: int, result: Any) -> bool:
+        if type(result) is not np.ndarray or result.dtype.kind != "f":
+            return False
+        if position in self._infinite:
+            return bool(np.isnan(result).any())
+        return not np.isfinite(result).all()
 
     def lasting(self) -> list[Storage]:
         return super().lasting() + (self._float32.lasting() if self._float32 else [])
@@ -124,5 +153,28 @@ def _floors(trace: Trace) -> list[tuple[int, float]]:
     ]
 
 
-def _is_random(executor: Executor) -> bool:
-    return executor.plan.trace.tracing.random_ops > 0 or any(map(_is_random, executor._children))
+def _with_children(executor: Executor) -> Iterator[Executor]:
+    yield executor
+    for child in executor._children:
+        yield from _with_children(child)
+
+
+def _expressions(executor: Executor) -> Iterator[FusedExpr]:
+    """All that its calls compute, in branches and loops too."""
+    segments = [segment for x in _with_children(executor) for segment in x.plan.segments]
+    ports = [port for s in segments for d in s.dispatches for port in d.ports.values()]
+    return walk(*(port.expr for port in ports if port.expr))
+
+
+def _is_partial(expr: FusedExpr) -> bool:
+    """Whether it is one of `_PARTIAL_OPS`, on an operand that varies."""
+    if not (isinstance(expr, Apply) and expr.dtype.is_float):
+        return False
+    name, last = expr.primitive.name, expr.children[-1]
+    if name == "pow" and isinstance(last, Uniform) and last.value == 3:  # as in GELU
+        return False
+    return name in _PARTIAL_OPS and not isinstance(expr.children[_PARTIAL_OPS[name]], Uniform)
+
+
+def _are_finite_alike(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+    return np.array_equal(np.isfinite(a), np.isfinite(b))

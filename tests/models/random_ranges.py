@@ -1,7 +1,9 @@
 """Random small models under precision="fp16", with weights and inputs across float32's range.
 
-Each call matches eager within 3e-2 of the largest magnitude, or is refused.
-`PYTHONPATH=tests python tests/models/random_ranges.py 2000` checks that many seeds.
+Each call matches eager within 3e-2 of the largest magnitude, if float16's digits allow that, and
+is finite wherever float32 has room to spare.
+`PYTHONPATH=tests python tests/models/random_ranges.py 2000` checks that many seeds, from
+an optional second number on.
 """
 
 import copy
@@ -76,22 +78,26 @@ def draw(rng):
     return model, names
 
 
+def is_near(found, expected, share):
+    return (found - expected).abs().max() <= share * expected.abs().max()
+
+
+def fits_float32(model, x, expected):
+    exact = copy.deepcopy(model).double()(x.double())
+    return 1e-30 < expected.abs().max() < 1e36 and is_near(exact, expected, 1e-4)
+
+
 def is_well_posed(model, x, expected):
-    """Whether float32 holds the result, and float16's digits would do if it had every range."""
+    """Whether float16's digits would do if it had every range."""
     exact = copy.deepcopy(model).double()
 
     def jitter(value):
         return value * (1 + 2**-11 * torch.randn_like(value).sign())
 
-    def is_near(found, share):
-        return (found - expected).abs().max() <= share * expected.abs().max()
-
-    if not (1e-30 < expected.abs().max() < 1e36 and is_near(exact(x.double()), 1e-4)):
-        return False
     for layer in exact.modules():
         if isinstance(layer, nn.Linear | nn.Conv1d):
             layer.register_forward_hook(lambda layer, args, y: jitter(y))
-    return all(is_near(exact(jitter(x.double())), TOLERANCE / 3) for _ in range(8))
+    return all(is_near(exact(jitter(x.double())), expected, TOLERANCE / 3) for _ in range(8))
 
 
 def check_case(seed):
@@ -106,9 +112,12 @@ def check_case(seed):
         with export(model, (calls[0],), precision="fp16", fallback=False) as program:
             for number, (x, scale) in enumerate(zip(calls, scales)):
                 expected = model(x)
-                if not is_well_posed(model, x, expected):
+                if not fits_float32(model, x, expected):
                     continue
                 found = delegate.run(program, [x.numpy()])[0]
+                assert np.isfinite(found).all(), f"{names}, call {number} at {scale:.1e}"
+                if not is_well_posed(model, x, expected):
+                    continue
                 error = np.abs(found - expected.numpy()).max() / float(expected.abs().max())
                 assert error <= TOLERANCE, f"{names}, call {number} at {scale:.1e}: {error:.2g}"
                 compared += 1
@@ -116,5 +125,15 @@ def check_case(seed):
     return "ill-posed" if not compared else "matched, with float32" if repeated else "matched"
 
 
+def outcome(seed):
+    try:
+        return check_case(seed)
+    except AssertionError as error:
+        print(f"seed {seed}: {error}", flush=True)
+        return "wrong"
+
+
 if __name__ == "__main__":
-    print(Counter(map(check_case, range(int(sys.argv[1])))))
+    count, first = map(int, [*sys.argv[1:], 0][:2])
+    print(outcomes := Counter(map(outcome, range(first, first + count))))
+    sys.exit("wrong" in outcomes)

@@ -65,6 +65,31 @@ def test_the_floor_follows_the_model():
         assert_near(program(x.numpy()), model(x))
 
 
+@pytest.mark.parametrize(
+    "step", [lambda y: y / y.abs().amax(-1, True), lambda y: y.abs().sum(-1, True).log() + y]
+)
+def test_a_row_that_underflows_to_a_pole_runs_in_float32(step):
+    model, x = Layers(lambda self, y: step(y)), X.clone()
+    x[2] *= 1e-10
+    with export(model, (X,), precision="fp16") as program, pytest.warns(match="near a pole"):
+        assert_near(program(x.numpy()), model(x))
+
+
+def test_infinities_that_float32_gives_too_repeat_only_one_call(monkeypatch):
+    model = Layers()
+    model.second.register_forward_hook(lambda layer, args, y: y.relu().log())
+    with export(model, (X,), precision="fp16") as program:
+        assert np.isinf(program(X.numpy())).any()
+        monkeypatch.setattr(program._executor("forward")._float32, "run", None)
+        np.testing.assert_array_equal(np.isinf(program(X.numpy())), model(X).isinf())
+
+
+def test_outputs_are_not_scanned_without_a_pole():
+    model = Layers(lambda self, y: (y**3 / 7).softmax(-1))
+    with export(model, (X,), precision="fp16") as program:
+        assert not program._executor("forward")._scans_outputs
+
+
 def test_the_second_run_draws_the_same_numbers():
     model = Layers(lambda self, y: y * torch.rand_like(y))
     with export(model, (X,), precision="fp16") as program:

@@ -116,6 +116,13 @@ def _dynamic(traced: Any) -> Any:
     return auto if isinstance(traced, torch.SymInt) else None
 
 
+def _has_storage_offset(node: Any) -> bool:
+    """Such an offset counts from the start of the storage, which the program does not get."""
+    schema = getattr(node.target, "_schema", None)
+    names = [argument.name for argument in schema.arguments] if schema else []
+    return (dict(zip(names, node.args)) | node.kwargs).get("storage_offset") is not None
+
+
 class _CompiledGraph:
     """Exports when it is called, and again when the weights change or the sizes need it."""
 
@@ -156,11 +163,16 @@ class _CompiledGraph:
         ]
         program = build(prepared, **options)
         is_random = program._traces["forward"].tracing.random_ops > 0
+        has_offsets = any(map(_has_storage_offset, prepared["forward"].captured.graph.nodes))
         devices = [value.device for value in args if isinstance(value, torch.Tensor)]
 
         def run(args: Sequence[Any]) -> list[Any]:
             if any(overlap(args[i], x) for i in written for j, x in enumerate(args) if i != j):
-                return self._in_torch(args)
+                problem = "a graph writes to an input that shares memory with another"
+                return self._in_torch(args, problem)
+            if has_offsets and any(x.storage_offset() for x in args if isinstance(x, torch.Tensor)):
+                problem = "a graph gives as_strided an offset, and an input has one of its own"
+                return self._in_torch(args, problem)
             if is_random:  # so that torch.manual_seed makes it repeatable
                 program.seed(int(torch.randint(2**31, ())))
             outputs = delegate.run(program, [args[position] for position in positions])
@@ -176,8 +188,7 @@ class _CompiledGraph:
 
         return run
 
-    def _in_torch(self, args: Sequence[Any]) -> list[Any]:
-        problem = "a graph writes to an input that shares memory with another"
+    def _in_torch(self, args: Sequence[Any], problem: str) -> list[Any]:
         if not self._options.get("fallback", True):
             raise UnsupportedError(f"{problem}, and fallback=False")
         warnings.warn(f"{problem}, so it runs in torch on the host", stacklevel=2)

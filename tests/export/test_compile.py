@@ -138,6 +138,16 @@ def test_a_write_to_overlapping_inputs_is_seen_through_both(programs):
         compiled(function)(x[:3], x[2:5])
 
 
+def test_as_strided_counts_its_offset_from_the_start_of_the_storage(programs):
+    def function(x):
+        return x.as_strided((2,), (2,), 1) * 1
+
+    x = torch.arange(8.0)
+    assert compiled(function)(x[:6]).tolist() == [1, 3] and programs
+    with pytest.warns(UserWarning, match="as_strided"):
+        assert torch.compile(function, backend=backend)(x[2:]).tolist() == [1, 3]
+
+
 def test_weights_changed_behind_torch_s_back_are_noticed(programs):
     model, x = Holder(lambda self, x: self.f(x), f=nn.Linear(4, 6)), torch.randn(2, 4)
     weight, biases = model.f.weight.detach().numpy(), torch.randn(12)

@@ -32,6 +32,7 @@ _LARGEST = 2.0**13  # other inputs may give 8 times the example's magnitudes bef
 _SMALLEST_NORMAL = 2.0**-14
 _MOST_ERROR = 1.5e-2  # half of what fp16 promises, as a share of an output's largest magnitude
 _MANY_SUBNORMALS = 0.01  # as a share of a tensor; normally distributed weights have fewer
+_SEARCH_STEPS = 31  # a bisection then takes five runs
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 
 
@@ -123,32 +124,42 @@ class _Survey:
     ) -> None:
         """Widens more if rounding spoils an output, as when a later layer scales tiny channels up.
 
-        The values that are likeliest to matter go first, and bisection finds how many it takes.
+        The values that matter are mostly the tiniest and the largest, or else the earliest, whose
+        errors grow on the way. Bisection finds how many it takes of either order.
         """
         rounded = self._rounded(ranges, peaks)
         if not rounded or self._error(example, expected, set(rounded)) <= _MOST_ERROR:
             return
         risks: dict[fx.Node, tuple[float, float]] = {}
+        lossless: set[fx.Node] = set()  # the weights of a float16 checkpoint
 
         def assess(node: fx.Node, value: Any) -> Any:
             if _is_float32(value):
                 share = float(((value != 0) & (value.abs() < _SMALLEST_NORMAL)).float().mean())
                 risks[node] = share * (share > _MANY_SUBNORMALS), peaks[node]
+                if node in self._halved and torch.equal(value.half().float(), value):
+                    lossless.add(node)
             return value
 
         probe(self._program, example, assess)
-        rounded.sort(key=risks.__getitem__, reverse=True)
+        lossy = [node for node in rounded if node not in lossless]
 
-        def kept(count: int) -> set[fx.Node]:
-            return {*rounded[:count], *(w for x in rounded[:count] for w in self._weights_of(x))}
+        def fewest(order: list[fx.Node]) -> set[fx.Node]:
+            def kept(step: int) -> set[fx.Node]:
+                first = order[: -(-len(order) * step // _SEARCH_STEPS)]
+                return {*first, *(w for x in first for w in self._weights_of(x))} - lossless
 
-        def suffices(count: int) -> bool:
-            return self._error(example, expected, {*rounded} - kept(count)) <= _MOST_ERROR / 4
+            def suffices(step: int) -> bool:
+                return self._error(example, expected, {*order} - kept(step)) <= _MOST_ERROR / 2
 
-        values = kept(bisect.bisect_left(range(len(rounded)), True, key=suffices))
+            return kept(bisect.bisect_left(range(_SEARCH_STEPS), True, key=suffices))
+
+        by_risk = sorted(lossy, key=risks.__getitem__, reverse=True)
+        by_place = sorted(lossy, key=self._halved.__contains__)  # a weight comes with its call
+        values = min(fewest(by_risk), fewest(by_place), key=len)
         ranges.exact = {identity(self._stored[node]) for node in values & self._halved}
         ranges.wide |= {call for call in self._calls if values & _operands(call)}
-        ranges.wide |= values | set(map(_maker, values))
+        ranges.wide |= (values | set(map(_maker, values))) - self._halved
 
     def floors(self, ranges: Ranges, example: Sequence[Any], peaks: _Peaks) -> dict[fx.Node, float]:
         """For each input, the magnitude at which a value that stems from it turns subnormal."""

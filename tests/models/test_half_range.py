@@ -159,6 +159,17 @@ def test_a_wide_op_keeps_its_float16_weights():
         assert {str(s.dtype) for s in program._executor("forward").lasting()} == {"float16"}
 
 
+def test_a_steep_first_layer_costs_no_later_layer_and_no_lossless_weight():
+    torch.manual_seed(0)
+    later = [linear(1.7) for _ in range(5)]
+    model = nn.Sequential(linear(500), Block(torch.sin), Block(lambda x: x * 2e3), *later)
+    model, x = model.half().float().eval(), torch.randn(2, 4, 16)
+    with export(model, (x,), precision="fp16") as program:
+        assert_near(program(x.numpy()), model(x))
+        assert rounding(program) == [False] + [True] * 5
+        assert {str(s.dtype) for s in program._executor("forward").lasting()} == {"float16"}
+
+
 def test_special_tokens_are_tried_though_the_example_lacks_them():
     model = nn.Sequential(nn.Embedding(500, 16), linear(300), linear()).eval()
     model[0].weight.data[2] *= 1e3

@@ -45,6 +45,9 @@ def test_pretrained_model_matches(name, tmp_path):
     check_model(model, inputs, tmp_path)
 
 
-def test_pretrained_model_matches_in_half_precision(tmp_path):
-    model, inputs = pretrained("sentence-transformers/all-MiniLM-L6-v2")
+@pytest.mark.filterwarnings("error:.* for float16")
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"])
+def test_pretrained_model_matches_in_half_precision(name, tmp_path):
+    model, inputs = pretrained(name)
+    model.config.use_cache = False
     check_model(model, inputs, tmp_path, tolerance=3e-2, precision="fp16")

@@ -2,7 +2,7 @@
 
 Each call matches eager within 3e-2 of the largest magnitude, if float16's digits allow that, and
 is finite wherever float32 has room to spare.
-`PYTHONPATH=tests python tests/models/random_ranges.py 2000` checks that many seeds, from
+`python tests/models/random_ranges.py 2000` checks that many seeds, from
 an optional second number on.
 """
 

@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from delegate.compiler.ir.expressions import Apply, FusedExpr, Storage, Uniform, walk
+from delegate.compiler.ir.expressions import (
+    Apply,
+    FusedExpr,
+    Load,
+    Produced,
+    Storage,
+    Uniform,
+    walk,
+)
 from delegate.compiler.ir.trace import Trace
 from delegate.ops.ir.tensor import Tensor
 from delegate.runtime.executor import Executor
@@ -167,13 +175,14 @@ def _expressions(executor: Executor) -> Iterator[FusedExpr]:
 
 
 def _is_partial(expr: FusedExpr) -> bool:
-    """Whether it is one of `_PARTIAL_OPS`, on an operand that varies."""
+    """Whether it is one of `_PARTIAL_OPS`, on an operand that may have been rounded."""
     if not (isinstance(expr, Apply) and expr.dtype.is_float):
         return False
     name, last = expr.primitive.name, expr.children[-1]
     if name == "pow" and isinstance(last, Uniform) and last.value == 3:  # as in GELU
         return False
-    return name in _PARTIAL_OPS and not isinstance(expr.children[_PARTIAL_OPS[name]], Uniform)
+    operand = walk(expr.children[_PARTIAL_OPS[name]]) if name in _PARTIAL_OPS else ()
+    return any(isinstance(x, Load | Produced) and x.dtype.is_float for x in operand)
 
 
 def _are_finite_alike(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:

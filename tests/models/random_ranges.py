@@ -115,7 +115,11 @@ def check_case(seed):
                 if not fits_float32(model, x, expected):
                     continue
                 found = delegate.run(program, [x.numpy()])[0]
-                assert np.isfinite(found).all(), f"{names}, call {number} at {scale:.1e}"
+                if not np.isfinite(found).all():
+                    with export(model, (x,)) as plain:
+                        is_finite = np.isfinite(plain(x.numpy())).all()
+                    assert not is_finite, f"{names}, call {number} at {scale:.1e}: not finite"
+                    return 'not finite, as with precision="fp32"'
                 if not is_well_posed(model, x, expected):
                     continue
                 error = np.abs(found - expected.numpy()).max() / float(expected.abs().max())

@@ -85,7 +85,7 @@ def test_infinities_that_float32_gives_too_repeat_only_one_call(monkeypatch):
 
 
 def test_outputs_are_not_scanned_without_a_pole():
-    model = Layers(lambda self, y: (y**3 / 7).softmax(-1))
+    model = Layers(lambda self, y: nn.functional.adaptive_avg_pool1d(y**3 / 7, 1) + y.softmax(-1))
     with export(model, (X,), precision="fp16") as program:
         assert not program._executor("forward")._scans_outputs
 

@@ -65,7 +65,11 @@ class Assignments(TorchFunctionMode):
         is_own = data is x or any(x is owner and data is given for owner, given in self._data)
         if is_own and data.shape == x.shape and data.stride() == x.stride():
             return  # as at the end of `x.data *= mask`
-        if not (self._record and id(x) in self._stored and self._fits(x, data)):
+        # A buffer may have been assigned earlier in this call.
+        is_state = id(x) in self._stored or (
+            not x._is_view() and any(x is buffer for buffer in self._model.buffers())
+        )
+        if not (self._record and is_state and self._fits(x, data)):
             raise UnsupportedError("it assigns to a tensor's .data; write to it with copy_ instead")
         x.copy_(data.clone())
 

@@ -55,6 +55,7 @@ RIGHT = {
     "tied": statements("self.a = self.a + x[0]; y = self.a * self.b", a=SHARED, b=SHARED),
     "expanded": statements("y = self.a = self.a + x[0]", a=torch.ones(1).expand(4)),
     "data": statements("self.w.data = self.w + x[0]; y = self.w * 1", w=nn.Parameter(SHARED + 1)),
+    "later data": statements("self.a = self.a * 2; self.a.data = self.a + x[0]; y = self.a"),
     "once": statements("if not self.n: self.n = 1; self.a = self.a * 2\ny = x + self.a"),
     "only written": statements("self.a = x; self.n += 1; self.log.append(x); y = x + 1", log=[]),
     "new buffer": statements("self.register_buffer('c', x * 2); y = self.c + 1"),

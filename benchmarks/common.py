@@ -49,12 +49,12 @@ class Graph:
     """A method under construction. With `half`, its floats are float16 and its precision fp16."""
 
     def __init__(self, half: bool) -> None:
-        self._float = DType.FLOAT16 if half else DType.FLOAT32
+        self._float = self._result = DType.FLOAT16 if half else DType.FLOAT32
         self._method = Method("forward", [], [], [], [], precision="fp16" if half else "fp32")
 
     def call(self, name: str, args: Sequence[Any], *results: Sequence[int]) -> Ref:
         """The first result. `args` are as for `one_op`, or earlier results."""
-        outputs = tuple(self._value(TensorInfo(self._float, tuple(shape))) for shape in results)
+        outputs = tuple(self._value(TensorInfo(self._result, tuple(shape))) for shape in results)
         self._method.nodes.append(Node(name, tuple(map(self._argument, args)), outputs))
         return outputs[0]
 

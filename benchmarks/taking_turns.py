@@ -23,10 +23,15 @@ def in_processes(job: Callable[[Any], Any], cases: Sequence[Any], at_once: int) 
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Waits until every job is prepared, and then for this one's turn."""
-    _shared.pop("barrier").wait()
-    with _shared["lock"]:
-        yield
+    """Waits until every job is prepared, and then for this one's turn. Afterwards it waits for
+    the others' turns, which freeing its memory would disturb."""
+    barrier = _shared.pop("barrier")
+    barrier.wait()
+    try:
+        with _shared["lock"]:
+            yield
+    finally:
+        barrier.wait()
 
 
 def default_jobs() -> int:
@@ -42,4 +47,5 @@ def _run(job: Callable[[Any], Any], case: Any) -> Any:
         return job(case)
     finally:
         if "barrier" in _shared:  # it failed early, and the others are waiting for it
-            _shared.pop("barrier").wait()
+            with alone():
+                pass

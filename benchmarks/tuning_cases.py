@@ -3,9 +3,39 @@
 from typing import Any
 
 import numpy as np
-from common import Graph, one_op
+from common import Graph
 
 from delegate import Program
+from delegate.schema.dtypes import DType
+from delegate.schema.graph import Node, Ref, TensorInfo
+
+
+class _Layer(Graph):
+    """With `half`, an op as within a model of precision fp16. It computes in float32, from and to
+    float16 storage. An op on float16 tensors would round as a cast does, which takes longer."""
+
+    def __init__(self, half: bool) -> None:
+        super().__init__(half)
+        self._result = DType.FLOAT32
+
+    def program(self, output: Ref) -> Program:
+        shape = self._method.values[output.id].shape
+        return super().program(self.call("aten._softmax.default", [output, -1, False], shape))
+
+    def _argument(self, arg: Any) -> Any:
+        found = super()._argument(arg)
+        info = self._method.values[found.id] if isinstance(found, Ref) else None
+        if not info or info.dtype is not DType.FLOAT16 or isinstance(arg, Ref):
+            return found
+        widened = self._value(TensorInfo(DType.FLOAT32, info.shape))
+        args = (found, DType.FLOAT32, None, None, None, False, None)
+        self._method.nodes.append(Node("aten._to_copy.default", args, (widened,)))
+        return widened
+
+
+def _layer(name: str, args: list[Any], result: list[int], half: bool) -> Program:
+    graph = _Layer(half)
+    return graph.program(graph.call(name, args, result))
 
 
 def _weight(*shape: int) -> Any:
@@ -13,19 +43,21 @@ def _weight(*shape: int) -> Any:
 
 
 def linear(half: bool, m: int, n: int, k: int) -> Program:
-    return one_op("aten.linear.default", [[m, k], _weight(n, k), _weight(n)], [m, n], half)
+    return _layer("aten.linear.default", [[m, k], _weight(n, k), _weight(n)], [m, n], half)
 
 
 def quantized(half: bool, m: int, n: int, k: int) -> Program:
     codes, scales = np.zeros((n, k // 2), np.uint8), _weight(k // 32, n)
-    return one_op("et_vk.linear_q4gsw.default", [[m, k], codes, scales, 32], [m, n], half)
+    graph = _Layer(half)
+    weights = [Graph._argument(graph, array) for array in (codes, scales)]
+    return graph.program(graph.call("et_vk.linear_q4gsw.default", [[m, k], *weights, 32], [m, n]))
 
 
 def convolution(
     half: bool, batch: int, side: int, channels: int, taps: int, groups: int
 ) -> Program:
     """Channels-last on both sides, as within a network."""
-    graph, last, first = Graph(half), [batch, side, side, channels], [batch, channels, side, side]
+    graph, last, first = _Layer(half), [batch, side, side, channels], [batch, channels, side, side]
     x = graph.call("aten.permute.default", [last, (0, 3, 1, 2)], first)
     weight = _weight(channels, channels // groups, taps, taps)
     y = graph.call(
@@ -39,7 +71,7 @@ def attention(
 ) -> Program:
     q, k = [1, heads, queries, size], [1, heads // shared, keys, size]
     args = [q, k, k, None, 0.0, False, None, True]
-    return one_op("aten.scaled_dot_product_attention.default", args, q, half)
+    return _layer("aten.scaled_dot_product_attention.default", args, q, half)
 
 
 def recurrence(half: bool, batch: int, hidden: int) -> Program:

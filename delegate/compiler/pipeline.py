@@ -22,7 +22,15 @@ from delegate.compiler.printer import Form
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import recording
-from delegate.ops.rewrites import attention, norms, one_position, quantized, rotary, siblings
+from delegate.ops.rewrites import (
+    activations,
+    attention,
+    norms,
+    one_position,
+    quantized,
+    rotary,
+    siblings,
+)
 from delegate.ops.rewrites.rules import Rule
 
 
@@ -76,6 +84,7 @@ PASSES = (
         attention.recognise_safe_softmax,
         attention.fold_attention_scale,
         rotary.rotate_half_as_view,
+        activations.tanh_as_sigmoid,
     ),
     _rules("recognise", norms.recognise_norm, attention.recognise_attention, quantized.fuse_gate),
     _rules("join_layers", siblings.join_sibling_layers),

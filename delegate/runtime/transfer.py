@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from delegate.runtime import host_copy
 from delegate.runtime.backends.interface import (
     Buffer,
     Command,
@@ -23,14 +22,11 @@ from delegate.runtime.backends.interface import (
 )
 from delegate.runtime.memory import Allocation
 from delegate.runtime.resize import Run, unrolled
-from delegate.runtime.threads import can_start_threads
 
 _ALIGNMENT = 64
 _COMMANDS_PER_PART = 128
 _PARTS_IN_FLIGHT = 8
 _MOST_AHEAD = 4096  # commands
-_COPY_THREADS = 3
-_THREADED_COPY_BYTES = 2 << 20
 
 
 @dataclass
@@ -139,9 +135,11 @@ class Transfer:
             before, after = copies(trip, up, down)
             commands = [*unrolled(trip.commands, trip.runs)] if trip.runs else trip.commands
             ahead = trip, gpu.record(before, commands, after)
+        for result in results:
+            host_copy.touch_pages(result)
         mapped = down.view()
         for result, offset in zip(results, trip.down.offsets):
-            _copy(result, np.ndarray(result.shape, result.dtype, mapped, offset), down)
+            host_copy.copy(result, np.ndarray(result.shape, result.dtype, mapped, offset), down)
         down.release()
         self._staging, self._ahead = staging, ahead
 
@@ -188,7 +186,7 @@ def fill(
 ) -> None:
     mapped = up.view(last_use)
     for array, offset in zip(arrays, layout.offsets):
-        _copy(np.ndarray(array.shape, array.dtype, mapped, offset), array, up)
+        host_copy.copy(np.ndarray(array.shape, array.dtype, mapped, offset), array, up)
     up.release()
 
 
@@ -196,29 +194,3 @@ def copies(trip: RoundTrip, up: Staging, down: Staging) -> tuple[list[Copy], lis
     before = [(up.buffer, offset, buffer, 0, size) for buffer, offset, size in trip.up.pieces]
     after = [(buffer, 0, down.buffer, offset, size) for buffer, offset, size in trip.down.pieces]
     return before, after
-
-
-@cache
-def _copiers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_COPY_THREADS - 1, "delegate-copy")
-
-
-def _copy(target: np.ndarray[Any, Any], source: np.ndarray[Any, Any], mapping: Staging) -> None:
-    if (
-        source.nbytes < _THREADED_COPY_BYTES
-        or not source.flags.c_contiguous
-        or not can_start_threads()
-    ):
-        target[...] = source
-        return
-    # One core copies far slower than the bus carries.
-    chunks = list(zip(*(np.array_split(x.reshape(-1), _COPY_THREADS) for x in (target, source))))
-    pending = [_copiers().submit(_copy_chunk, to, of, mapping) for to, of in chunks[1:]]
-    np.copyto(*chunks[0])
-    for future in pending:
-        future.result()
-
-
-def _copy_chunk(target: Any, source: Any, mapping: Staging) -> None:
-    """Takes `mapping` to keep it alive, as an interrupted call may drop it during this copy."""
-    np.copyto(target, source)

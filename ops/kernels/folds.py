@@ -28,7 +28,7 @@ class Fold:
 
     @property
     def last(self) -> int:
-        """How many are left for the last step. If that is fewer, a step comes between."""
+        """How many of those a thread combines at the end. The rest are first added to these."""
         return min(self.shared, self.most_read)
 
 

@@ -29,9 +29,11 @@ Kind: TypeAlias = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
 
 _MOST_UNROLLED = 49
 _MOST_SPLITS = 1024
-_LEAST_CHUNK = 4096  # elements of a row, or 1/16 of that of a column, worth a workgroup
+# A split reduction gives each workgroup at least so many elements of a row; of a column, a 16th.
+_LEAST_CHUNK = 4096
 
-# By WGSL type: the step or the order, then the identity. Float infinities are parameters.
+# By WGSL type: the code that combines or compares two values, then the identity.
+# Float infinities are parameters.
 _FOLDS = {
     "sum": {"f32": "a + b", "i32": "a + b", "vec2u": "i64_add(a, b)", "vec2f": "a + b"},
     "prod": {"f32": "a * b", "i32": "a * b", "vec2u": "i64_mul(a, b)"},
@@ -85,7 +87,7 @@ class Reduce(Kernel):
         rows, n = x.shape
         row_stride, step_stride = map(inner_stride, x.layout.dims)
         by_columns = row_stride != 0 and (step_stride == 0 or row_stride < step_stride)
-        # Where rows are plenty, a thread takes whole ones if its neighbours read nearby.
+        # With many rows, each thread reduces a whole one, if that keeps the reads coalesced.
         overlap = by_columns or row_stride == step_stride == 1
         plenty = all_of(rows >= 512 * caps.cores, n <= (1024 if overlap else 32))
         routes = first_of(

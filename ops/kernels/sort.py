@@ -38,7 +38,7 @@ class Sort(Kernel):
                 "keep": keep,
                 "runs": runs,
                 "slots": slots,
-                # As a size that varies, it lets all passes over a dynamic length share a shader.
+                # With a dynamic length this is a parameter, so all passes share one shader.
                 "run": minimum(run, length),
             }
             endings = [

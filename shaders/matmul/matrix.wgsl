@@ -11,7 +11,6 @@
 {% set depth, width = BK // per, BN // per %}
 {% set a_pitch, b_pitch = depth + 1, (depth if quantized else width) + 1 %}
 {% set b_start = BM * a_pitch %}
-{% set staged = b_start + (BN if quantized else BK) * b_pitch %}
 {% set b_rows, b_width = (BN, BK * bits // 128) if quantized else (BK, width) %}
 {% set rows, columns = range(grid.rows), range(grid.columns) %}
 {% set working = "if (subgroup < %du)" % grid.subgroups if has_idle else "" %}
@@ -21,25 +20,32 @@ var<workgroup> tile: array<vec4u, {{ vectors }}>;
 
 {# Rows and columns past the edge repeat the last ones. Past the end of K, the stash puts zeros. #}
 {% macro within(k, step) %}{{ "min(%s, (end - 1u) / %du * %du)" % (k, step, step) if ragged else k }}{% endmacro %}
-{% macro fetch(k) %}
+{# The branch keeps the loads ahead of the products. Nothing fetched outlives a step, as the driver
+   would keep two copies of it. #}
+{% macro fetch_if(condition) %}
+{{ registers("next_a", "Fetched_a", BM, depth, threads) }}
+{{ registers("next_b", "vec4u" if quantized else "Fetched_b", b_rows, b_width, threads) }}
+{{ registers("next_scale", "Fetched_scales", b_rows, b_width, threads) if quantized }}
+  if ({{ condition }}) {
   {% call(i) each_vector(BM, depth, threads) %}
-      next_a{{ i }} = fetch_a({{ "batch, " if not quantized }}min(top + tile_row, last_row), {{ within("%s + tile_column * %du" % (k, per), per) }});
+      next_a{{ i }} = fetch_a({{ "batch, " if not quantized }}min(top + tile_row, last_row), {{ within("k + tile_column * %du" % per, per) }});
   {% endcall %}
   {% call(i) each_vector(b_rows, b_width, threads) %}
     {% if quantized %}
       let row = min(left + tile_row, {{ N }} - 1u);
-      let at = {{ within("%s + tile_column * %du" % (k, 128 // bits), 128 // bits) }};
+      let at = {{ within("k + tile_column * %du" % (128 // bits), 128 // bits) }};
       next_b{{ i }} = bitcast<vec4u>(load_codes(row, at / {{ 128 // bits }}u * 4u));
       next_scale{{ i }} = fetch_scales(at / 32u / {{ group_blocks }}, row);
     {% else %}
-      next_b{{ i }} = fetch_b(batch, {{ within("%s + tile_row" % k, 1) }}, min(left + tile_column * {{ per }}u, ({{ N }} - 1u) / {{ per }}u * {{ per }}u));
+      next_b{{ i }} = fetch_b(batch, {{ within("k + tile_row", 1) }}, min(left + tile_column * {{ per }}u, ({{ N }} - 1u) / {{ per }}u * {{ per }}u));
     {% endif %}
   {% endcall %}
+  }
 {% endmacro %}
 {% macro or_zeros(value, k) %}{{ "select(vec4u(), %s, %s < end)" % (value, k) if ragged else value }}{% endmacro %}
 {% macro stash() %}
   {% call(i) each_vector(BM, depth, threads) %}
-      tile[base + tile_row * {{ a_pitch }}u + tile_column] = {{ or_zeros("finish_a(next_a%d)" % i, "k + tile_column * %du" % per) }};
+      tile[tile_row * {{ a_pitch }}u + tile_column] = {{ or_zeros("finish_a(next_a%d)" % i, "k + tile_column * %du" % per) }};
   {% endcall %}
   {% call(i) each_vector(b_rows, b_width, threads) %}
     {% if quantized %}
@@ -48,7 +54,7 @@ var<workgroup> tile: array<vec4u, {{ vectors }}>;
       {{ "watch_range(scale * %d.0);" % 2 ** (bits - 1) if per == 8 }}
       {% macro four(n) %}{{ levels("next_b%d[%d]" % (i, n * bits // 8), n % (8 // bits)) }} * scale{% endmacro %}
       {% for j in range(count) %}
-      tile[base + {{ b_start }}u + tile_row * {{ b_pitch }}u + tile_column * {{ count }}u + {{ j }}u] =
+      tile[{{ b_start }}u + tile_row * {{ b_pitch }}u + tile_column * {{ count }}u + {{ j }}u] =
         {% if per == 4 %}
         bitcast<vec4u>({{ four(j) }});
         {% elif bits == 4 and half_scales %}
@@ -58,7 +64,7 @@ var<workgroup> tile: array<vec4u, {{ vectors }}>;
         {% endif %}
       {% endfor %}
     {% else %}
-      tile[base + {{ b_start }}u + tile_row * {{ b_pitch }}u + tile_column] = {{ or_zeros("finish_b(next_b%d)" % i, "k + tile_row") }};
+      tile[{{ b_start }}u + tile_row * {{ b_pitch }}u + tile_column] = {{ or_zeros("finish_b(next_b%d)" % i, "k + tile_row") }};
     {% endif %}
   {% endcall %}
 {% endmacro %}
@@ -77,43 +83,41 @@ fn body(group: u32, thread: u32) {
 {% for r in rows %}
   {% for c in columns %}var sum{{ r }}_{{ c }} = Sums(); {% endfor +%}
 {% endfor %}
-{{ registers("next_a", "Fetched_a", BM, depth, threads) }}
-{{ registers("next_b", "vec4u" if quantized else "Fetched_b", b_rows, b_width, threads) }}
-{{ registers("next_scale", "Fetched_scales", b_rows, b_width, threads) if quantized }}
 
-  if (start < end) {
-{{ fetch("start") }}
-  }
   let steps = (max(end, start) - start + {{ BK - 1 }}u) / {{ BK }}u;
-  for (var step = 0u; step < steps; step++) {
-    let k = start + step * {{ BK }}u;
-    let base = step % {{ buffers }}u * {{ staged }}u;
+  {
+    let k = start;
+{{ fetch_if("steps > 0u") }}
 {{ stash() }}
+  }
+  for (var step = 1u; step <= steps; step++) {
+    let k = start + step * {{ BK }}u;
     workgroupBarrier();
-    if (step + 1u < steps) {
-{{ fetch("k + %du" % BK) }}
-    }
+{{ fetch_if("step < steps") }}
     {{ working }} {
 {% call repeat("i", BK // unit.K // grid.slices, unit.is_emulated) %}
   {% for r in rows %}
-      let a{{ r }} = {{ load_matrix("Left", "base + own_a + i * %du + %du" % (grid.slices * k_step, r * grid.down * unit.M * a_pitch), a_pitch) }};
+      let a{{ r }} = {{ load_matrix("Left", "own_a + i * %du + %du" % (grid.slices * k_step, r * grid.down * unit.M * a_pitch), a_pitch) }};
   {% endfor %}
   {% for c in columns %}
-      let b{{ c }} = {{ load_matrix("Right", "base + own_b + i * %du + %du" % (grid.slices * b_k, c * b_n), b_pitch, quantized) }};
+      let b{{ c }} = {{ load_matrix("Right", "own_b + i * %du + %du" % (grid.slices * b_k, c * b_n), b_pitch, quantized) }};
     {% for r in rows %}
       {{ multiply_add_matrices("sum%d_%d" % (r, c), "a%d" % r, "b%d" % c) }}
     {% endfor %}
   {% endfor %}
 {% endcall %}
     }
-    {{ "workgroupBarrier();" if buffers == 1 }}
+    workgroupBarrier();
+    if (step < steps) {
+{{ stash() }}
+    }
   }
 
 {# As many rows of matrices leave at a time as fit. Each slice has its own copy of them. #}
 {% set pitch, band, parts = BN // 4 + 2, grid.down * unit.M, 2 if gate else 1 %}
 {% for some in rows | batch(vectors // (pitch * band * grid.slices)) %}
   {% set height = some | length * band %}
-  {{ "workgroupBarrier();" if buffers > 1 or not loop.first }}
+  workgroupBarrier();
   {{ working }} {
   {% for r in some %}{% for c in columns %}
     {{ store_matrix("sum%d_%d" % (r, c), "(slice * %du + down * %du) * %du + across * %du + %du" % (height, unit.M, pitch, grid.columns * unit.N // 4, (r - some[0]) * band * pitch + c * unit.N // 4), pitch) }}

@@ -10,7 +10,7 @@
 {% set TX, TY, columns, pair = BN // TN, BM // TM, TN // 4, 2 if half else 1 %}
 {% set plane, lanes, block = TX * TY, [TX, TY] | max, 4 if flip else 1 %}
 {% set threads, depth, width = plane * slices, BK // 4 // pair, BN // 4 %}
-{% set turns, eager = depth // slices, half and TM > 4 %}
+{% set turns = depth // slices %}
 {# Each operand's first line of the tile, and the lines that it has for one place along K. #}
 {% set first_line = {"a": 0, "b": BM // lanes} %}
 {% set lines = {"a": BM // block // lanes, "b": -(-width // lanes)} %}
@@ -102,27 +102,42 @@ fn body(group: u32, thread: u32) {
 {% for r in range(TM) %}
   {% for c in range(columns) %}var sum{{ r }}_{{ c }} = vec4f(); {% endfor +%}
 {% endfor %}
-{% for part in range(block * pair) %}
+{% macro declare_fetched() %}
+  {% for part in range(block * pair) %}
 {{ registers("next_a%d_" % part, "Fetched_a", BM // block, depth, threads) }}
-{% endfor %}
-{% for part in range(pair) %}
+  {% endfor %}
+  {% for part in range(pair) %}
 {{ registers("next_b%d_" % part, "Fetched_b", 4 * depth, width, threads) }}
-{% endfor %}
+  {% endfor %}
+{% endmacro %}
 
   var k = start;
+{{ declare_fetched() }}
   if (k < end) {
 {{ fetch("start") }}
   }
+{% if eager %}
   while (k < end) {
 {{ stash() }}
-    workgroupBarrier();
     k += {{ BK }}u;
-    {# The branch stops the driver from moving the fetch past the products. Large f16 tiles are
-       faster without one. #}
-    let next = {{ "min(k, end - %du)" % BK if eager and not ragged else "k" }};
-    {{ "if (k < end)" if not eager }} {
+    let next = min(k, start + (end - start - 1u) / {{ BK }}u * {{ BK }}u);
+    {
 {{ fetch("next") }}
     }
+    workgroupBarrier();
+{% else %}
+  {# The branch keeps the loads ahead of the products. Nothing fetched outlives a step, as the
+     driver would keep two copies of it. #}
+{{ stash() }}
+  while (k < end) {
+    workgroupBarrier();
+    k += {{ BK }}u;
+    let next = k;
+{{ declare_fetched() }}
+    if (k < end) {
+{{ fetch("next") }}
+    }
+{% endif %}
 {% for r in range(TM if half else 0) %}
     {% for c in range(columns) %}var low{{ r }}_{{ c }} = vec4<f16>(); var high{{ r }}_{{ c }} = vec4<f16>(); {% endfor +%}
 {% endfor %}
@@ -161,7 +176,13 @@ fn body(group: u32, thread: u32) {
   {% endfor %}
 {% endfor %}
     workgroupBarrier();
+{% if not eager %}
+    if (k < end) {
+{{ stash() }}
+    }
+{% endif %}
   }
+  {{ "workgroupBarrier();" if not eager and slices > 1 }}
 
 {% for c in range(columns) %}
   {

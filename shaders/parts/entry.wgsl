@@ -38,13 +38,11 @@ fn main(
 {% if hides %}
   hidden_zero = id.z;
 {% endif %}
-  // With a range to go by, the driver folds more of the indexing.
-  let thread = index % {{ threads }}u;
 {% if groups %}
   let group = id.y * grid.x + id.x;
-  if (group < {{ groups }}) { body(group, thread); }
+  if (group < {{ groups }}) { body(group, index); }
 {% else %}
-  body(id.x, thread);
+  body(id.x, index);
 {% endif %}
 {% if overflow %}
   if (range_peak >= 0x8fffe000u) { failure = vec4u(0u, 0u, {{ overflow }}, 0u); }  // 65520

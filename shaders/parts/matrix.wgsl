@@ -1,6 +1,8 @@
 {# Subgroup matrices, in Dawn's dialect. No other template names them.
    `unit` is the device's `MatrixShape`. A template keeps its matrices in `tile`, an array of vec4u
-   in workgroup memory; offsets and pitches count those vectors. #}
+   in workgroup memory; offsets and pitches count those vectors.
+   Offsets need ranges that Dawn can find, as it does from % but not from &. Otherwise its bounds
+   check makes the pitch a variable, and NVIDIA's driver then loads the elements one by one. #}
 
 {% macro declare_matrices() %}
 diagnostic(off, chromium.subgroup_matrix_uniformity);  // offsets differ between subgroups

@@ -106,7 +106,7 @@ CASES = {
             nn.Linear(12, 8),
         ),
         [rand(B, S, 8)],
-        3,
+        2,  # the last product is narrow, so the gate is its prologue
     ),
     "rotary": (lambda: rotary, [rand(B, 2, S, 12), rand(S, 12), rand(S, 12)], 1),
     "scaled_queries": (

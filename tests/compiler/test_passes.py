@@ -68,6 +68,12 @@ def test_a_batch_norm_is_folded_unless_its_input_is_needed(read_twice):
     assert count("channel_scale", found["simplify"]) == read_twice
 
 
+def test_one_plus_tanh_is_a_sigmoid_unless_the_tanh_is_needed():
+    assert count("tanh", texts(lambda x: x * (1 + x.tanh()), rand(4, 8))["simplify"]) == 0
+    for function in (lambda x: x * (2 + x.tanh()), lambda x: (y := x.tanh()) * (1 + y)):
+        assert count("tanh", texts(function, rand(4, 8))["simplify"]) == 1
+
+
 def test_a_norm_and_attention_are_recognised():
     def function(x):
         x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)

@@ -108,7 +108,9 @@ def _torch_exports(cases):
 
 
 def _run(program, cases, limits):
-    with mock.patch.dict(os.environ, DELEGATE_LIMITS=limits), copy.copy(program) as opened:
+    """`limits` may name a backend too, as in "native dawn"."""
+    settings = dict(zip(["DELEGATE_LIMITS", "DELEGATE_BACKEND"], limits.split()))
+    with mock.patch.dict(os.environ, settings), copy.copy(program) as opened:
         return opened(*pytree.tree_map_only(torch.Tensor, _array, _inputs(cases)))
 
 

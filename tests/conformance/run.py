@@ -33,6 +33,7 @@ def parse_arguments():
     option("--suite", choices=["opinfo", "executorch"], help="only this suite")
     option("--dtypes", nargs="+", default=DTYPES, help="the dtypes of OpInfo's samples")
     option("--limits", nargs="+", choices=["native", "portable"], help="run each export under each")
+    option("--backends", nargs="+", choices=["wgpu", "dawn"], help="and on each of these")
     option("--stride", type=int, default=1, help="take every nth op")
     option("--offset", type=int, default=0, help="the first op that --stride takes")
     option("--samples", type=int, help="at most this many samples of each op and dtype")
@@ -42,7 +43,10 @@ def parse_arguments():
     option("--results", type=Path, help="a JSON Lines file to add each case's verdict to")
     option("--resume", action="store_true", help="leave out the ops that --results has already")
     parser.set_defaults(limits=[os.environ.get("DELEGATE_LIMITS") or "native"])
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.backends:
+        options.limits = [f"{each} {name}" for each in options.limits for name in options.backends]
+    return options
 
 
 def prepare_jobs(options, done):
@@ -134,7 +138,7 @@ def main():
             with options.results.open("a") as file:
                 file.writelines(json.dumps(item) + "\n" for item in new)
     for limits in options.limits:
-        print(f"\nWith {limits} limits")
+        print(f"\nWith {limits}")
         report([item for item in records if item["limits"] == limits])
     print(f"\n{progress}")
     return int(not records or any(item["outcome"] in ("WRONG", "crash") for item in records))

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers as hf
 from families import CONTEXT, LONG_CALLS, LONG_CONTEXT, check_logits, greedy, on_the_grid, tiny
-from harness import dispatches
+from harness import dispatches, load
 from test_text import byte_tokenizer
 
 import delegate.llm
@@ -230,7 +230,8 @@ def test_the_defaults_match_the_dequantized_model_and_leave_it_alone():
 
 def test_a_layer_decodes_in_seven_dispatches_over_a_long_context():
     model = on_the_grid(tiny("qwen2"))
-    with export_llm(model, LONG_CONTEXT, "int4", "fp32") as program:
+    exported = export_llm(model, LONG_CONTEXT, "int4", "fp32")
+    with load(exported, ["attention/decode-split"]) as program:  # as a long context does on a GPU
         check_logits(model, program, 1e-3, LONG_CALLS)
         made = dispatches(program, [np.array([[1]]), np.array([400])])
     product, attention = "quantized/vector", ["attention/decode split", "attention/merge"]

@@ -10,6 +10,7 @@ ACTIVATIONS = {
     name: getattr(functional, name)
     for name in [*NAMES.split(), "leaky_relu", "hardshrink", "softshrink", "softsign", "tanhshrink"]
 } | {
+    "1 + tanh": lambda x: 1 + x.tanh(),
     "gelu tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "softplus 3": lambda x: functional.softplus(x, beta=0.3, threshold=2),
     "softplus with no threshold": lambda x: functional.softplus(x, threshold=math.inf),

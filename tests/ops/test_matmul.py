@@ -52,9 +52,10 @@ def test_f16_sums_that_overflow_are_computed_again(tile):
     layer = nn.Linear(2 * tile.BK + 1, tile.BN + 1).eval()
     layer.weight.data = (layer.weight.data * 40).half().float()
     x = torch.randn(tile.BM + 1, layer.in_features).half().float()
+    content = exported(layer, x, precision="fp16")
     x[1] *= 2**14
     x[-1, 5] = 1e6
-    with load(exported(layer, x, precision="fp16"), [tile.name]) as program:
+    with load(content, [tile.name]) as program:
         assert dispatches(program, [x])[0].launch.route.startswith(tile.name)
         got, want = program(x.numpy()), layer(x).detach().numpy()
     assert (abs(got - want).max(1) <= 5e-3 * abs(want).max(1)).all()

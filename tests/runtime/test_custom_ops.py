@@ -122,10 +122,10 @@ print(delegate.load(sys.argv[1], device=0)([[0, 0, 0]], [[0, 0, 0], [1, 1, 0]]).
 @pytest.mark.parametrize(
     "wgsl, error, message",
     [
-        ("\nfn compute(i: u32) -> f32 { return 1.0 }", DeviceError, r"wgsl:2:\d+"),
+        ("\nfn compute(i: u32) -> f32 { return 1.0 }", DeviceError, r"(wgsl|WGSL: ):2:\d+"),
         ("fn compute(i: u32) -> f32 { return load_z(i); }", DeviceError, "load_z"),
         ("fn compute(i: u32) -> i32 { return 1; }", DeviceError, "type"),
-        ("fn compute(i: u32) -> f32 { return compute(i); }", DeviceError, "recursive"),
+        ("fn compute(i: u32) -> f32 { return compute(i); }", DeviceError, "(recursive|cyclic)"),
         ("@group(3) @binding(0) var<uniform> u: f32;" + RBF.replace("0.0", "u"), DeviceError, ""),
         ("// fn compute(i: u32)", InputError, "must define fn compute"),
     ],

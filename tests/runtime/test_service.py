@@ -42,9 +42,21 @@ def test_many_threads_on_several_programs(path):
         assert all(pool.map(call, range(400)))
 
 
+def test_large_arrays_are_copied_whole_by_several_callers():
+    content = exported(lambda x: x + 1, rand(Dyn(1, 1 << 22)))
+
+    def call(size):
+        x = np.arange(size, dtype=np.float32)
+        with delegate.load(content) as program:
+            return all(np.array_equal(program(x + i), x + i + 1) for i in range(3))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(call, [(1 << 19) - 1, 1 << 19, 1_234_567, (1 << 22) - 3]))
+
+
 @pytest.mark.parametrize("name", ["submit", "record", "view", "release", "request"])
 def test_an_interrupt_leaves_the_program_usable(path, monkeypatch, device, name):
-    owner = MappedStaging if hasattr(MappedStaging, name) else type(device.gpu)
+    owner = MappedStaging if hasattr(MappedStaging, name) else device.gpu
     program, x = delegate.load(path), np.arange(5, dtype=np.float32)
     program(x)
     original = getattr(owner, name)

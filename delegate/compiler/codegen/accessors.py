@@ -37,6 +37,10 @@ def _coordinates(port: Port) -> list[str]:
     return [f"i{dim}: u32" for dim in range(len(port.shape))]
 
 
+def _is_power_of_two(size: Size) -> bool:
+    return isinstance(size, int) and size.bit_count() == 1 and size > 0
+
+
 def _staged(name: str, function: _Function, kind: str, result: str) -> str:
     fetched = f"Fetched_{name}"
     fields = function.fields or {"i0": "u32"}  # WGSL forbids an empty struct
@@ -308,7 +312,9 @@ class _Function:
             inner = product(n for n, _ in runs[position + 1 :])
             if inner != 1:
                 index = f"{index} / {size(inner)}"
-            if position:
+            if position and self.writer.specialise and _is_power_of_two(count):
+                index = f"(({index}) & {count - 1}u)"  # Dawn would make three instructions of %
+            elif position:
                 index = f"{index} % {size(count)}"
             addends.append(index if stride == unit else f"{index} * {size(stride // unit)}")
         return addends

@@ -54,7 +54,7 @@ def write_shader(
     variables.update(sizes, sizes=sizes)
     variables.update((name, writer.literal(x, DType.FLOAT32)) for name, x in launch.floats.items())
     directives = "".join(f"enable {name};\n" for name in launch.enables)
-    pieces = [directives + render(launch.template, **variables)]
+    pieces = [directives + _with_thread_range(render(launch.template, **variables), launch.threads)]
     pieces += [accessor(writer, name, port) for name, port in dispatch.ports.items()]
     pieces += [f"fn {name}{rest}" for rest, name in writer.functions.items()]
     buffers: list[tuple[Storage, int, bool]] = []
@@ -79,6 +79,13 @@ def write_shader(
     )
     code = _completed("\n".join([*pieces, entry]))
     return Shader(code, tuple(buffers), tuple(writer.parameters), writer.can_fail)
+
+
+def _with_thread_range(code: str, threads: int) -> str:
+    """Compilers drop the bounds checks that follow from `thread`'s range. Dawn finds ranges only
+    within one function, so the remainder is taken in the template's own."""
+    ranged = f"fn body(group: u32, thread_index: u32) {{\n  let thread = thread_index % {threads}u;"
+    return code.replace("fn body(group: u32, thread: u32) {", ranged)
 
 
 _completed = lru_cache(maxsize=256)(with_library)  # a model's layers repeat their shaders

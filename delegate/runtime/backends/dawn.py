@@ -31,8 +31,8 @@ _DEVICE_TOGGLES = (
     "enable_integer_range_analysis_in_robustness",  # drops only the clamps that are redundant
 )
 # Dawn translates commands when they are submitted. In parts, the GPU starts on the first while
-# the later ones are translated.
-_FIRST_PART, _PART_GROWTH = 12, 2
+# the later ones are translated. Each part costs the GPU a pause, so there are few.
+_LEAST_PART, _PART_GROWTH = 12, 4
 _WAIT_NANOSECONDS = 100_000_000  # Ctrl-C is handled between waits
 _DAWN_LOG_ENTRY = re.compile(rb"^(?:Warning|Error|Info): .*\n(?:[ \t].*\n|\r?\n)*", re.MULTILINE)
 
@@ -125,7 +125,7 @@ def open(adapter: Adapter, features: Sequence[str], limits: Mapping[str, int]) -
                 required_features=wanted,
                 required_limits=dict(limits),
                 enable_toggles=_DEVICE_TOGGLES,
-                disable_toggles=["timestamp_quantization"],
+                disable_toggles=["timestamp_quantization", "enable_spirv_validation"],
             )
     except (wgpudawn.GPUError, RuntimeError) as error:
         raise DeviceError(f"could not open the device: {str(error).strip()}") from None
@@ -200,12 +200,12 @@ class DawnGpu(c_api.CGpu):
         if not self.raw:
             return super().record(before, commands, after)
         record, finish = self.api.record, _lib.wgpuCommandEncoderFinish
-        parts, size = [], _FIRST_PART
+        parts: list[Any] = []
         with self.reported("record commands"):
-            while len(commands) > 2 * size:
-                parts.append(record(self.native, before, commands[:size], (), finish))
-                before, commands, size = (), commands[size:], size * _PART_GROWTH
-            return Recording([*parts, record(self.native, before, commands, after, finish)])
+            while (cut := len(commands) // _PART_GROWTH) >= _LEAST_PART:
+                parts.append(record(self.native, (), commands[cut:], after, finish))
+                commands, after = commands[:cut], ()
+            return Recording([record(self.native, before, commands, after, finish), *parts[::-1]])
 
     def submit(self, recording: Recording) -> None:
         if not self.raw:

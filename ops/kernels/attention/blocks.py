@@ -36,7 +36,8 @@ def candidates(caps: Caps, problem: Problem, half_operands: bool) -> list[Candid
         options = split_options(caps, FORCED_SPLIT, _WAVES, groups, most)
         split = Split(options, MERGE, problem.rows * 4 * problem.value_depth)
         steps, applies = ceil_div(problem.seen, tile.keys), all_of(is_wanted, problem.queries > 1)
-        return Candidate(tile, tile.name, groups, steps, tile.step_length(problem), split, applies)
+        length, cost = tile.step_length(problem), tile.cost(problem)
+        return Candidate(tile, tile.name, groups, steps, length, split, applies, cost)
 
     found = [candidate(tile, leaves_others) for tile in TILES if tile.fits(caps, problem)]
     return found + [candidate(tile, is_fixed or tile.for_any_size) for tile in matrices]

@@ -40,12 +40,15 @@ class Tile:
 
     @property
     def workgroup_bytes(self) -> int:
-        """At most."""
+        """An upper bound, for any head size."""
         return 16 * (16 * self.queries + 64 * (self.TX + 1) + self.threads)
 
     def fits(self, caps: Caps, problem: Problem) -> bool:
         sums = self.TM * -(-problem.value_depth // self.TX)
         return self.workgroup_bytes <= caps.workgroup_bytes and sums <= _MOST_SUMS
+
+    def cost(self, problem: Problem) -> str:
+        return self.name
 
     def step_length(self, problem: Problem) -> int:
         """In vectors of a head. The softmax takes as long as 4."""
@@ -81,6 +84,10 @@ class MatrixTile:
         nbytes = 16 * self._vectors(caps.matrix, problem) + 8 * self.threads + 16
         return nbytes <= caps.workgroup_bytes and floats <= _MOST_MATRIX_FLOATS
 
+    def cost(self, problem: Problem) -> str:
+        """Wide heads take more registers, so fewer of their workgroups run at once."""
+        return self.name + "-wide" * (problem.size + problem.value_size > 128)
+
     def step_length(self, problem: Problem) -> int:
         """In matrices of 16 along a head. The softmax takes as long as 8."""
         return -(-problem.size // 16) + -(-problem.value_size // 16) + 8
@@ -101,7 +108,7 @@ class MatrixTile:
         return on_matrices(unit, grid, launch)
 
     def _vectors(self, unit: MatrixShape, problem: Problem) -> int:
-        """The keys; then the values and the scores, in whose place the queries pass first."""
+        """Its workgroup memory: keys, values and scores. The queries borrow the last two's room."""
         depth, value_depth = (n // unit.per_vector + 1 for n in _padded(unit, problem))
         rest = self.keys * value_depth + self.queries * (self.keys // 4 + 1)
         return self.keys * depth + max(rest, self.queries * depth)
@@ -115,13 +122,9 @@ def _padded(unit: MatrixShape, problem: Problem) -> tuple[int, int]:
 # The last fits every device.
 TILES = (Tile(16, 16, 4), Tile(16, 8, 4), Tile(16, 8, 2), Tile(8, 16, 2), Tile(8, 8, 2))
 MATRIX_TILES = (
-    MatrixTile(128, 32, 128),
-    MatrixTile(128, 32, 256),
-    MatrixTile(64, 64, 128, for_any_size=True),
+    MatrixTile(64, 64, 128),
     MatrixTile(64, 32, 128, for_any_size=True),
-    MatrixTile(64, 64, 256),
     MatrixTile(32, 64, 128),
-    MatrixTile(32, 128, 128),
     MatrixTile(32, 32, 64, for_any_size=True),
     MatrixTile(16, 128, 128),
 )

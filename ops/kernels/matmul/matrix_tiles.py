@@ -17,15 +17,13 @@ class MatrixTile:
     BK: int
     threads: int
     slices: int = 1
-    buffers: int = 1
     quantized: bool = False
-    for_any_size: bool = False  # as for the ordinary tiles
+    for_any_size: bool = False  # whether it is a candidate when sizes vary, where few are
 
     @property
     def name(self) -> str:
         family = "quantized" if self.quantized else "matmul"
-        shape = f"{self.BM}x{self.BN}x{self.BK}{'x2' * (self.buffers > 1)}"
-        return f"{family}/matrix-{shape}-{self.threads}"
+        return f"{family}/matrix-{self.BM}x{self.BN}x{self.BK}-{self.threads}"
 
     def grid(self, unit: MatrixShape) -> Grid:
         subgroups = max(1, self.threads // unit.subgroup_sizes[1])
@@ -36,7 +34,7 @@ class MatrixTile:
         depth, width = self.BK // unit.per_vector + 1, self.BN // unit.per_vector + 1
         staged = self.BM * depth + (self.BN * depth if self.quantized else self.BK * width)
         grid = self.grid(unit)
-        return max(self.buffers * staged, grid.slices * grid.down * unit.M * (self.BN // 4 + 2))
+        return max(staged, grid.slices * grid.down * unit.M * (self.BN // 4 + 2))
 
     def launch(self, unit: MatrixShape, base: Launch) -> Launch:
         options = {**base.options, **asdict(self), "vectors": self.vectors(unit)}
@@ -44,43 +42,27 @@ class MatrixTile:
         return on_matrices(unit, self.grid(unit), launch)
 
 
-_SHAPES = (
+MATRIX_TILES = (
     MatrixTile(128, 128, 64, 256, for_any_size=True),
-    MatrixTile(128, 128, 32, 256, buffers=2),
-    MatrixTile(128, 128, 32, 256),
-    MatrixTile(128, 128, 64, 128),
-    MatrixTile(128, 128, 32, 128, buffers=2),
-    MatrixTile(256, 128, 32, 256),
-    MatrixTile(128, 256, 32, 256),
-    MatrixTile(256, 64, 32, 128),
-    MatrixTile(256, 64, 64, 256),
-    MatrixTile(128, 64, 64, 128, for_any_size=True),
-    MatrixTile(128, 64, 32, 128, buffers=2),
-    MatrixTile(128, 64, 64, 256),
-    MatrixTile(64, 128, 64, 128),
-    MatrixTile(64, 128, 64, 256),
-    MatrixTile(64, 64, 64, 128, for_any_size=True),
-    MatrixTile(64, 64, 64, 128, buffers=2),
-    MatrixTile(64, 64, 32, 128),
-    MatrixTile(64, 64, 128, 128),
-    MatrixTile(64, 64, 128, 256, 2),
+    MatrixTile(128, 128, 32, 128),
+    MatrixTile(128, 64, 64, 128),
     MatrixTile(128, 32, 64, 128),
-    MatrixTile(128, 32, 32, 128),
     MatrixTile(128, 16, 32, 128),
-    MatrixTile(64, 32, 32, 64),
-    MatrixTile(64, 32, 128, 128, 2),
-    MatrixTile(64, 32, 128, 256, 4),
-    MatrixTile(32, 64, 128, 128, 2, for_any_size=True),
-    MatrixTile(32, 64, 128, 256, 4),
-    MatrixTile(32, 32, 64, 128, 2),
-    MatrixTile(32, 32, 128, 128, 4, for_any_size=True),
-    MatrixTile(32, 32, 256, 256, 8),
-    MatrixTile(16, 32, 256, 128, 4),
-    MatrixTile(16, 32, 256, 256, 8),
-    MatrixTile(32, 16, 256, 256, 8),
+    MatrixTile(64, 64, 64, 128, for_any_size=True),
+    MatrixTile(64, 64, 32, 128),
+    MatrixTile(32, 32, 128, 128, 4),
+    MatrixTile(32, 32, 64, 128, 2, for_any_size=True),
 )
-MATRIX_TILES = _SHAPES
-QUANTIZED_MATRIX_TILES = tuple(replace(t, quantized=True) for t in _SHAPES if t.BN > 16)
+QUANTIZED_MATRIX_TILES = tuple(
+    replace(tile, quantized=True)
+    for tile in (
+        MatrixTile(128, 128, 64, 256, for_any_size=True),
+        MatrixTile(128, 128, 64, 128),
+        MatrixTile(64, 64, 64, 128, for_any_size=True),
+        MatrixTile(64, 64, 32, 128),
+        MatrixTile(32, 32, 128, 128, 4, for_any_size=True),
+    )
+)
 
 
 def usable_matrix_tiles(caps: Caps, tiles: Iterable[MatrixTile]) -> list[MatrixTile]:

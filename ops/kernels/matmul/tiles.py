@@ -18,7 +18,8 @@ class Tile:
     slices: int
     half: bool = False
     flip: bool = False
-    # A route is compiled when a call first takes it, so sizes that vary get fewer.
+    eager: bool = False  # whether to fetch with no branch, which measures faster for a few tiles
+    # Whether it is a candidate when sizes vary. Few are, as each may have to be compiled.
     for_any_size: bool = True
 
     @property
@@ -43,15 +44,15 @@ class Tile:
         return 16 * (padded // lanes * (lanes + (2 if depth == 4 else 1)) + summed * self.half)
 
     def loops(self, k: Size) -> Size:
-        """A thread's most iterations. One whose f16 sums overflow goes over K for each vector."""
+        """A bound on a thread's loop iterations. If f16 sums overflow, each is summed again."""
         vectors = ceil_div(self.TM, self.slices) * self.TN // 4
         return k // self.BK + 2 + vectors * (k * self.half + 2)
 
 
 TILES = (
-    Tile(128, 128, 16, 16, 8, 1, flip=True, for_any_size=False),
+    Tile(128, 128, 16, 16, 8, 1, flip=True, eager=True, for_any_size=False),
     Tile(128, 64, 16, 8, 8, 1, flip=True),
-    Tile(64, 128, 16, 8, 8, 1, flip=True, for_any_size=False),
+    Tile(64, 128, 16, 8, 8, 1, flip=True, eager=True, for_any_size=False),
     Tile(128, 32, 16, 8, 4, 1, flip=True, for_any_size=False),
     Tile(64, 64, 32, 8, 8, 2, for_any_size=False),
     Tile(64, 64, 16, 8, 4, 1),
@@ -64,8 +65,8 @@ TILES = (
     Tile(16, 16, 128, 4, 4, 16, for_any_size=False),
     Tile(4, 32, 128, 0, 4, 32),
     Tile(1, 32, 128, 0, 4, 32),
-    Tile(64, 64, 64, 8, 4, 1, half=True),
-    Tile(64, 64, 32, 8, 4, 1, half=True),
+    Tile(64, 64, 64, 8, 4, 1, half=True, eager=True),
+    Tile(64, 64, 32, 8, 4, 1, half=True, eager=True),
     Tile(64, 32, 64, 4, 4, 1, half=True),
     Tile(32, 64, 64, 4, 4, 1, half=True),
     Tile(16, 32, 256, 4, 4, 8, half=True),

@@ -18,7 +18,7 @@ from delegate.export.messages import warn
 from delegate.export.snapshot import Snapshot
 from delegate.export.torch_compat.assignments import Assignments
 from delegate.export.torch_compat.forms import traceable_forms
-from delegate.export.torch_compat.guards import NO_LAYOUT_ASSERTIONS
+from delegate.export.torch_compat.guards import NO_LAYOUT_ASSERTIONS, REPEATED_GUARDS
 from delegate.export.torch_compat.inference import refuse_wrong_dtypes
 from delegate.export.torch_compat.patches import patched, quietly
 from delegate.export.torch_compat.recurrent import any_length
@@ -123,7 +123,7 @@ def _capture_module(
     recorder = Assignments(model, assignments)
     with torch.no_grad(), without_caches(model, kwargs), quietly(), Snapshot(model) as snapshot:
         try:
-            with any_length():
+            with any_length(), patched(REPEATED_GUARDS):
                 program = _trace(export)
                 if _unshare(recorder.recorded, snapshot):
                     program = _trace(export)

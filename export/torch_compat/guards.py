@@ -1,16 +1,22 @@
 """Separates the guards that only decide torch's strides from those that results depend on."""
 
+import dataclasses
+import functools
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
 import sympy
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, uninteresting_files
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuard, uninteresting_files
 
 from delegate.export.names import TORCH_FOLDER
 from delegate.export.torch_compat import assignments, forms, patches
 
+_SYMBOLIC_SHAPES = "torch.fx.experimental.symbolic_shapes"
 _MODES = (assignments.__file__, forms.__file__)  # every call of torch passes through these
+# Torch attributes a guard to the caller of `forward` when the user's code has no source file.
+_CALLERS = ("_call_impl", "inner", "forward")
 
 
 def is_about_layout(expr: sympy.Basic, file: str, function: str) -> bool:
@@ -18,8 +24,7 @@ def is_about_layout(expr: sympy.Basic, file: str, function: str) -> bool:
     is_torch = file.startswith(TORCH_FOLDER) or file in _MODES
     if not is_torch or not expr.is_Relational or expr.rel_op == "==":
         return False
-    # Torch attributes a guard to the caller of `forward` when the user's code has no source file.
-    if function in ("_call_impl", "inner", "forward") and "_prims_common" not in file:
+    if function in _CALLERS and "_prims_common" not in file:
         return False
     if "_prims_common" in file or "reshape_view" in function:
         return True
@@ -32,22 +37,62 @@ def is_about_layout(expr: sympy.Basic, file: str, function: str) -> bool:
     return (expr.rel_op, expr.rhs) in ((">", 1), (">=", 2))
 
 
+def _is_kept(guard: ShapeGuard) -> bool:
+    origin = (getattr(guard.sloc.framework_loc, part, "") for part in ("filename", "name"))
+    return not is_about_layout(guard.expr, *origin)
+
+
+@functools.cache
+def _wrapper_files() -> set[str]:
+    return {__file__, patches.__file__, *uninteresting_files()}
+
+
+def _origin() -> tuple[str, str]:
+    """The file and function that called the patched method, past torch's wrappers."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename in _wrapper_files():
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_code.co_name
+
+
+def _repeating_guards(evaluate: Callable[..., Any]) -> Callable[..., Any]:
+    def repeat(env: ShapeEnv, expr: Any, *rest: Any, **named: Any) -> Any:
+        count = len(env.guards)
+        result = evaluate(env, expr, *rest, **named)
+        if len(env.guards) == count and getattr(expr, "is_Relational", False):
+            file, function = _origin()
+            if function in _CALLERS or not (file.startswith(TORCH_FOLDER) or file in _MODES):
+                held = expr if result else sympy.Not(expr)
+                same = [guard for guard in env.guards if guard.expr == held]
+                if same and not any(map(_is_kept, same)):
+                    place = traceback.FrameSummary(file, None, function, line="")
+                    sloc = dataclasses.replace(same[0].sloc, framework_loc=place)
+                    env.guards.append(same[0]._replace(sloc=sloc))
+        return result
+
+    return repeat
+
+
 def _skipping_layout_guards(defer: Callable[..., bool]) -> Callable[..., bool]:
     def choose(env: ShapeEnv, expr: Any, msg: str, *rest: Any, **named: Any) -> bool:
-        frame, wrappers = sys._getframe(1), {patches.__file__, *uninteresting_files()}
-        while frame.f_back and frame.f_code.co_filename in wrappers:
-            frame = frame.f_back
-        origin = frame.f_code.co_filename, frame.f_code.co_name
-        if msg.startswith("evaluate_expr") and is_about_layout(expr, *origin):
+        if msg.startswith("evaluate_expr") and is_about_layout(expr, *_origin()):
             return True
         return bool(defer(env, expr, msg, *rest, **named))
 
     return choose
 
 
+# Torch records a condition once. If that was for its strides, the model's own branch on the same
+# condition would be dropped with it.
+REPEATED_GUARDS = (
+    patches.Patch(f"{_SYMBOLIC_SHAPES}:ShapeEnv", "evaluate_expr", _repeating_guards),
+    # Torch must look past that wrapper when it attributes a guard.
+    patches.Patch(_SYMBOLIC_SHAPES, "uninteresting_files", lambda _: _wrapper_files),
+)
+
 # Keeps layout guards out of a graph that is traced with its guards as run-time assertions.
 NO_LAYOUT_ASSERTIONS = patches.Patch(
-    "torch.fx.experimental.symbolic_shapes:ShapeEnv",
+    f"{_SYMBOLIC_SHAPES}:ShapeEnv",
     "guard_or_defer_runtime_assert",
     _skipping_layout_guards,
 )

@@ -212,6 +212,8 @@ class _Check:
             ), False
         is_noise = values in (Values.NOISE, Values.OPPOSITE)
         difference = self._confirmed_difference(calls, graph, eager, is_noise)
+        if difference and point == self._sizes.example and graph.generator != eager.generator:
+            return _Verdict(failure="it sets torch's seed, which the program ignores"), False
         has_nan = any(isinstance(x, Tensor) and (x != x).any() for x in eager.results[0].values())
         return _Verdict(difference), not (is_noise and has_nan)
 

@@ -32,6 +32,7 @@ class Run:
     results: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     error: Exception | None = None
     kept_a_dim: bool = False  # the graph did not squeeze a dim that eager mode does
+    generator: bytes = b""  # the state in which a random graph's calls left torch's generator
     changed: list[str] = dataclasses.field(default_factory=list)  # attributes that are not state
 
 
@@ -115,6 +116,7 @@ class Runner:
                 run.results.append(results | {f"input {i}": x for i, x in enumerate(inputs)})
                 if between:
                     between(number)
+            run.generator = torch.get_rng_state().numpy().tobytes() if self.is_random else b""
         return run
 
     def _call_model(self, inputs: list[Any]) -> list[Any]:

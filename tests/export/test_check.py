@@ -294,6 +294,17 @@ def test_what_is_undefined_at_other_values_refuses_nothing(function):
     np.testing.assert_allclose(found, torch.utils._pytree.tree_leaves(model(x, index))[-1], 1e-4)
 
 
+def test_a_model_that_sets_the_seed_is_exported_with_a_warning():
+    def forward(x):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(1234)
+            return F.dropout(x + 1)
+
+    with pytest.warns(UserWarning, match="not compared.*sets torch's seed"):
+        program = export(module_of(forward), (torch.zeros(99),))
+    assert set(program(np.zeros(99, np.float32))) == {0, 2}
+
+
 def test_a_model_that_cannot_run_here_is_exported_with_a_warning():
     def forward(x):
         if not torch.compiler.is_exporting():

@@ -61,7 +61,7 @@ def _on_graph(
 
 
 def _rules(name: str, *rules: Rule) -> Pass:
-    """One sweep over the graph. It sees the work of earlier sweeps, but not its own."""
+    """One sweep over the graph. Its rules are not called on its own replacements."""
     return Pass(name, _on_graph(partial(rewrite.apply_rules, rules)), _fuses)
 
 

@@ -33,7 +33,7 @@ class Recurrence(Kernel):
     stores_once: ClassVar[bool] = False  # each step reads what the one before stored
 
     def is_fixed(self) -> bool:
-        return False  # what runs at load is not repeated
+        return False  # a launch at load cannot have `repeats`
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
         gates, weights, first = args

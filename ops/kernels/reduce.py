@@ -29,7 +29,7 @@ Kind: TypeAlias = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
 
 _MOST_UNROLLED = 49
 _MOST_SPLITS = 1024
-# A split reduction gives each workgroup at least so many elements of a row; of a column, a 16th.
+# The fewest elements of a row for each workgroup of a split reduction. Columns need a 16th of it.
 _LEAST_CHUNK = 4096
 
 # By WGSL type: the code that combines or compares two values, then the identity.

@@ -20,7 +20,7 @@ class Grid:
 
     @staticmethod
     def of(rows: int, columns: int, subgroups: int, slices: int = 1) -> "Grid":
-        """For so many matrices. Each subgroup's part is as square as can be, to load the least."""
+        """Divides `rows` by `columns` matrices into near-square parts, which load the least."""
         grid = Grid(1, 1, min(slices, subgroups), rows, columns)
         while 2 * grid.subgroups <= subgroups and grid.rows * grid.columns > 1:
             if grid.rows >= grid.columns:

@@ -66,7 +66,7 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
 
 
 def _unscaled_operand(x: Tensor) -> tuple[Tensor, float]:
-    """A scale stays where it may be what brings the operand into float16's range."""
+    """As `_unscaled`, but a wide operand keeps its scale, which may bring it into f16's range."""
     return (x, 1.0) if view.unviewed(x).is_wide else _unscaled(x)
 
 
@@ -80,7 +80,7 @@ class _Scores(NamedTuple):
 
 
 def _scores(x: Tensor, uses: Uses, depth: int = 0) -> _Scores | None:
-    """`x` in that form, if nothing else reads it."""
+    """`x` as product * scale + mask, if nothing else reads it."""
     if depth > 8 or not uses.is_single(x) or x.dtype is not DType.FLOAT32:
         return None
     if isinstance(x.primitive, Product):

@@ -11,7 +11,7 @@ from delegate.schema.dtypes import DType
 _GROWING = {"exp", "exp2", "expm1", "sinh", "cosh", "square", "pow", "reciprocal"}
 _TAMING = {"tanh", "sigmoid", "erf", "sin", "cos", "log", "log1p", "sqrt", "rsqrt"}
 _SHIFTING = {"add", "clamp", "maximum"}  # the ways in which a model keeps a value from zero
-_LARGE, _LARGEST = 2.0**12, 3.5e38  # an infinity fits
+_LARGE, _LARGEST = 2.0**12, 3.5e38  # finite values only, as float16 holds infinity
 _SMALLEST_NORMAL = 2.0**-14
 
 
@@ -38,9 +38,10 @@ def store_as_half(schedule: Schedule, caps: Caps) -> None:
 
 
 def _beyond_half(jobs: Iterable[Job]) -> set[Storage]:
-    """What is made with an exponential, a power, a mask's huge number or an epsilon.
+    """The storages that may leave float16's range: those computed with an exponential, a power,
+    a mask's huge number or an epsilon.
 
-    That lasts through pointwise work and reductions, and ends at any other kernel.
+    The risk passes on through pointwise work and reductions, and ends at any other kernel.
     """
     wide: set[Storage] = set()
     for job in jobs:

@@ -1,4 +1,4 @@
-"""Prologue fusion: pointwise work runs in the loads of the narrow product that reads it.
+"""Prologue fusion: pointwise work runs in the loads of a matmul with few columns.
 
 It follows epilogue fusion, which is better where it applies: a product computes its prologue
 again for each column of tiles.
@@ -35,7 +35,7 @@ def fuse_prologues(schedule: Schedule, caps: Caps) -> None:
     pointwise: dict[Storage, Job] = {}
     fused: set[Job] = set()
     for job in jobs:
-        if job.written.is_updated:  # what was computed from its old values has to stay as it is
+        if job.written.is_updated:  # earlier jobs may read its old values, so none moves past it
             pointwise.clear()
         elif job.node is None and readers[job.written] == writers[job.written] == 1:
             pointwise[job.written] = job
@@ -60,7 +60,7 @@ def fuse_prologues(schedule: Schedule, caps: Caps) -> None:
 
 
 def _as_rows(producer: Job, rows: Load, shape: Shape) -> FusedExpr | None:
-    """The producer's expression in the place of `rows`, if it is short and loads along them."""
+    """The producer's expression viewed as `rows`, if it is short and its loads follow each row."""
     is_whole = product(shape) == product(producer.shape) == producer.written.count
     if not is_whole or rows.layout != dense(shape) or rows.gathers or rows.reinterpreted:
         return None

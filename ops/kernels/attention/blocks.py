@@ -20,7 +20,7 @@ from delegate.ops.kernels.tuning.costs import (
 AnyTile: TypeAlias = Tile | MatrixTile
 
 _MOST_SPLITS = 16
-_WAVES = (2, 4, 6)  # the keys are split into so many workgroups for each core
+_WAVES = (2, 4, 6)  # the workgroups per core that a split of the keys may aim for
 
 
 def candidates(caps: Caps, problem: Problem, half_operands: bool) -> list[Candidate[AnyTile]]:
@@ -46,7 +46,7 @@ def candidates(caps: Caps, problem: Problem, half_operands: bool) -> list[Candid
 def launches(
     caps: Caps, problem: Problem, whole: Launch, choices: Sequence[Choice[AnyTile]]
 ) -> Iterator[Launch]:
-    """`whole` says what to read, write and mask."""
+    """`whole` is the unsplit launch, with the reads, writes and mask that every route shares."""
     largest = max((choice.variant.queries for choice in choices), default=0)
     partials = Partials.of(problem, choices, max(_WAVES) * caps.cores * largest)
     for choice in choices:

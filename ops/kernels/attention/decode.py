@@ -64,7 +64,7 @@ def candidates(caps: Caps, problem: Problem) -> list[Candidate[Tile]]:
 def launches(
     caps: Caps, problem: Problem, whole: Launch, choices: Sequence[Choice[Tile]]
 ) -> Iterator[Launch]:
-    """`whole` says what to read, write and mask."""
+    """`whole` is the unsplit launch, with the reads, writes and mask that every route shares."""
     largest = max((choice.variant.G for choice in choices), default=0)
     partials = Partials.of(problem, choices, max(_WAVES) * caps.cores * largest)
     reads = {name: whole.reads[name] for name in "qkv"}

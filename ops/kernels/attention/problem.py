@@ -18,7 +18,7 @@ class Problem(NamedTuple):
     queries: Size
     keys: Size
     seen: Size  # the keys that a query sees, on average
-    size: int  # of a head's queries and keys
+    size: int  # the head size of the queries and keys
     value_size: int
     causal: bool
     shared_heads: int
@@ -29,7 +29,7 @@ class Problem(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """In vectors of four."""
+        """The head size, in vectors of four."""
         return -(-self.size // 4)
 
     @property
@@ -55,7 +55,7 @@ class Partials(NamedTuple):
         return Partials(splits, {name: Access(memory, 2) for name, memory in scratch.items()})
 
     def merge(self, whole: Launch, problem: Problem, slots: int) -> Iterator[Launch]:
-        """`slots` threads share the parts of each vector of the result."""
+        """The launch that merges the parts, with `slots` threads for each vector of the result."""
         if (self.splits > 1) is not False:
             yield replace(
                 whole,

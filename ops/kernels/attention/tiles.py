@@ -40,7 +40,7 @@ class Tile:
 
     @property
     def workgroup_bytes(self) -> int:
-        """An upper bound, for any head size."""
+        """An upper bound on the workgroup memory, for any head size."""
         return 16 * (16 * self.queries + 64 * (self.TX + 1) + self.threads)
 
     def fits(self, caps: Caps, problem: Problem) -> bool:
@@ -51,7 +51,7 @@ class Tile:
         return self.name
 
     def step_length(self, problem: Problem) -> int:
-        """In vectors of a head. The softmax takes as long as 4."""
+        """The work of one loop step, in vectors along a head. The softmax counts as 4."""
         return problem.depth + -(-problem.value_depth // self.TX) * self.TX + 4
 
     def launch(self, caps: Caps, problem: Problem, base: Launch, steps: Size) -> Launch:
@@ -85,11 +85,11 @@ class MatrixTile:
         return nbytes <= caps.workgroup_bytes and floats <= _MOST_MATRIX_FLOATS
 
     def cost(self, problem: Problem) -> str:
-        """Wide heads take more registers, so fewer of their workgroups run at once."""
+        """The key into the cost table. Wide heads have their own, as their occupancy is lower."""
         return self.name + "-wide" * (problem.size + problem.value_size > 128)
 
     def step_length(self, problem: Problem) -> int:
-        """In matrices of 16 along a head. The softmax takes as long as 8."""
+        """The work of one loop step, in matrices of 16 along a head. The softmax counts as 8."""
         return -(-problem.size // 16) + -(-problem.value_size // 16) + 8
 
     def launch(self, caps: Caps, problem: Problem, base: Launch, steps: Size) -> Launch:
@@ -119,7 +119,7 @@ def _padded(unit: MatrixShape, problem: Problem) -> tuple[int, int]:
     return problem.size + -problem.size % unit.K, problem.value_size + -problem.value_size % unit.N
 
 
-# The last fits every device.
+# The last tile fits every device.
 TILES = (Tile(16, 16, 4), Tile(16, 8, 4), Tile(16, 8, 2), Tile(8, 16, 2), Tile(8, 8, 2))
 MATRIX_TILES = (
     MatrixTile(64, 64, 128),

@@ -19,14 +19,14 @@ from delegate.ops.kernels.matmul.tiles import Tile, usable_tiles
 from delegate.ops.kernels.subgroup_matrix import operand
 from delegate.ops.kernels.tuning.costs import Choice, choose
 
-_MOST_VECTOR_STEPS = 4  # whose loads are in flight together, for one row
+_MOST_VECTOR_STEPS = 4  # unrolled steps of a one-row matvec, whose loads overlap
 
 
 @dataclass(frozen=True)
 class Matmul(Kernel):
     """`b` may have more columns than the result, as a packed weight does."""
 
-    half_operands: bool = False  # whether they may be rounded to float16, for subgroup matrices
+    half_operands: bool = False  # whether a and b may be rounded to float16, for subgroup matrices
     half_sums: bool = False  # whether runs of products may also be summed in float16
     streams: ClassVar[bool] = False
     half_storage: ClassVar[bool] = True

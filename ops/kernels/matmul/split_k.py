@@ -20,7 +20,7 @@ from delegate.schema.dtypes import DType
 
 FORCED_SPLIT, _SUM = "matmul/split", "matmul/sum"
 _MOST_SPLITS = 16
-_WAVES = (1, 2, 3)  # K is split into so many workgroups for each core
+_WAVES = (1, 2, 3)  # the workgroups per core that split-K may aim for
 
 
 class Tiling(Protocol):

@@ -1,1 +1,1 @@
-"""The cost model by which every kernel chooses its route."""
+"""How kernels choose their routes: the cost model, and its constants."""

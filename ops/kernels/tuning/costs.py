@@ -1,4 +1,4 @@
-"""The one way in which a kernel chooses its route: by the least estimated time.
+"""How a kernel chooses its route: by the least estimated time, or with `first_of` by shape.
 
 A kernel lists candidates, each with its workgroups and the steps of its loop. The device's cost
 table turns those into nanoseconds. Sizes may be symbolic, so a choice is a condition on a launch.
@@ -38,7 +38,7 @@ class Split(NamedTuple):
 
     options: Sequence[Size]
     merge: str  # the key of the merging launch's cost
-    floats: Size  # that each part leaves to be merged
+    floats: Size  # the float32 values that each part leaves to be merged
 
 
 class Candidate(NamedTuple, Generic[Variant]):
@@ -46,7 +46,7 @@ class Candidate(NamedTuple, Generic[Variant]):
     route: str
     groups: Size
     steps: Size
-    step_length: int = 1  # where steps differ by more than the variant, as with the head size
+    step_length: int = 1  # scales the steps, if their cost varies, as with the head size
     split: Split | None = None
     applies: Condition = True  # where it is worth considering; it must be right for any size
     cost: str = ""  # the key into the cost table, if that is not the route
@@ -80,7 +80,8 @@ def nanoseconds(cost: Cost, cores: int, groups: Size, steps: Size) -> Size:
 def split_options(
     caps: Caps, forcing: str, waves: Iterable[int], groups: Size, most: Size
 ) -> list[Size]:
-    """No split, and those that give each core so many workgroups; 3 if `forcing` is forced."""
+    """Split counts to consider: 1, and for each of `waves` the count that gives every core that
+    many workgroups. A test that forces the route `forcing` gets three splits."""
     if forcing in caps.forced_routes:
         return [3]
     count = maximum(groups, 1)
@@ -104,8 +105,8 @@ def choose(caps: Caps, candidates: Sequence[Candidate[Variant]]) -> list[Choice[
 
 
 def first_of(caps: Caps, routes: Mapping[str, Condition]) -> dict[str, Condition]:
-    """For memory-bound kernels, whose routes differ only in the shapes that they suit: when each
-    runs, which is when it is the first whose condition holds. Each must be right if forced."""
+    """When each route runs, if the first whose condition holds is taken. This is for memory-bound
+    kernels, whose routes only suit different shapes. A forced route must be right at any shape."""
     for name in routes:
         if name in caps.forced_routes:
             return {name: True}

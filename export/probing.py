@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from delegate.export.checking.interpreter import GraphRun, _Interpreter
-from delegate.export.checking.runs import _is_random, all_nodes
+from delegate.export.checking.interpreter import GraphRun, GraphInterpreter
+from delegate.export.checking.runs import is_random_op, all_nodes
 
 Observer = Callable[[fx.Node, Any], Any]
 
@@ -42,7 +42,7 @@ def probe(
     """
     given, graph = iter(inputs), GraphRun(program, [], lowered=True)
     placeholders = program.graph.find_nodes(op="placeholder")
-    is_random = any(map(_is_random, all_nodes(program)))
+    is_random = any(map(is_random_op, all_nodes(program)))
     try:
         operands = [
             next(given)
@@ -59,7 +59,7 @@ def probe(
     return pytree.tree_leaves(results)
 
 
-class _Observed(_Interpreter):
+class _Observed(GraphInterpreter):
     def __init__(
         self, module: fx.GraphModule, owner: GraphRun, on_result: Observer, on_read: Observer
     ) -> None:

@@ -14,7 +14,7 @@ from delegate.export.memory import storage_bytes
 from delegate.export.names import ANNOTATIONS, aten
 from delegate.export.weights import identity, stored_tensor
 
-_MOST_ITERATIONS = 1000
+_MOST_ITERATIONS = 1000  # of a loop and all those inside it
 
 
 class Inadmissible(Exception):
@@ -31,6 +31,7 @@ class GraphRun:
         self._program = program
         self._copies = {identity(tensor): tensor.detach().clone() for tensor in written}
         self.lowered, self.garbage = lowered, garbage
+        self.iterations_left: int | None = None  # while a loop runs
         self.kept_a_dim = False  # whether a squeeze has left a dim of size 1
 
     def stored(self, name: str) -> Tensor:
@@ -48,7 +49,7 @@ class GraphRun:
                 self._program.graph.find_nodes(op="placeholder"), signature.input_specs
             )
         }
-        interpreter = _Interpreter(self._program.graph_module, self)
+        interpreter = GraphInterpreter(self._program.graph_module, self)
         results = _with_python_warnings(lambda: interpreter.run(*operands.values()))
         if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
             results = pytree.tree_map_only(Tensor, Tensor.clone, results)
@@ -63,7 +64,7 @@ class GraphRun:
         return outputs
 
 
-class _Interpreter(fx.Interpreter):
+class GraphInterpreter(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, owner: GraphRun) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -96,14 +97,22 @@ class _Interpreter(fx.Interpreter):
         return result
 
     def _block(self, module: fx.GraphModule, operands: Sequence[Any]) -> Any:
-        return _Interpreter(module, self._owner).run(*operands)
+        return GraphInterpreter(module, self._owner).run(*operands)
 
     def _loop(self, test: Any, body: Any, carried: Sequence[Any], others: Sequence[Any]) -> Any:
-        for _ in range(_MOST_ITERATIONS):
-            if not pytree.tree_leaves(self._block(test, (*carried, *others)))[0]:
-                return carried
-            carried = self._block(body, (*carried, *others))
-        raise Inadmissible(f"a loop runs more than {_MOST_ITERATIONS} times")
+        run, is_outermost = self._owner, self._owner.iterations_left is None
+        if is_outermost:
+            run.iterations_left = _MOST_ITERATIONS
+        try:
+            while pytree.tree_leaves(self._block(test, (*carried, *others)))[0]:
+                if not run.iterations_left:
+                    raise Inadmissible(f"a loop runs more than {_MOST_ITERATIONS} times")
+                run.iterations_left -= 1
+                carried = self._block(body, (*carried, *others))
+        finally:
+            if is_outermost:
+                run.iterations_left = None
+        return carried
 
 
 def _with_python_warnings(call: Callable[[], Any]) -> Any:

@@ -42,7 +42,7 @@ class Runner:
     ) -> None:
         """Without a model, the captured program stands in for it."""
         self.model, self._captured = model, captured
-        self.is_random = any(map(_is_random, all_nodes(captured)))
+        self.is_random = any(map(is_random_op, all_nodes(captured)))
         # Decompositions draw other random numbers than eager mode does.
         self._lowered = captured if self.is_random else functional
         self.state = written_tensors(functional)
@@ -184,7 +184,7 @@ def all_nodes(program: ExportedProgram) -> Iterator[fx.Node]:
         yield from module.graph.nodes if isinstance(module, fx.GraphModule) else ()
 
 
-def _is_random(node: Any) -> bool:
+def is_random_op(node: Any) -> bool:
     op = node.target
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False

@@ -6,7 +6,7 @@ from delegate.runtime.adapters import setting
 from delegate.runtime.backends.interface import Adapter, Gpu
 
 _MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
-_SUBGROUP_FEATURES = ("subgroup", "subgroups")  # wgpu's own, and the standard one
+_SUBGROUP_FEATURES = ("subgroup", "subgroups")  # only the standard, second one has an `enable`
 WANTED_FEATURES = ("shader-f16", "timestamp-query", *_SUBGROUP_FEATURES, _MATRIX_FEATURE)
 _LARGEST_PART = 1 << 31
 
@@ -55,7 +55,7 @@ def capabilities(gpu: Gpu, portable: bool) -> Caps:
         int8_dots=not portable and adapter.api in ("Vulkan", "D3D12"),
         loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in adapter.name else None,
         subgroup=max(1, adapter.least_subgroup) if has_subgroups else 1,
-        enables_subgroups=gpu.library != "wgpu",
+        enables_subgroups="subgroups" in gpu.features,
         matrix=matrix_shape(adapter) if is_wanted and has_matrices else None,
         forced_routes=frozenset([ANY_MATRIX] * (wish == "always")),
     )

@@ -62,8 +62,8 @@ fn expm1(x: f32) -> f32 {
 // A square root that is exact for perfect squares, which the built-in `sqrt` need not be.
 fn safe_sqrt(x: f32) -> f32 {
   let root = sqrt(x);
-  let mended = select(root, root + 0.5 * quotient_error(x, root, root), is_normal(x));
-  return select(mended, not_a_number(), f32_rank(x) < 0);
+  let refined = select(root, root + 0.5 * quotient_error(x, root, root), is_normal(x));
+  return select(refined, not_a_number(), f32_rank(x) < 0);
 }
 
 fn safe_hypot(a: f32, b: f32) -> f32 {

@@ -1,5 +1,5 @@
 {# The matmul for a few rows, bound by reading b: each element of it goes straight to registers.
-   A workgroup takes BM rows and BN columns, and its `slices` of threads share K. #}
+   A workgroup takes BM rows and BN columns, and its `slices` of threads split K. #}
 {% from "parts/fold.wgsl" import declare_fold, run_folds %}
 {% from "parts/matmul.wgsl" import tile_position with context %}
 {% set TX = BN // 4 %}

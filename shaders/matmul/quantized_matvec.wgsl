@@ -1,5 +1,5 @@
 {# One row of x times quantized weights [rows, K], bound by reading those. A thread takes four rows
-   of weights, and TX threads share K, a block each at a time; that much of x is staged.
+   of weights, and TX threads split K, a block each at a time; that much of x is staged.
    The code is kept short: a token runs each layer's kernels once, and when together they outgrow
    the instruction cache, each takes twice as long. #}
 {% from "parts/fold.wgsl" import declare_fold, run_folds %}

@@ -218,7 +218,7 @@ def test_an_update_that_covers_everything_keeps_its_source():
     check(overwrite, rand(1, 8))
 
 
-def test_transpositions_walk_in_tiles():
+def test_transpositions_are_copied_in_tiles():
     def transposed(x, y):
         first = x.permute(0, 3, 1, 2)
         return first.half(), (x.mT + 1)[:, 1:], first.long(), y.T + y.T.flip(0), y[::2].T * 2

@@ -121,6 +121,31 @@ def test_composites_become_kernels_with_epilogues():
     assert found["lower"].split("segment 0:")[1].count("dispatch") == 1
 
 
+def test_rotating_halves_copies_nothing():
+    found = texts(lambda x: torch.cat([-x[:, 4:], x[:, :4]], 1) * x, rand(3, 8))
+    assert (count("assemble", found["cse"]), count("assemble", found["simplify"])) == (1, 0)
+
+
+def test_a_chain_of_concatenations_shares_one_buffer():
+    def function(x):
+        for _ in range(4):
+            x = torch.cat([x, x.cumsum(1)[:, :4]], 1)
+        return x
+
+    found = texts(function, rand(3, 8))
+    widths = re.compile(r"\[3, (\d+)\] = assemble")
+    assert widths.findall(found["cse"]) == ["12", "16", "20", "24"]
+    assert widths.findall(found["concat_chains"]) == ["24"] * 4
+
+
+def test_pointwise_work_joins_the_loads_of_a_narrow_product():
+    def function(x, layer):
+        return layer(x.exp())
+
+    found = texts(Layers(function, *linears(1)), rand(4, 64))
+    assert "= exp(" in found["fuse_epilogues"] and "= matmul(exp(" in found["fuse_prologues"]
+
+
 def test_an_update_goes_to_its_source():
     def function(x):
         y = x.cumsum(0)

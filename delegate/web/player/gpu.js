@@ -20,7 +20,7 @@ export async function findAdapter() {
 }
 
 /** Memory of any size, in buffers that are made when they are first used. */
-export class Block {
+export class SizedBuffer {
   /** @type {GPUBuffer[]} */
   #buffers = [];
 
@@ -91,7 +91,7 @@ export class Gpu {
   generation = 0; // rises when a buffer is replaced, which invalidates bind groups
   /** @type {GPUComputePipeline[]} */
   pipelines = [];
-  /** @type {Block[]} */
+  /** @type {SizedBuffer[]} */
   #staging = [];
 
   /** @param {GPUDevice} device @param {Plan} plan */
@@ -101,10 +101,10 @@ export class Gpu {
     this.plan = plan;
     this.partBytes = plan.partBytes;
     this.blocks = plan.blocks.map(
-      ({ bytes }) => new Block(this, STORAGE | COPY_SRC | COPY_DST, bytes),
+      ({ bytes }) => new SizedBuffer(this, STORAGE | COPY_SRC | COPY_DST, bytes),
     );
-    this.parameters = new Block(this, UNIFORM | COPY_DST);
-    this.failure = new Block(this, STORAGE | COPY_SRC | COPY_DST, FAILURE_BYTES);
+    this.parameters = new SizedBuffer(this, UNIFORM | COPY_DST);
+    this.failure = new SizedBuffer(this, STORAGE | COPY_SRC | COPY_DST, FAILURE_BYTES);
   }
 
   /**
@@ -148,12 +148,12 @@ export class Gpu {
 
   /**
    * Submits, and reads back the start of some blocks.
-   * @param {GPUCommandEncoder} encoder @param {[Block, number][]} wanted
+   * @param {GPUCommandEncoder} encoder @param {[SizedBuffer, number][]} wanted
    */
   submit(encoder, wanted) {
     const staged = wanted.map(([block, bytes], at) => {
       const usage = GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST;
-      const staging = (this.#staging[at] ??= new Block(this, usage));
+      const staging = (this.#staging[at] ??= new SizedBuffer(this, usage));
       staging.reserve(bytes);
       const pieces = staging.pieces(0, bytes);
       pieces.forEach(({ buffer, size }, part) => {

@@ -1,6 +1,6 @@
 import { DTYPES, decode, lengthOf, wordOf } from "./dtypes.js";
 import { InputError, UnsupportedError } from "./errors.js";
-import { Block, FAILURE_BYTES, Gpu, roundUp } from "./gpu.js";
+import { SizedBuffer, FAILURE_BYTES, Gpu, roundUp } from "./gpu.js";
 import { evaluator } from "./numbers.js";
 
 const MOST_GROUPS_PER_AXIS = 65535;
@@ -34,7 +34,7 @@ export class Routine {
     const running = data.dispatches.filter(({ groups }) => values[groups] > 0);
     await gpu.compile(running.map(({ shader }) => shader));
     const sizesOf = (/** @type {Row[]} */ shape) => shape.map((row) => Number(values[row]));
-    /** @type {[Block, number][]} */
+    /** @type {[SizedBuffer, number][]} */
     const wanted = data.outputs
       .filter((output) => "dtype" in output)
       .map(({ block, dtype, shape }) => [

@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from delegate.export.checking.interpreter import GraphRun, GraphInterpreter
-from delegate.export.checking.runs import is_random_op, all_nodes
+from delegate.export.checking.interpreter import GraphInterpreter, GraphRun
+from delegate.export.checking.runs import all_nodes, is_random_op
 
 Observer = Callable[[fx.Node, Any], Any]
 

@@ -34,12 +34,12 @@ def backend(
         for position, value in enumerate(example_inputs)
         if isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
     }
-    if torch.is_grad_enabled() and any(
-        getattr(value, "requires_grad", False) and position not in weights
-        for position, value in enumerate(example_inputs)
-    ):
-        message = "an input requires gradients, but none flow through the delegate backend"
-        warnings.warn(f"{message}; for inference, use torch.no_grad()", stacklevel=2)
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs):
+        warnings.warn(
+            "an input or a parameter requires gradients, but none flow through the delegate "
+            "backend; for inference, use torch.no_grad()",
+            stacklevel=2,
+        )
     return _CompiledGraph(graph, weights, options or {})
 
 

@@ -172,3 +172,5 @@ def test_torch_s_seed_repeats_the_draws_of_a_graph_with_no_inputs():
 def test_cutting_off_a_gradient_is_not_silent():
     with torch.enable_grad(), pytest.warns(UserWarning, match="requires gradients"):
         compiled(lambda x: x.sin())(torch.ones(3, requires_grad=True))
+    with torch.enable_grad(), pytest.warns(UserWarning, match="requires gradients"):
+        torch.nn.Linear(2, 2)(compiled(torch.nn.Linear(3, 2))(torch.ones(3))).sum().backward()

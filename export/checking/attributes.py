@@ -24,7 +24,7 @@ def attributes_that_matter(runner: Runner, calls: Calls, most_calls: int) -> lis
     if len(runner.graph(calls).results) < len(calls):
         return None
     usual, steps = _changes_of_second_call(runner, calls)
-    if len(usual.results) < 2:
+    if not usual.results:
         return None
     if steps:  # it does not settle after one call, as a cache does
         calls = list(itertools.islice(itertools.cycle(calls), most_calls))
@@ -48,6 +48,8 @@ def attributes_that_matter(runner: Runner, calls: Calls, most_calls: int) -> lis
             attributes[name] = step * (count - 1)
 
     fresh = forgetting()
+    if len(usual.results) < 2:  # the second call raises, perhaps because of what the first changed
+        return usual.changed[:_MOST_SUSPECTS] if len(fresh.results) == len(calls) else None
     if differs(usual):
         suspects = usual.changed[:_MOST_SUSPECTS] or list(steps)
         return [path for path in suspects if differs(forgetting(path))] or suspects

@@ -109,6 +109,7 @@ LOST = {
     "slots": ("y = self.slotted.total = self.slotted.total + x", r"\.slotted\.total in"),
     "dtype": ("y = self.i = self.i + x[0]", r"self\.inner\.i in"),
     "shape": ("self.a = torch.cat([self.a, x[0]]); y = self.a.sum()", r"self\.inner\.a in"),
+    "breaks later": ("y = x + self.a; self.a = self.a.repeat(2)", r"self\.inner\.a in"),
     "first input": ("self.cache = self.cache or [x]; y = x + self.cache[0]", r"\.cache in"),
     "slow average": ("self.s.t = self.s.t * 0.9999 + x * 1e-4; y = self.s.t + 1", r"\.s\.t in"),
     "array": ("self.array += 1; y = x + self.array.item()", r"\.array in"),

@@ -59,8 +59,8 @@ class Batch(torch.nn.Module):
         ]
 
 
-def judge(cases, limits=("native",)):
-    """For each case, a verdict under each of `limits`."""
+def judge(cases, limits=("native",), check=True):
+    """For each case, a verdict under each of `limits`. `check` is `export`'s."""
     verdicts, runnable = {}, []
     for position, case in enumerate(cases):
         try:
@@ -76,21 +76,21 @@ def judge(cases, limits=("native",)):
         runnable.append((position, Trial(case, expected, has_values, found.is_core)))
     for start in range(0, len(runnable), _BATCH):
         positions, batch = zip(*runnable[start : start + _BATCH])
-        verdicts.update(zip(positions, _judge_batch(batch, limits)))
+        verdicts.update(zip(positions, _judge_batch(batch, limits, check)))
     return [verdicts[position] for position in range(len(cases))]
 
 
-def _judge_batch(trials, limits):
+def _judge_batch(trials, limits, check):
     """A batch that fails is tried again in parts."""
     cases = [trial.case for trial in trials]
     try:
-        program = export(Batch(cases), _inputs(cases))
+        program = export(Batch(cases), _inputs(cases), check=check)
         results = [_run(program, cases, each) for each in limits]
     except Exception as error:
         if len(trials) > 1:
             step = max(len(trials) // 5, 1)
             parts = [trials[start : start + step] for start in range(0, len(trials), step)]
-            return [verdicts for part in parts for verdicts in _judge_batch(part, limits)]
+            return [verdicts for part in parts for verdicts in _judge_batch(part, limits, check)]
         refused = isinstance(error, delegate.UnsupportedError | delegate.InputError)
         outcome = "skipped" if not _torch_exports(cases) else "refused" if refused else "crash"
         return [[Verdict(outcome, trials[0].is_core, _summary(error))] * len(limits)]

@@ -53,7 +53,9 @@ def test_each_case_of_a_batch_gets_its_own_verdict():
         lambda x: x[9],
         lambda x: torch.rand(2),
     ]
-    verdicts = judge([Case(Function(function), (torch.eye(2),), "") for function in functions])
+    cases = [Case(Function(function), (torch.eye(2),), "") for function in functions]
+    assert judge(cases[2:3])[0][0].outcome == "refused"
+    verdicts = judge(cases, check=False)
     assert [(verdict.outcome, verdict.core) for (verdict,) in verdicts] == [
         ("pass", True),
         ("fallback", False),
@@ -73,7 +75,9 @@ def test_a_tie_may_have_any_index_that_points_at_the_value():
 
     x = torch.tensor([1, 5, 1, 1])
     choices = [[3, 0], [0, 1], [2, 2], [0, -1]]
-    verdicts = judge([Case(Function(smallest(i)), (x,), "", ties_along=0) for i in choices])
+    verdicts = judge(
+        [Case(Function(smallest(i)), (x,), "", ties_along=0) for i in choices], check=False
+    )
     assert [verdict.outcome for (verdict,) in verdicts] == ["pass", "WRONG", "WRONG", "WRONG"]
 
 

@@ -52,7 +52,9 @@ def capabilities(gpu: Gpu, portable: bool) -> Caps:
         ),
         binding_bytes=1 << (part.bit_length() - 1),
         f16="shader-f16" in gpu.features,
-        int8_dots=not portable and adapter.api in ("Vulkan", "D3D12"),
+        # On Direct3D 12, f16 shows that the compiler is DXC. FXC only emulates packed dot products.
+        int8_dots=not portable
+        and (adapter.api == "Vulkan" or (adapter.api == "D3D12" and "shader-f16" in gpu.features)),
         loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in adapter.name else None,
         subgroup=max(1, adapter.least_subgroup) if has_subgroups else 1,
         enables_subgroups="subgroups" in gpu.features,

@@ -108,6 +108,10 @@ class PythonGpu(ABC):
     def _address(self, native: Any) -> object:
         return None
 
+    def _adapted(self, code: str) -> str:
+        """The WGSL with whatever this library's compiler needs changed."""
+        return code
+
     def check(self) -> None:
         if self.is_lost():
             raise DeviceError(LOST)
@@ -212,10 +216,10 @@ class PythonGpu(ABC):
             pool.shutdown(cancel_futures=True)
 
     def _compile(self, source: Source) -> Pipeline:
-        group, whole = self._layouts[source.bindings]
+        (group, whole), code = self._layouts[source.bindings], self._adapted(source.code)
         try:
             with self.reported("compile a shader"):
-                stage = {"module": self.native.create_shader_module(code=source.code)}
+                stage = {"module": self.native.create_shader_module(code=code)}
                 native = self.native.create_compute_pipeline(layout=whole, compute=stage)
         except DeviceError as error:
             failure = ShaderError(error)

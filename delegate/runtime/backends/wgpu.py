@@ -15,7 +15,7 @@ from typing import Any
 import wgpu
 from wgpu.backends.wgpu_native import _api, extras
 
-from delegate.runtime.backends import c_api
+from delegate.runtime.backends import c_api, fxc
 from delegate.runtime.backends.cffi_types import shortcut_type_parsing
 from delegate.runtime.backends.interface import Adapter, Command, Copy, Fence, Gpu, Recording
 from delegate.runtime.backends.python_api import described
@@ -110,6 +110,9 @@ class WgpuGpu(c_api.CGpu):
         its poller; so a steady call need not ask."""
         if self._may_be_lost or self.native._poller is None:
             super().check()
+
+    def _adapted(self, code: str) -> str:
+        return fxc.with_hidden_bit_fields(code) if self.adapter.api == "D3D12" else code
 
     def _is_destroyed(self, native: Any) -> bool:
         try:  # only unmapping reports a destroyed buffer, whatever its usage

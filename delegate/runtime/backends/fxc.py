@@ -1,0 +1,26 @@
+"""Keeps FXC, the Direct3D compiler that wgpu uses, from miscompiling integer arithmetic.
+
+Its optimiser gets bit fields wrong. It folds `(6 * x + 3) % 4 * 2` to a constant, and merges
+`x / 4 % 4 / 2` into one extraction that is too wide. wgpu cannot turn it off, so the constants of
+masks, shifts and remainders are tied to a 1 that is known only at run time.
+"""
+
+import re
+
+_LITERAL = r"(?:0x[0-9a-f]+|\d+)u\b"
+_MASK_OR_SHIFT = re.compile(rf"(&|<<|>>)(=? *)({_LITERAL})")
+# The divisor stays a constant, as dividing by a variable is slow. The result is hidden instead.
+_REMAINDER = re.compile(rf"% *{_LITERAL}")
+_CONSTANT = re.compile(r"(\bconst\b[^;]*;)")
+_ENTRY = re.compile(r"\bfn main\([^{]*\{")
+
+
+def with_hidden_bit_fields(code: str) -> str:
+    """`code` has the entry point of `shaders/parts/entry.wgsl`. Its line numbers do not change."""
+    pieces = _CONSTANT.split(code)
+    pieces[::2] = (
+        _REMAINDER.sub(r"\g<0> * fxc_one", _MASK_OR_SHIFT.sub(r"\1\2(\3 * fxc_one)", piece))
+        for piece in pieces[::2]
+    )
+    code = _ENTRY.sub(r"\g<0> fxc_one = id.z + 1u;", "".join(pieces))
+    return f"{code}\nvar<private> fxc_one: u32;\n"

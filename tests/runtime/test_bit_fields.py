@@ -1,0 +1,62 @@
+"""The integer arithmetic that FXC miscompiles, and the rewrite that guards against it."""
+
+import random
+import re
+
+import numpy as np
+import pytest
+
+from delegate.runtime.backends.fxc import with_hidden_bit_fields
+from delegate.runtime.backends.interface import Command, Source
+
+KNOWN = [
+    "(x * 6u + 3u) % 4u * 2u",
+    "x / 4u % 4u / 2u",
+    "((x / 4u) & 3u) / 2u * 16u",
+    "(((x * 2u + 2u) & 15u) << 24u) * 64u",
+    "((x * 4u) >> 8u) / 4u",
+]
+OPERANDS = {
+    "*": (2, 3, 4, 6, 8, 32),
+    "+": (1, 2, 3),
+    "/": (2, 4, 12),
+    "%": (2, 4, 8, 12),
+    "&": (1, 3, 7, 63),
+    "<<": (1, 2, 24),
+    ">>": (1, 3, 20),
+}
+
+
+def random_expression(seed):
+    draw, code = random.Random(seed), "x"
+    for operator in draw.choices(list(OPERANDS), k=6):
+        code = f"({code} {operator} {draw.choice(OPERANDS[operator])}u)"
+    return code
+
+
+@pytest.mark.parametrize("rewrite", [str, with_hidden_bit_fields], ids=["as it runs", "rewritten"])
+def test_masks_shifts_and_remainders(device, rewrite, monkeypatch):
+    gpu, expressions = device.gpu, KNOWN + [random_expression(seed) for seed in range(200)]
+    if rewrite is not str:
+        monkeypatch.setattr(type(gpu), "_adapted", lambda gpu, code: code)
+    x = np.random.default_rng(0).integers(2**32, size=(len(expressions), 64), dtype=np.uint32)
+    lines = [
+        f"{{ let x = data[{64 * i}u + thread]; data[{64 * i}u + thread] = {code}; }}"
+        for i, code in enumerate(expressions)
+    ]
+    shader = f"""
+        const THREADS = 256u >> 2u;
+        @group(0) @binding(0) var<storage, read_write> data: array<u32>;
+        @compute @workgroup_size(THREADS)
+        fn main(@builtin(workgroup_id) id: vec3u, @builtin(local_invocation_index) thread: u32) {{
+            {" ".join(lines)}
+        }}"""
+    (pipeline,) = gpu.pipelines([Source(rewrite(shader), ("storage",))])
+    buffer = gpu.buffer(x.nbytes)
+    gpu.write(buffer, x.data.cast("B"))
+    group = gpu.bind(pipeline, [(buffer, 0, x.nbytes)])
+    gpu.submit(gpu.record([], [Command(pipeline, group, 1, 1)], []))
+    found = np.frombuffer(gpu.read(buffer), np.uint32).reshape(x.shape)
+    for code, values, results in zip(expressions, x, found):
+        wanted = eval(re.sub(r"(\d)u", r"\1", code).replace("/", "//"), {"x": values})
+        np.testing.assert_array_equal(results, wanted, code)

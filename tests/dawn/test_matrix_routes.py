@@ -5,6 +5,7 @@ must then match to float32's own tolerance.
 """
 
 import math
+from dataclasses import asdict
 from pathlib import Path
 
 import jinja2
@@ -29,7 +30,14 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 import delegate
 from delegate.ops.ir.caps import MatrixShape
 from delegate.ops.kernels.attention.tiles import MATRIX_TILES as ATTENTION_TILES
-from delegate.ops.kernels.matmul.matrix_tiles import MATRIX_TILES, QUANTIZED_MATRIX_TILES
+from delegate.ops.kernels.matmul import kernel as float_kernel
+from delegate.ops.kernels.matmul import quantized as quantized_kernel
+from delegate.ops.kernels.matmul.matrix_tiles import (
+    MATRIX_TILES,
+    QUANTIZED_MATRIX_TILES,
+    MatrixTile,
+    usable_matrix_tiles,
+)
 from delegate.shaders import render
 
 ROUNDED = 3e-3  # where an operand is computed on the way, as attention's weights are
@@ -75,18 +83,32 @@ def check(function, *specs, routes=(), tolerance=1e-4, caps=None, weights=None):
             assert any("matrix" in route for route in ran) and {*forced[:1]} <= {*ran}, ran
 
 
+@pytest.fixture
+def fitted(tile, device, monkeypatch):
+    """The caps to run a tile with. The largest pass Mesa's 32 KiB of workgroup memory, so there
+    they take shorter steps along K, and are laid out as for subgroups of 32."""
+    if usable_matrix_tiles(device.caps, [tile]):
+        return {}
+    shorter = type("Shorter", (MatrixTile,), {"name": tile.name})
+    tiles = (shorter(**asdict(tile) | {"BK": tile.BK // 2}),)
+    monkeypatch.setattr(float_kernel, "MATRIX_TILES", tiles)
+    monkeypatch.setattr(quantized_kernel, "QUANTIZED_MATRIX_TILES", tiles)
+    least, most = device.caps.matrix.subgroup_sizes
+    return {"matrix": device.caps.matrix._replace(subgroup_sizes=(least, max(most, 32)))}
+
+
 @pytest.mark.parametrize("tile", MATRIX_TILES, ids=lambda tile: tile.name)
-def test_every_tile_with_ragged_edges(tile):
+def test_every_tile_with_ragged_edges(tile, fitted):
     layer = exact(nn.Sequential(nn.Linear(2 * tile.BK + 9, tile.BN + 5), nn.ReLU()))
     rows = Dyn(tile.BM - 1, tile.BM + 1)
-    check(layer, halves(rows, 2 * tile.BK + 9), routes=[(tile.name,)])
+    check(layer, halves(rows, 2 * tile.BK + 9), routes=[(tile.name,)], caps=fitted)
 
 
 @pytest.mark.parametrize("tile", QUANTIZED_MATRIX_TILES, ids=lambda tile: tile.name)
-def test_every_quantized_tile_with_ragged_edges(tile):
+def test_every_quantized_tile_with_ragged_edges(tile, fitted):
     inputs = 2 * tile.BK + 32
     layer = quantized(inputs, tile.BN + 6, 4)
-    check(layer, halves(tile.BM + 1, inputs), routes=[(tile.name,)], weights="int4")
+    check(layer, halves(tile.BM + 1, inputs), routes=[(tile.name,)], caps=fitted, weights="int4")
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -1,5 +1,7 @@
 """Describes an open device to the compiler."""
 
+import re
+
 from delegate.ops.ir.caps import Caps, MatrixShape
 from delegate.ops.kernels.tuning.costs import ANY_MATRIX
 from delegate.runtime.adapters import setting
@@ -14,6 +16,8 @@ _LARGEST_PART = 1 << 31
 _CORES_BY_TYPE = {"DiscreteGPU": 48, "CPU": 4}
 _CORES_BY_NAME = {"H100": 132, "H200": 132, "A100": 108, "B200": 148, "4090": 128, "5090": 170}
 _LLVMPIPE_LOOP_BUDGET = 65535
+# Metal has 31 buffer slots, which the parameters and wgpu's table of sizes share with storage.
+_METAL_STORAGE_BINDINGS = 29
 
 
 def matrix_shape(adapter: Adapter) -> MatrixShape | None:
@@ -33,7 +37,7 @@ def matrix_shape(adapter: Adapter) -> MatrixShape | None:
 def capabilities(gpu: Gpu, portable: bool) -> Caps:
     adapter, limits = gpu.adapter, gpu.limits
     part = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_PART)
-    known = (cores for model, cores in _CORES_BY_NAME.items() if model in adapter.name)
+    known = (n for model, n in _CORES_BY_NAME.items() if re.search(rf"{model}(?!\d)", adapter.name))
     wish = setting("DELEGATE_MATRIX", "auto", "always", "never")
     # A software adapter only emulates its matrices.
     is_wanted = wish == "always" or (wish == "auto" and adapter.kind != "CPU")
@@ -49,6 +53,7 @@ def capabilities(gpu: Gpu, portable: bool) -> Caps:
         storage_bindings=min(
             limits["max-storage-buffers-per-shader-stage"],
             limits["max-bindings-per-bind-group"] - 1,  # the parameters take one
+            *[_METAL_STORAGE_BINDINGS] * (adapter.api == "Metal"),
         ),
         binding_bytes=1 << (part.bit_length() - 1),
         f16="shader-f16" in gpu.features,

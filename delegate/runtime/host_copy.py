@@ -64,7 +64,8 @@ class _SharedCopy:
 
     def _work(self, helpers: int) -> None:
         if helpers and self._chunks:
-            _pool().submit(self._work, helpers - 1)
+            with suppress(RuntimeError):  # Python has begun to exit, or has no thread to spare
+                _pool().submit(self._work, helpers - 1)
         with suppress(IndexError):
             while True:
                 chunk = self._chunks.popleft()

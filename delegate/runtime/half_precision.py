@@ -18,6 +18,7 @@ from delegate.compiler.ir.expressions import (
     Uniform,
     walk,
 )
+from delegate.compiler.ir.host import HostOp
 from delegate.compiler.ir.trace import Trace
 from delegate.ops.ir.tensor import Tensor
 from delegate.runtime.executor import Executor
@@ -26,6 +27,7 @@ from delegate.runtime.io_binding import OnGpu
 from delegate.runtime.linker import HalfOverflow
 from delegate.runtime.profile import Profile
 from delegate.runtime.shared import Shared
+from delegate.runtime.tensors import GpuTensor
 from delegate.schema.dtypes import FAINTEST_HALF, DType
 
 _SAMPLES = 8  # elements of an input that are looked at before all of it is scanned
@@ -61,7 +63,7 @@ class _HalfExecutor(Executor):
         self._has_warned = False
         self._can_repeat = all(old is new for old, new in trace.states)
         self._is_random = any(x.plan.trace.tracing.random_ops for x in _with_children(self))
-        self._scans_outputs = self._can_repeat and any(map(_is_partial, _expressions(self)))
+        self._scans_outputs = self._can_repeat and _may_have_pole(self)
         # The outputs in which float32 has given infinities too, as a mask does on every call.
         self._infinite: set[int] = set()
         if floors := _floors(trace):
@@ -76,11 +78,14 @@ class _HalfExecutor(Executor):
     ) -> list[Any]:
         # A second draw would bias the results towards the draws that do not overflow.
         seeds = self._shared.seeds.getstate() if self._is_random else None
+        places = order or range(len(self.plan.trace.outputs))
         doubtful: dict[int, Any] = {}
         try:
             results = Executor.run(self, inputs, profile, on_gpu, order)
-            if self._scans_outputs and on_gpu is False:
-                doubtful = {i: x for i, x in enumerate(results) if self._is_doubtful(i, x)}
+            if self._scans_outputs and not _may_overwrite(inputs, on_gpu):
+                doubtful = {
+                    i: results[p] for i, p in enumerate(places) if self._is_doubtful(i, results[p])
+                }
             if not doubtful:
                 return results
             cause = "a value is too near a pole for float16"
@@ -97,8 +102,8 @@ class _HalfExecutor(Executor):
         if self._float32 is None:
             self._float32 = Executor(self._in_float32(), self._shared)
         results = self._float32.run(inputs, profile, on_gpu, order)
-        if doubtful and all(_are_finite_alike(x, results[i]) for i, x in doubtful.items()):
-            self._infinite.update(i for i in doubtful if np.isinf(results[i]).any())
+        if doubtful and all(_are_finite_alike(x, results[places[i]]) for i, x in doubtful.items()):
+            self._infinite.update(i for i in doubtful if np.isinf(results[places[i]]).any())
         elif not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -109,7 +114,7 @@ class _HalfExecutor(Executor):
         return results
 
     def _is_doubtful(self, position: int, result: Any) -> bool:
-        if type(result) is not np.ndarray or result.dtype.kind != "f":
+        if not (result.dtype.kind == "f" if type(result) is np.ndarray else type(result) is float):
             return False
         if position in self._infinite:
             return bool(np.isnan(result).any())
@@ -165,6 +170,20 @@ def _with_children(executor: Executor) -> Iterator[Executor]:
     yield executor
     for child in executor._children:
         yield from _with_children(child)
+
+
+def _may_overwrite(inputs: Sequence[Any], on_gpu: OnGpu) -> bool:
+    """Whether the call may have filled one of its inputs, and so cannot run again."""
+    if isinstance(on_gpu, bool):
+        return False
+    return GpuTensor in map(type, on_gpu) and GpuTensor in map(type, inputs)
+
+
+def _may_have_pole(executor: Executor) -> bool:
+    """Any op that runs in torch may have one, as a matrix's inverse does."""
+    hosts = [s.host for x in _with_children(executor) for s in x.plan.segments if s.host]
+    has_host_op = any(isinstance(host.call.function, HostOp) for host in hosts)
+    return has_host_op or any(map(_is_partial, _expressions(executor)))
 
 
 def _expressions(executor: Executor) -> Iterator[FusedExpr]:

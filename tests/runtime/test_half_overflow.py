@@ -84,6 +84,52 @@ def test_infinities_that_float32_gives_too_repeat_only_one_call(monkeypatch):
         np.testing.assert_array_equal(np.isinf(program(X.numpy())), model(X).isinf())
 
 
+class Heads(Layers):
+    def forward(self, x):
+        return self.step(self.first(x))
+
+
+def normalized(y):
+    return y / y.abs().amax(-1, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*on the host")
+@pytest.mark.parametrize(
+    "step, on_gpu",
+    [
+        (lambda y: (normalized(y), y.tanh()), [False, True]),
+        (lambda y: (normalized(y).abs().sum().item(),), False),
+        (lambda y: (torch.linalg.slogdet(y[:, :4])[1],), False),
+    ],
+    ids=["beside one on the GPU", "a number", "from an op in torch"],
+)
+def test_every_output_on_the_host_is_scanned(step, on_gpu):
+    model, x = Heads(step), X.clone()
+    x[2] *= 1e-10
+    with export(model, (X,), precision="fp16") as program, pytest.warns(match="near a pole"):
+        found = delegate.run(program, [x.numpy()], on_gpu=on_gpu)
+    assert_near(found[0], torch.as_tensor(model(x)[0]))
+
+
+def test_a_call_that_filled_its_input_is_not_repeated():
+    model, x = Heads(lambda y: (normalized(y), y.tanh())), X.clone()
+    x[2] *= 1e-10
+    with export(model, (X,), precision="fp16") as program:
+        tensor = program.to_gpu(x)
+        delegate.run(program, [tensor], on_gpu=[False, tensor])
+        assert_near(tensor.numpy(), model(x)[1])
+
+
+def test_infinities_excuse_the_same_output_in_any_order():
+    model, x = Heads(lambda y: (y.relu().log(), y.abs().sum(-1).log())), X.clone()
+    x[2] *= 1e-10
+    with export(model, (X,), precision="fp16") as program:
+        delegate.run(program, [X.numpy()], outputs=[1, 0])
+        assert program._executor("forward")._infinite == {0}
+        with pytest.warns(match="near a pole"):
+            assert_near(program(x.numpy())[1], model(x)[1])
+
+
 def test_outputs_are_not_scanned_without_a_pole():
     model = Layers(lambda self, y: nn.functional.adaptive_avg_pool1d(y**3 / 7, 1) + y.softmax(-1))
     with export(model, (X,), precision="fp16") as program:

@@ -10,16 +10,13 @@ from typing import Any
 import numpy as np
 
 from delegate.compiler.ir.expressions import (
-    Apply,
     FusedExpr,
-    Load,
-    Produced,
     Storage,
-    Uniform,
     walk,
 )
 from delegate.compiler.ir.host import HostOp
 from delegate.compiler.ir.trace import Trace
+from delegate.compiler.passes.half_storage import pole_operand
 from delegate.ops.ir.tensor import Tensor
 from delegate.runtime.executor import Executor
 from delegate.runtime.inputs import Binder
@@ -31,13 +28,6 @@ from delegate.runtime.tensors import GpuTensor
 from delegate.schema.dtypes import FAINTEST_HALF, DType
 
 _SAMPLES = 8  # elements of an input that are looked at before all of it is scanned
-# Ops with a pole or a bounded domain, by the position of the operand that has it. Rounding that
-# operand, to zero above all, can make a NaN or an infinity with no overflow.
-_PARTIAL_OPS = {
-    **dict.fromkeys(("div", "floor_divide", "trunc_divide", "remainder", "fmod"), 1),
-    **dict.fromkeys(("reciprocal", "sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p"), 0),
-    **dict.fromkeys(("asin", "acos", "acosh", "atanh", "erfinv", "lgamma", "digamma"), 0),
-}
 
 
 def make_executor(trace: Trace, shared: Shared, in_float32: Callable[[], Trace]) -> Executor:
@@ -183,7 +173,7 @@ def _may_have_pole(executor: Executor) -> bool:
     """Any op that runs in torch may have one, as a matrix's inverse does."""
     hosts = [s.host for x in _with_children(executor) for s in x.plan.segments if s.host]
     has_host_op = any(isinstance(host.call.function, HostOp) for host in hosts)
-    return has_host_op or any(map(_is_partial, _expressions(executor)))
+    return has_host_op or any(map(pole_operand, _expressions(executor)))
 
 
 def _expressions(executor: Executor) -> Iterator[FusedExpr]:
@@ -191,17 +181,6 @@ def _expressions(executor: Executor) -> Iterator[FusedExpr]:
     segments = [segment for x in _with_children(executor) for segment in x.plan.segments]
     ports = [port for s in segments for d in s.dispatches for port in d.ports.values()]
     return walk(*(port.expr for port in ports if port.expr))
-
-
-def _is_partial(expr: FusedExpr) -> bool:
-    """Whether it is one of `_PARTIAL_OPS`, on an operand that may have been rounded."""
-    if not (isinstance(expr, Apply) and expr.dtype.is_float):
-        return False
-    name, last = expr.primitive.name, expr.children[-1]
-    if name == "pow" and isinstance(last, Uniform) and last.value == 3:  # as in GELU
-        return False
-    operand = walk(expr.children[_PARTIAL_OPS[name]]) if name in _PARTIAL_OPS else ()
-    return any(isinstance(x, Load | Produced) and x.dtype.is_float for x in operand)
 
 
 def _are_finite_alike(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:

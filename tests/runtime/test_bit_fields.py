@@ -45,6 +45,7 @@ def test_masks_shifts_and_remainders(device, rewrite, monkeypatch):
         for i, code in enumerate(expressions)
     ]
     shader = f"""
+        var<private> unused: array<u32, 1u << 2u>;
         const THREADS = 256u >> 2u;
         @group(0) @binding(0) var<storage, read_write> data: array<u32>;
         @compute @workgroup_size(THREADS)

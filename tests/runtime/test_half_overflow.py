@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from harness import load
 from torch import nn
 
 import delegate
@@ -69,10 +70,28 @@ def test_the_floor_follows_the_model():
     "step", [lambda y: y / y.abs().amax(-1, True), lambda y: y.abs().sum(-1, True).log() + y]
 )
 def test_a_row_that_underflows_to_a_pole_runs_in_float32(step):
-    model, x = Layers(lambda self, y: step(y)), X.clone()
+    model, x = Layers(lambda self, y: step(self.second(y))), X.clone()
     x[2] *= 1e-10
     with export(model, (X,), precision="fp16") as program, pytest.warns(match="near a pole"):
         assert_near(program(x.numpy()), model(x))
+
+
+@pytest.mark.parametrize(
+    "step, scale",
+    [
+        (lambda y: y.sigmoid().sum(0) + (1 - y.sigmoid()).log(), 7),
+        (lambda y: (y - y.mean(0)) / y.std(0), 1e-3),
+        (lambda y: y / y.norm(dim=-1, keepdim=True), torch.logspace(0, -9, len(X))[:, None]),
+    ],
+    ids=["log(1 - p)", "standardised", "normalised"],
+)
+def test_what_feeds_a_pole_is_not_rounded(step, scale):
+    """So it is right on the GPU too, where no output is scanned."""
+    model, x = Layers(lambda self, y: step(y)), X * scale
+    model.second = nn.Identity()
+    with load(export(model, (X,), precision="fp16"), ["matmul/rows-4"]) as program:
+        (found,) = delegate.run(program, [program.to_gpu(x)], on_gpu=True)
+        assert_near(found.numpy(), model(x))
 
 
 def test_infinities_that_float32_gives_too_repeat_only_one_call(monkeypatch):
@@ -86,7 +105,7 @@ def test_infinities_that_float32_gives_too_repeat_only_one_call(monkeypatch):
 
 class Heads(Layers):
     def forward(self, x):
-        return self.step(self.first(x))
+        return self.step(self.second(self.first(x)))  # the hidden layer is stored as float16
 
 
 def normalized(y):

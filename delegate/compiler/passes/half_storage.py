@@ -1,8 +1,17 @@
 """Chooses the tensors that are stored as float16, under `precision="fp16"`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from delegate.compiler.ir.expressions import Apply, FusedExpr, Load, Storage, Uniform
+from delegate.compiler.ir.expressions import (
+    Apply,
+    FusedExpr,
+    Load,
+    Produced,
+    Storage,
+    Uniform,
+    storages,
+    walk,
+)
 from delegate.compiler.ir.schedule import Job, Schedule
 from delegate.ops.ir.caps import Caps
 from delegate.ops.kernels.reduce import Reduce
@@ -13,6 +22,13 @@ _TAMING = {"tanh", "sigmoid", "erf", "sin", "cos", "log", "log1p", "sqrt", "rsqr
 _SHIFTING = {"add", "clamp", "maximum"}  # the ways in which a model keeps a value from zero
 _LARGE, _LARGEST = 2.0**12, 3.5e38  # finite values only, as float16 holds infinity
 _SMALLEST_NORMAL = 2.0**-14
+# Ops with a pole or a bounded domain, by the position of the operand that has it. Rounding that
+# operand, to zero above all, can make a NaN or an infinity with no overflow.
+_PARTIAL_OPS = {
+    **dict.fromkeys(("div", "floor_divide", "trunc_divide", "remainder", "fmod"), 1),
+    **dict.fromkeys(("reciprocal", "sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p"), 0),
+    **dict.fromkeys(("asin", "acos", "acosh", "atanh", "erfinv", "lgamma", "digamma"), 0),
+}
 
 
 def store_as_half(schedule: Schedule, caps: Caps) -> None:
@@ -32,7 +48,7 @@ def store_as_half(schedule: Schedule, caps: Caps) -> None:
             halved.add(storage)
         elif job.node is not None:  # such a kernel may add to the storage in place
             halved.discard(storage)
-    for storage in halved - _beyond_half(schedule.jobs()):
+    for storage in halved - _beyond_half(schedule.jobs()) - _before_poles([*schedule.jobs()]):
         if storage.dtype is DType.FLOAT32 and storage.role != "state" and not storage.exact:
             storage.dtype = DType.FLOAT16
 
@@ -45,10 +61,42 @@ def _beyond_half(jobs: Iterable[Job]) -> set[Storage]:
     """
     wide: set[Storage] = set()
     for job in jobs:
-        passes_on = job.node is None or isinstance(job.node.primitive, Reduce)
-        if _leaves_range(job.exprs if passes_on else filter(None, [job.epilogue]), wide):
+        if _leaves_range(_passed_on(job), wide):
             wide.add(job.written)
     return wide
+
+
+def _before_poles(jobs: Sequence[Job]) -> set[Storage]:
+    """What reaches one of `_PARTIAL_OPS` through pointwise work and reductions alone."""
+    exact: set[Storage] = set()
+    for job in reversed(jobs):
+        if job.written in exact:
+            exact.update(storages(*_passed_on(job)))
+        poles = [operand for expr in walk(*job.exprs) if (operand := pole_operand(expr))]
+        exact.update(storages(*poles))
+        if any(isinstance(expr, Produced) for expr in walk(*poles)):
+            exact.update(storages(*_passed_on(job)))
+    return exact
+
+
+def pole_operand(expr: FusedExpr) -> FusedExpr | None:
+    """The operand that has the pole, if `expr` is one of `_PARTIAL_OPS` and it may be rounded."""
+    if not (isinstance(expr, Apply) and expr.dtype.is_float):
+        return None
+    name, last = expr.primitive.name, expr.children[-1]
+    is_cube = name == "pow" and isinstance(last, Uniform) and last.value == 3  # as in GELU
+    if is_cube or name not in _PARTIAL_OPS:
+        return None
+    operand = expr.children[_PARTIAL_OPS[name]]
+    varies = any(isinstance(x, Load | Produced) and x.dtype.is_float for x in walk(operand))
+    return operand if varies else None
+
+
+def _passed_on(job: Job) -> list[FusedExpr]:
+    """The expressions whose range its result keeps. A product or a norm starts afresh."""
+    if job.node is None or isinstance(job.node.primitive, Reduce):
+        return job.exprs
+    return [job.epilogue] if job.epilogue else []
 
 
 def _leaves_range(roots: Iterable[FusedExpr], wide: set[Storage]) -> bool:

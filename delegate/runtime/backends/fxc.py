@@ -8,10 +8,11 @@ masks, shifts and remainders are tied to a 1 that is known only at run time.
 import re
 
 _LITERAL = r"(?:0x[0-9a-f]+|\d+)u\b"
-_MASK_OR_SHIFT = re.compile(rf"(&|<<|>>)(=? *)({_LITERAL})")
+# After another literal, the expression is a constant, and may have to stay one.
+_MASK_OR_SHIFT = re.compile(rf"(\b\d+u? *)?(&|<<|>>)(=? *)({_LITERAL})")
 # The divisor stays a constant, as dividing by a variable is slow. The result is hidden instead.
 _REMAINDER = re.compile(rf"% *{_LITERAL}")
-_CONSTANT = re.compile(r"(\bconst\b[^;]*;)")
+_CONSTANT = re.compile(r"(\bconst +\w+ *[:=][^;]*;)")
 _ENTRY = re.compile(r"\bfn main\([^{]*\{")
 
 
@@ -19,8 +20,12 @@ def with_hidden_bit_fields(code: str) -> str:
     """`code` has the entry point of `shaders/parts/entry.wgsl`. Its line numbers do not change."""
     pieces = _CONSTANT.split(code)
     pieces[::2] = (
-        _REMAINDER.sub(r"\g<0> * fxc_one", _MASK_OR_SHIFT.sub(r"\1\2(\3 * fxc_one)", piece))
+        _REMAINDER.sub(r"\g<0> * fxc_one", _MASK_OR_SHIFT.sub(_hidden, piece))
         for piece in pieces[::2]
     )
     code = _ENTRY.sub(r"\g<0> fxc_one = id.z + 1u;", "".join(pieces))
     return f"{code}\nvar<private> fxc_one: u32;\n"
+
+
+def _hidden(match: re.Match[str]) -> str:
+    return match[0] if match[1] else f"{match[2]}{match[3]}({match[4]} * fxc_one)"

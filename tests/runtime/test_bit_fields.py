@@ -5,6 +5,8 @@ import re
 
 import numpy as np
 import pytest
+import torch.nn.functional as F
+from harness import check, rand
 
 from delegate.runtime.backends.fxc import with_hidden_bit_fields
 from delegate.runtime.backends.interface import Command, Source
@@ -61,3 +63,15 @@ def test_masks_shifts_and_remainders(device, rewrite, monkeypatch):
     for code, values, results in zip(expressions, x, found):
         wanted = eval(re.sub(r"(\d)u", r"\1", code).replace("/", "//"), {"x": values})
         np.testing.assert_array_equal(results, wanted, code)
+
+
+def test_generated_shaders_survive_the_rewrite(device, monkeypatch):
+    rewritten = []
+
+    def adapted(gpu, code):
+        rewritten.append(with_hidden_bit_fields(code))
+        return rewritten[-1]
+
+    monkeypatch.setattr(type(device.gpu), "_adapted", adapted)
+    check(lambda x: F.pad(x, (1, 2)).flip(0).softmax(1), rand(23, 5))
+    assert any("let j = i * fxc_one" in code for code in rewritten)

@@ -12,13 +12,16 @@ _LITERAL = r"(?:0x[0-9a-f]+|\d+)u\b"
 _MASK_OR_SHIFT = re.compile(rf"(\b\d+u? *)?(&|<<|>>)(=? *)({_LITERAL})")
 # The divisor stays a constant, as dividing by a variable is slow. The result is hidden instead.
 _REMAINDER = re.compile(rf"% *{_LITERAL}")
+# A load of one element, as in `shaders/parts/binding.wgsl`. Four neighbours would become one load,
+# which gives zeros for all of them if the first is padding, from before the start of the buffer.
+_ELEMENT_LOAD = re.compile(r"\bfn get_\d+\(i: u32\)[^{]*\{\s*let j = i\b")
 _CONSTANT = re.compile(r"(\bconst +\w+ *[:=][^;]*;)")
 _ENTRY = re.compile(r"\bfn main\([^{]*\{")
 
 
 def with_hidden_bit_fields(code: str) -> str:
     """`code` has the entry point of `shaders/parts/entry.wgsl`. Its line numbers do not change."""
-    pieces = _CONSTANT.split(code)
+    pieces = _CONSTANT.split(_ELEMENT_LOAD.sub(r"\g<0> * fxc_one", code))
     pieces[::2] = (
         _REMAINDER.sub(r"\g<0> * fxc_one", _MASK_OR_SHIFT.sub(_hidden, piece))
         for piece in pieces[::2]

@@ -87,7 +87,7 @@ class _Check:
         self._model = model
         self._name = "the ExportedProgram" if model is None else type(model).__name__
         self._runner = Runner(model, captured, functional)
-        self._sizes = Sizes(functional, traced_inputs(functional))
+        self._sizes = Sizes(functional, traced_inputs(functional), captured)
         self._inputs = Inputs(captured, self._sizes.example)
         self._changed: list[str] = []  # the attributes that calls change, apart from state
 

@@ -27,9 +27,12 @@ _FAR = 1030  # beyond the usual thresholds, for a dim with no maximum
 
 
 class Sizes:
-    def __init__(self, program: ExportedProgram, inputs: Mapping[str, Any]) -> None:
-        """`inputs` are the traced values, by name."""
-        self._graph = program.graph
+    def __init__(
+        self, program: ExportedProgram, inputs: Mapping[str, Any], captured: ExportedProgram
+    ) -> None:
+        """`inputs` are the traced values, by name. `captured` still has the dead squeezes, of
+        whose results the model has read only the rank."""
+        self._squeezed = [*squeezed_sizes(program.graph), *squeezed_sizes(captured.graph)]
         self._labels: dict[sympy.Expr, str] = {}
         values = pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
         self._shapes = Counter(_formulas(x) for x in values if isinstance(x, torch.Tensor))
@@ -48,7 +51,7 @@ class Sizes:
         """
         ones = [(symbol, 1) for symbol, known in self._ranges.items() if known.low <= 1]
         zeros = [(symbol, 0) for symbol, known in self._ranges.items() if known.low <= 0]
-        squeezed = [(size.node.expr,) for size in squeezed_sizes(self._graph)]
+        squeezed = [(size.node.expr,) for size in self._squeezed]
         # Late tensors first: when an early one has shrunk to 1, they mostly have too.
         parts = [part for shape in reversed(self._shapes) for part in (shape, *zip(shape))]
         computed = dict(self._computed_edges(squeezed, 1))

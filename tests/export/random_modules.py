@@ -205,7 +205,12 @@ def _compare(build, is_supported, rng):
                     raise
                 outcome = outcome if is_edge else "matched, with sizes refused"
                 continue
-            expected = model(*inputs)
+            try:
+                expected = model(*inputs)
+            except RuntimeError as error:
+                if "a single memory location" not in str(error):
+                    raise
+                return "invalid in eager mode"
             ours = [torch.from_numpy(x) for x in found[-len(expected) :]]
             context = f"call {call} at {shape}"
             torch.testing.assert_close(

@@ -47,6 +47,14 @@ def test_random_module(seed):
     check_module(seed)
 
 
+def test_a_squeeze_of_which_only_the_rank_is_read():
+    model = module_of(lambda x: x + x[2:].squeeze().dim())
+    with pytest.warns(match="will refuse calls"):
+        program = export(model, (torch.zeros(5, 4),), dynamic_shapes=({0: AUTO},))
+    with program, pytest.raises(delegate.InputError):
+        program(torch.zeros(3, 4).numpy())
+
+
 SHARED = torch.ones(4)
 RIGHT = {
     "assigned": statements("self.a = self.a + x[0]; y = self.a"),

@@ -50,7 +50,7 @@ def test_random_module(seed):
 def test_a_squeeze_of_which_only_the_rank_is_read():
     model = module_of(lambda x: x + x[2:].squeeze().dim())
     with pytest.warns(match="will refuse calls"):
-        program = export(model, (torch.zeros(5, 4),), dynamic_shapes=({0: AUTO},))
+        program = export(model, (torch.zeros(5, 4),), dynamic_shapes=(({0: AUTO},),))
     with program, pytest.raises(delegate.InputError):
         program(torch.zeros(3, 4).numpy())
 

@@ -39,9 +39,9 @@ def median_ms(call: Callable[[], object], seconds: float = 0.5) -> float:
     return float(np.median(times))
 
 
-def one_op(name: str, args: Sequence[Any], result: Sequence[int], half: bool = False) -> Program:
+def one_op(name: str, args: Sequence[Any], result: Sequence[int]) -> Program:
     """A program of one op. Among `args`, a list is an input's shape and an array is a weight."""
-    graph = Graph(half)
+    graph = Graph(half=False)
     return graph.program(graph.call(name, args, result))
 
 

@@ -70,12 +70,10 @@ def _before_poles(jobs: Sequence[Job]) -> set[Storage]:
     """What reaches one of `_PARTIAL_OPS` through pointwise work and reductions alone."""
     exact: set[Storage] = set()
     for job in reversed(jobs):
-        if job.written in exact:
-            exact.update(storages(*_passed_on(job)))
         poles = [operand for expr in walk(*job.exprs) if (operand := pole_operand(expr))]
-        exact.update(storages(*poles))
-        if any(isinstance(expr, Produced) for expr in walk(*poles)):
+        if job.written in exact or any(isinstance(expr, Produced) for expr in walk(*poles)):
             exact.update(storages(*_passed_on(job)))
+        exact.update(storages(*poles))
     return exact
 
 

@@ -52,6 +52,7 @@ import torch
 from compiler.test_passes import count, texts
 from harness import Dyn, check, rand
 from delegate.compiler.variants import F32, _call, _input
+from tuning_cases import _layer
 """,
     "executorch.md": CALLING,
     "llm.md": "import numpy as np",

@@ -1,6 +1,5 @@
 """A transformers model behind ExecuTorch's convention: tokens and a position in, logits out."""
 
-import copy
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from delegate.export.llm.attention import IMPLEMENTATION, STEP, Step
 from delegate.export.llm.calibration import column_importance
+from delegate.export.llm.copying import float32_copy
 from delegate.export.llm.rotary import RotaryTables, is_rotary
 from delegate.schema.errors import UnsupportedError
 
@@ -19,8 +19,7 @@ class Decoder(nn.Module):
 
     def __init__(self, model: Any, max_context: int, calibrate: bool) -> None:
         super().__init__()
-        shared: dict[int, Any] = {id(weight): _as_float32(weight) for weight in model.parameters()}
-        self.model = copy.deepcopy(model, shared).cpu().float().eval()
+        self.model = float32_copy(model)
         rotary = [name for name, module in self.model.named_modules() if is_rotary(module)]
         self.capacity = min([max_context, *_position_limits(model.config, bool(rotary))])
 
@@ -75,13 +74,6 @@ class Decoder(nn.Module):
             start += length
         if not (found - expected).abs().max() <= 1e-3 * expected.abs().max():
             raise UnsupportedError("a cache of keys and values does not reproduce its logits")
-
-
-def _as_float32(weight: nn.Parameter) -> Tensor:
-    if type(weight) is not nn.Parameter:  # a quantized weight, which `.float()` changes in place
-        return copy.deepcopy(weight)
-    dtype = torch.float32 if weight.is_floating_point() else weight.dtype
-    return nn.Parameter(weight.detach().to("cpu", dtype), requires_grad=False)
 
 
 def _position_limits(config: Any, rotates: bool) -> list[int]:

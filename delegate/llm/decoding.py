@@ -59,7 +59,8 @@ class Decoder:
         signature = self._signature
         while signature.position and len(tokens) - start > signature.tokens_per_call:
             end = start + signature.tokens_per_call
-            self._program._run_locked(signature.inputs(tokens[start:end], start), "forward", ())
+            inputs = signature.inputs(tokens[start:end], start)
+            self._program._run_locked(inputs, signature.method, ())
             start = end
         return self._choose(signature.inputs(tokens[start:], start), sampler, len(tokens))
 
@@ -68,7 +69,7 @@ class Decoder:
         # Each form costs an executor, so all that rank the whole vocabulary share one.
         form = sampler.form._replace(ranked=min(sampler.form.ranked, signature.logits.shape[-1]))
         derive = partial(with_choice, form=form, dtype=signature.tokens.dtype)
-        name = program._derived_method(f"forward, then {form}", "forward", derive)
+        name = program._derived_method(f"{signature.method}, then {form}", signature.method, derive)
         return _Choice(*program._run_locked(inputs + sampler.inputs(position), name, on_gpu=True))
 
     def _reusable(self, tokens: list[int]) -> int:
@@ -80,6 +81,7 @@ class Decoder:
                 pairs = zip(range(shared), tokens, self._tokens)
                 shared = next((index for index, new, old in pairs if new != old), shared)
         if not self._signature.rewinds and not 0 < shared == self._filled:
-            self._program._reset_locked()
+            if self._signature.method == "forward":  # another's state may hold an encoder's output
+                self._program._reset_locked()
             return 0
         return shared

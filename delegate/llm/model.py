@@ -31,10 +31,12 @@ def load(
 class LanguageModel:
     """Generates from one program. A prompt that starts like the last one reuses its cache."""
 
+    _method = "forward"
+
     def __init__(self, program: Program, text: Text | None = None) -> None:
         self.program = program
         self.tokens_generated = 0  # over all calls
-        self._signature = read_signature(program)
+        self._signature = read_signature(program, self._method)
         self._decoder = Decoder(program, self._signature)
         stored = constants(program, "get_tokenizer") + constants(program, "get_tokenizer_config")
         self._text = text or (Text(*stored) if len(stored) == 2 else None)
@@ -129,6 +131,17 @@ class LanguageModel:
         if self._text is None:
             raise InputError("the file has no tokenizer: give one, as tokenizer=... or --tokenizer")
         return self._text
+
+
+class MethodModel(LanguageModel):
+    """Generates from another method than `forward`, such as an encoder-decoder model's decoder.
+
+    The state is never reset, so a call at position 0 must start afresh by itself.
+    """
+
+    def __init__(self, program: Program, method: str, text: Text | None = None) -> None:
+        self._method = method
+        super().__init__(program, text)
 
 
 def _ids(name: str, given: Any) -> list[int]:

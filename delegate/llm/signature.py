@@ -27,12 +27,13 @@ def constants(program: Program, getter: str) -> list[Any]:
 
 @dataclass(frozen=True)
 class Signature:
+    method: str
     tokens: TensorInfo
     position: TensorInfo | None  # None: there is no cache, so every call takes all the tokens
     logits: TensorInfo
     tokens_per_call: int
     context: int | None  # None: the file does not say
-    rewinds: bool  # whether all state is caches, so that a call may start at an earlier position
+    rewinds: bool  # whether it writes only caches, so that a call may start at an earlier position
 
     def inputs(self, tokens: list[int], start: int) -> list[np.ndarray]:
         ids = np.array([tokens], self.tokens.dtype.numpy)
@@ -42,8 +43,8 @@ class Signature:
         return [ids, np.arange(start, start + count, dtype=self.position.dtype.numpy)]
 
 
-def read_signature(program: Program) -> Signature:
-    method = program._method("forward")
+def read_signature(program: Program, name: str = "forward") -> Signature:
+    method = program._method(name)
     inputs = [_tensor(method, item.value) for item in method.inputs]
     logits = _tensor(method, method.outputs[0]) if method.outputs else None
     tokens, position = [*inputs, None, None][:2]
@@ -53,7 +54,7 @@ def read_signature(program: Program) -> Signature:
     gives_logits = logits is not None and logits.dtype.is_float and len(logits.shape) in (2, 3)
     if tokens is None or logits is None or not (takes_tokens and gives_logits):
         raise UnsupportedError(
-            "this is no language model: expected a `forward` from tokens [1, S] and a start "
+            f"this is no language model: expected a `{name}` from tokens [1, S] and a start "
             f"position [1] to logits, found one from {_describe(inputs)} to {_describe([logits])}"
         )
     per_call = tokens.shape[1]
@@ -71,8 +72,9 @@ def read_signature(program: Program) -> Signature:
     if position is None:
         declared = method.symbols.get(str((tokens.sizes or tokens.shape)[1]))
         limits = limits if declared and declared.high is None else [per_call]
-    rewinds = all(state.value in caches for state in method.states)
-    return Signature(tokens, position, logits, per_call, min(limits, default=None), rewinds)
+    states = zip(method.states, program._traces[name].states)
+    rewinds = all(state.value in caches for state, (old, new) in states if new is not old)
+    return Signature(name, tokens, position, logits, per_call, min(limits, default=None), rewinds)
 
 
 def _tensor(method: Method, value: Argument) -> TensorInfo | None:

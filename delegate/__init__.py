@@ -25,6 +25,7 @@ __all__ = [
     "Program",
     "UnsupportedError",
     "load",
+    "pipeline",
     "register_op",
     "run",
 ]
@@ -32,6 +33,7 @@ __all__ = [
 if TYPE_CHECKING:
     from delegate.loading import load, run
     from delegate.ops.custom import register_op
+    from delegate.pipelines import pipeline
     from delegate.program import Program
     from delegate.runtime.tensors import GpuTensor
 else:
@@ -39,6 +41,7 @@ else:
         "GpuTensor": "runtime.tensors",
         "Program": "program",
         "load": "loading",
+        "pipeline": "pipelines",
         "register_op": "ops.custom",
         "run": "loading",
     }

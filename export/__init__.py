@@ -12,6 +12,7 @@ if importlib.util.find_spec("torch") is None:
 from delegate.export.api import export
 from delegate.export.dynamo.backend import backend
 from delegate.export.llm.api import export_llm
+from delegate.export.pipelines.api import export_pipeline
 from delegate.export.verify import verify
 
-__all__ = ["backend", "export", "export_llm", "verify"]
+__all__ = ["backend", "export", "export_llm", "export_pipeline", "verify"]

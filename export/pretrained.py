@@ -1,22 +1,29 @@
-"""Exports a transformers model by name, on example inputs made from its configuration."""
+"""A transformers model by name: its weights, its other files, and the graph of its `forward`."""
 
 import contextlib
+import functools
 import inspect
+import json
+import os
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from delegate.export.api import build
 from delegate.export.checkpoints import Checkpoint
-from delegate.export.prepare import prepare
-from delegate.program import Program
+from delegate.export.llm.copying import float32_copy
+from delegate.export.prepare import Prepared, prepare
 from delegate.schema.errors import InputError, UnsupportedError
 
 try:
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.utils import cached_file
+
+    from delegate.export.llm.sources import load_tokenizer
 except ModuleNotFoundError as missing:
     advice = "exporting this model needs transformers: install it with `pip install transformers`"
     raise ModuleNotFoundError(advice, name=missing.name) from None
@@ -25,32 +32,88 @@ _BATCH, _TOKENS, _ANSWER_TOKENS = 2, 16, 5
 _IMAGE_SIZE, _SAMPLES = 224, 16000
 
 
-def is_language_model(name: str) -> bool:
-    return _architecture(name) in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+class Pretrained:
+    """A model, with the head that it was saved with, and the files beside it."""
 
+    def __init__(self, name: str, model: Any = None) -> None:
+        """`name` is a folder or a hub name. It is empty for a `model` that was never saved."""
+        self.name, self._given = name, model
+        with loading(name):
+            self.config = model.config if model is not None else _load_config(name)
+        saved = (self.config.architectures or ["AutoModel"])[0]
+        self.architecture: str = saved if model is None else type(model).__name__
 
-def export_pretrained(name: str, **options: Any) -> Program:
-    """With the head that it was saved with. `options` are `precision`, `weights` and `fallback`."""
-    kind = getattr(transformers, _architecture(name), None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        kind = transformers.AutoModel
-    with _loading(name):
-        checkpoint = Checkpoint.load(kind, name)
-    model = checkpoint.model.eval()
-    kwargs, dynamic_shapes = _example(model)
-    prepared = prepare(model, (), kwargs, dynamic_shapes, check=True)
-    checkpoint.warn_of_gaps(prepared["forward"].functional, set(kwargs))
-    return build(prepared, model, **options)
+    @property
+    def is_language_model(self) -> bool:
+        return self.architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
+    @property
+    def model(self) -> Any:
+        """In float32 and in eval mode. It is never the caller's own object."""
+        return self._checkpoint.model
 
-def _architecture(name: str) -> str:
-    with _loading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    return str((config.architectures or ["AutoModel"])[0])
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = load_tokenizer(None, self.model)
+        if tokenizer is None:
+            raise UnsupportedError("the model has no tokenizer that can be saved as tokenizer.json")
+        return tokenizer
+
+    def file(self, path: str) -> str | None:
+        """Where one of the model's files is, once downloaded; None if it has no such file."""
+        if not self.name:
+            return None
+        with loading(self.name):
+            return cached_file(self.name, path, _raise_exceptions_for_missing_entries=False)
+
+    def json(self, path: str) -> Any:
+        found = self.file(path)
+        with loading(f"{self.name}/{path}"):
+            return json.loads(Path(found).read_text("utf-8-sig")) if found else None
+
+    def trace_forward(self) -> Prepared:
+        """On example inputs made from the configuration."""
+        kwargs, dynamic_shapes = _example(self.model)
+        prepared = prepare(self.model, (), kwargs, dynamic_shapes, check=True)["forward"]
+        self._checkpoint.warn_of_gaps(prepared.functional, set(kwargs))
+        return prepared
+
+    @functools.cached_property
+    def _checkpoint(self) -> Checkpoint:
+        if self._given is not None:
+            return Checkpoint(float32_copy(self._given), self.config, {})
+        kind = getattr(transformers, self.architecture, None)
+        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+            kind = transformers.AutoModel
+        with loading(self.name):
+            return Checkpoint.load(kind, self.name)
 
 
 @contextlib.contextmanager
-def _loading(name: str) -> Iterator[None]:
+def opened(model: Any) -> Iterator[Pretrained]:
+    """From a folder, a hub name, or a model of transformers or of sentence-transformers."""
+    if isinstance(model, str | os.PathLike):
+        yield Pretrained(os.fspath(model))
+    elif isinstance(model, transformers.PreTrainedModel):
+        yield Pretrained(model.name_or_path, model)
+    elif any(kind.__module__.startswith("sentence_transformers") for kind in type(model).__mro__):
+        with tempfile.TemporaryDirectory() as folder:
+            model.save(folder, create_model_card=False)
+            yield Pretrained(folder)
+    else:
+        raise InputError(
+            "model: expected a folder, a hub name, or a model of transformers or of "
+            f"sentence-transformers, found {type(model).__name__}"
+        )
+
+
+def _load_config(name: str) -> Any:
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+@contextlib.contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Around a call of transformers that reads the model's files."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:

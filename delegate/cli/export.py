@@ -10,14 +10,14 @@ never run. A causal language model is exported with its cache and tokenizer, for
 
 import argparse
 import errno
-import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from delegate.cli import files, summary
-from delegate.cli.terminal import Report, progress, show, size
+from delegate.cli.terminal import Report, one_line, progress, show, size
+from delegate.pipelines.tasks import PIPELINES, task_of
 from delegate.program import Program
 from delegate.schema.errors import InputError
 
@@ -27,6 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model", metavar="MODEL", help="a .pt2 file, or a transformers model's folder or hub name"
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="the .pte file to write")
+    parser.add_argument(
+        "--task",
+        choices=[kind.task for kind in PIPELINES],
+        metavar="TASK",
+        help="one of %(choices)s (default: guessed from the model)",
+    )
     parser.add_argument(
         "--precision",
         choices=("fp32", "fp16"),
@@ -60,14 +66,16 @@ def run(options: argparse.Namespace) -> None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), options.model)
     files.check_output(output, source)
     files.register_ops(options)
-    program = _exported(options)
+    program, why_no_task = _exported(options)
     progress(f"Writing {output}")
     program.save(output)
     methods = [summary.signature(m, program._traces[m.name]) for m in program._methods.values()]
-    show(options, {"file": str(output), "bytes": len(program._content), "methods": methods}, _lines)
+    report = {"file": str(output), "bytes": len(program._content), "methods": methods}
+    show(options, report | {"task": task_of(program), "why_no_task": why_no_task}, _lines)
 
 
-def _exported(options: argparse.Namespace) -> Program:
+def _exported(options: argparse.Namespace) -> tuple[Program, str | None]:
+    """The program, and why it has no task if it might have had one."""
     progress(f"Loading {options.model}")
     from delegate.export import export, export_llm, saved  # says what to install, without torch
 
@@ -75,22 +83,32 @@ def _exported(options: argparse.Namespace) -> Program:
     settings: dict[str, Any] = {
         k: None if v == "float" else v for k, v in chosen.items() if v is not None
     }
-    if os.path.isfile(options.model):
-        exporter = functools.partial(export, saved.load_exported(options.model))
-    else:
-        from delegate.export import pretrained  # needs transformers
+    is_file = os.path.isfile(options.model)
+    if is_file and options.task:
+        raise InputError(f"--task is for a model's folder or hub name; {options.model} is a file")
+    if not is_file:
+        from delegate.export.pretrained import Pretrained  # needs transformers
 
-        if pretrained.is_language_model(options.model):
-            return export_llm(options.model, **settings)
-        exporter = functools.partial(pretrained.export_pretrained, options.model)
+        if Pretrained(options.model).is_language_model:
+            return export_llm(options.model, **settings), None
     if "max_context" in settings:
         raise InputError(f"--max-context is for causal language models; {options.model} is not one")
+    settings["fallback"] = not options.no_fallback
     progress("Exporting")
-    return exporter(**settings, fallback=not options.no_fallback)
+    if is_file:
+        return export(saved.load_exported(options.model), **settings), None
+    from delegate.export.pipelines.assembly import export_task
+    from delegate.export.pipelines.parts import Options
+
+    return export_task(options.model, options.task, Options(**settings))
 
 
 def _lines(report: Report) -> Iterator[str]:
     yield f"Wrote {report['file']} ({size(report['bytes'])})"
+    if report["task"]:
+        yield f"Task: {report['task']}, for `delegate run` and delegate.pipeline"
+    elif report["why_no_task"]:
+        yield f"No task, so the file has only `forward`: {one_line(report['why_no_task'])}"
     for method in report["methods"]:
         if not summary.is_constant(method):
             yield from summary.signature_lines(method)

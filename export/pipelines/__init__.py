@@ -1,0 +1,1 @@
+"""Adds to a transformers model the methods, tokenizer and settings of its task."""

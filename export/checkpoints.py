@@ -1,6 +1,7 @@
 """Loads a transformers checkpoint, and warns of what a program made from it will lack."""
 
 import inspect
+import os
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from delegate.export.memory import storage_key
 from delegate.export.messages import warn
 from delegate.export.weights import read_tensors
 
+ADAPTER_CONFIG = "adapter_config.json"
 _LISTED = 5
 # For each encoder: its part of the configuration, and the inputs that reach it.
 _TOWERS = {
@@ -59,6 +61,33 @@ class Checkpoint(NamedTuple):
                 warn(
                     f"the {tower} tower of the checkpoint is dropped: the file takes no such input"
                 )
+
+
+def is_gguf_or_adapter(name: str) -> bool:
+    """These are language models, though they have no config.json to say so."""
+    return is_gguf(name) or has_file(name, ADAPTER_CONFIG)
+
+
+def is_gguf(name: str) -> bool:
+    """By its suffix or, since Ollama's files have none, by its first bytes."""
+    if name.lower().endswith(".gguf"):
+        return not os.path.isdir(name)
+    if not os.path.isfile(name):
+        return False
+    with open(name, "rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def has_file(source: str, name: str) -> bool:
+    """Whether a folder, or a repository on the hub, has that file."""
+    if os.path.exists(source):
+        return os.path.isfile(os.path.join(source, name))
+    from transformers.utils import cached_file
+
+    try:
+        return bool(cached_file(source, name))
+    except (OSError, ValueError):
+        return False
 
 
 def _live_nodes(graph: fx.Graph) -> set[fx.Node]:

@@ -59,7 +59,12 @@ def export_llm(
 
     from delegate.export.llm.attention import STAND_INS, with_caches
     from delegate.export.llm.calibration import sample_prompt
-    from delegate.export.llm.sources import load_model, load_tokenizer, stop_ids
+    from delegate.export.llm.sources import (
+        generation_settings,
+        load_model,
+        load_tokenizer,
+        stop_ids,
+    )
 
     checkpoint = load_model(model)
     loaded = checkpoint.model
@@ -90,6 +95,7 @@ def export_llm(
             "get_max_seq_len": [min(_TOKENS_PER_CALL, capacity)],
             "get_max_context_len": [capacity],
             "get_eos_ids": [*stop_ids(loaded, tokenizer)],
+            "get_generation_config": [generation_settings(loaded)],
             "use_kv_cache": [True],
         }
         if text is not None:

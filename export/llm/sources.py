@@ -1,6 +1,7 @@
 """Gets a model and its tokenizer from transformers, and what generation needs to know of them."""
 
 import contextlib
+import json
 import os
 import tempfile
 from codecs import BOM_UTF8
@@ -9,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
-from transformers.utils import cached_file
 
-from delegate.export.checkpoints import Checkpoint
+from delegate.export.checkpoints import Checkpoint, has_file
 from delegate.schema.errors import InputError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -65,16 +65,17 @@ def _without_byte_order_marks(source: str) -> Iterator[str]:
 
 def _has_tokenizer(source: str) -> bool:
     """Asked of a folder without one, transformers makes up an empty tokenizer."""
-    for name in _TOKENIZER_FILES if source else ():
-        try:
-            if cached_file(source, name):
-                return True
-        except (OSError, ValueError):
-            continue
-    return False
+    return bool(source) and any(has_file(source, name) for name in _TOKENIZER_FILES)
 
 
 def stop_ids(model: Any, tokenizer: Any) -> list[int]:
     found = [model.generation_config.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
     lists = [ids if isinstance(ids, list | tuple) else [ids] for ids in found if ids is not None]
     return sorted({int(token) for ids in lists for token in ids})
+
+
+def generation_settings(model: Any) -> str:
+    """JSON with what the model's own generation config sets, such as its temperature."""
+    settings = json.loads(model.generation_config.to_json_string(ignore_metadata=True))
+    kept = (key for key in settings if key != "use_cache" and not key.startswith("output_"))
+    return json.dumps({key: settings[key] for key in kept if settings[key] is not None})

@@ -9,11 +9,10 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from delegate.schema.dtypes import DType
@@ -27,14 +26,14 @@ _BOOKKEEPING = ("position_ids", "cache_position", "position_embeddings")
 _OPS = torch.library.Library("delegate_llm", "DEF")
 _OPS.define("remember(Tensor rows, SymInt start, int capacity) -> Tensor")
 _OPS.define(
-    "attend(Tensor q, Tensor keys, Tensor values, SymInt start, Tensor? mask, float dropout, "
-    "bool is_causal, float? scale) -> Tensor"
+    "attend(Tensor q, Tensor keys, Tensor values, SymInt start, float scale, int? window, "
+    "bool chunked, float? softcap, Tensor? sinks) -> Tensor"
 )
 _OPS.define("rotate(Tensor q, Tensor k, Tensor cos, Tensor sin, SymInt start) -> (Tensor, Tensor)")
-_REMEMBER = "delegate_llm.remember.default"
+_REMEMBER, _ATTEND = "delegate_llm.remember.default", "delegate_llm.attend.default"
 STAND_INS = {
     _REMEMBER: "llama.update_cache.default",
-    "delegate_llm.attend.default": "llama.custom_sdpa.default",
+    _ATTEND: "delegate.attend.default",
     "delegate_llm.rotate.default": "et_vk.apply_rotary_emb_hf.default",
 }
 
@@ -54,20 +53,35 @@ def _rotated(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(q), torch.empty_like(k)
 
 
-# Torch runs these ops only to find ranges, on a prompt at position 0: its rows are the whole cache.
+# Torch runs this op only to find ranges, on a prompt at position 0: its rows are the whole cache.
 @torch.library.impl(_OPS, "remember", "CPU")
 def _first_rows(rows: Tensor, *rest: Any) -> Tensor:
     return rows.clone()
 
 
 @torch.library.impl(_OPS, "attend", "CPU")
-def _attend(q: Tensor, keys: Tensor, values: Tensor, *rest: Any) -> Tensor:
-    _, mask, _, _, scale = rest
-    length = q.shape[1]
-    mask = Step(0, length, length).visible(length, None) if mask is None else mask[:, :length]
-    q, keys, values = (x.transpose(1, 2) for x in (q, keys, values))
-    attended = scaled_dot_product_attention(q, keys, values, mask, scale=scale, enable_gqa=True)
-    return attended.transpose(1, 2).contiguous()
+def _attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    start: int,
+    scale: float,
+    window: int | None,
+    chunked: bool,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    length, filled = q.shape[1], keys.shape[1]
+    keys, values = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (keys, values))
+    scores = torch.einsum("bshd,blhd->bhsl", q, keys) * scale
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    positions = torch.arange(start, start + length)[:, None]
+    visible = _Mask(window, chunked).visible(positions, torch.arange(filled))
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(1, -1, length, 1)], -1)
+    return torch.einsum("bhsl,blhd->bshd", scores.softmax(-1)[..., :filled], values).contiguous()
 
 
 @torch.library.impl(_OPS, "rotate", "CPU")
@@ -89,42 +103,69 @@ class Step:
     capacity: int
     # In an eager run: what each cache holds, in the order of use. Each is replaced as it is used.
     history: list[Tensor] | None = None
-    caches: int = 0
+    # The cache of each tensor of keys or values. Layers that are given one tensor share its cache.
+    _cache_of: dict[Tensor, Tensor] = dataclasses.field(default_factory=dict, init=False)
 
-    def remember(self, rows: Tensor) -> Tensor:
-        """Adds rows [1, S, H, D] to the next cache, and returns that."""
-        index, self.caches = self.caches, self.caches + 1
-        if self.history is None:
-            return torch.ops.delegate_llm.remember(rows, self.start, self.capacity)
-        self.history[index : index + 1] = [torch.cat([*self.history[index : index + 1], rows], 1)]
-        return self.history[index]
+    @property
+    def caches(self) -> int:
+        return len(self._cache_of)
 
-    def visible(self, keys: Any, window: int | None) -> Tensor:
-        return _visible(torch.arange(self.length)[:, None] + self.start, torch.arange(keys), window)
+    def remember(self, heads: Tensor) -> Tensor:
+        """Adds keys or values [1, H, S, D] to their cache [1, positions, H, D], and returns it."""
+        if heads not in self._cache_of:
+            index, rows = self.caches, heads.transpose(1, 2)
+            if self.history is None:
+                cache = torch.ops.delegate_llm.remember(rows, self.start, self.capacity)
+            else:
+                cache = torch.cat([*self.history[index : index + 1], rows], 1)
+                self.history[index : index + 1] = [cache]
+            self._cache_of[heads] = cache
+        return self._cache_of[heads]
 
 
 STEP: contextvars.ContextVar[Step] = contextvars.ContextVar("step")
 
 
-class _Mask(NamedTuple):
-    """Passes through the model in place of a causal mask."""
+class DropsQueries(UnsupportedError):
+    """The model attends from only the tokens whose logits it is asked to keep."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mask:
+    """Passes through the model in place of a causal mask [1, 1, queries, keys]."""
 
     window: int | None
+    chunked: bool  # whether the window is the query's own chunk, and so does not slide
+
+    def visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        if self.window is None:
+            return keys <= queries
+        first = queries - (queries % self.window if self.chunked else self.window - 1)
+        return (first <= keys) & (keys <= queries)
+
+    def __getitem__(self, index: Any) -> _Mask:
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(part not in (..., slice(None), slice(0, None)) for part in parts):
+            raise DropsQueries("it attends from only some of the tokens")
+        return self
 
 
-def _visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
-    return keys <= queries if window is None else (keys <= queries) & (keys > queries - window)
-
-
-def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> _Mask:
+def _mask(
+    mask_function: Callable[..., Tensor],
+    local_size: int | None = None,
+    config: Any = None,
+    **_: Any,
+) -> _Mask:
     step = STEP.get()
     window = local_size if local_size is not None and local_size < step.capacity else None
+    chunked = window is not None and window == getattr(config, "attention_chunk_size", None)
+    mask = _Mask(window, chunked)
     if step.history is not None:
         queries = torch.linspace(0, step.capacity - 1, 67).long()[:, None]
         keys, first = torch.arange(step.capacity)[None], torch.tensor(0)
-        if (mask_function(first, first, queries, keys) != _visible(queries, keys, window)).any():
-            raise UnsupportedError("its attention mask is neither causal nor a sliding window")
-    return _Mask(window)
+        if (mask_function(first, first, queries, keys) != mask.visible(queries, keys)).any():
+            raise UnsupportedError("its attention mask is not causal, a sliding window or chunks")
+    return mask
 
 
 def _attention(
@@ -135,6 +176,7 @@ def _attention(
     attention_mask: Any,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # the sinks
     **options: Any,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, _Mask):
@@ -142,39 +184,15 @@ def _attention(
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in _BOOKKEEPING:
             raise UnsupportedError(f"the `{name}` of {type(module).__name__} is not reproduced")
-    step, window = STEP.get(), attention_mask.window
-    q, keys, values = (
-        query.transpose(1, 2),
-        *(step.remember(x.transpose(1, 2)) for x in (key, value)),
-    )
+    step, q = STEP.get(), query.transpose(1, 2)
+    caches = step.remember(key), step.remember(value)
     scale = float(q.shape[3] ** -0.5 if scaling is None else scaling)
-    if softcap is not None or step.history is not None:
-        return _unfused_attention(step, q, keys, values, window, scale, softcap), None
-    mask = None if window is None else step.visible(step.capacity, window)
-    return torch.ops.delegate_llm.attend(q, keys, values, step.start, mask, 0.0, True, scale), None
-
-
-def _unfused_attention(
-    step: Step,
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    window: int | None,
-    scale: float,
-    softcap: float | None,
-) -> Tensor:
-    filled = step.start + step.length
-    keys, values = (x.narrow(1, 0, filled).transpose(1, 2) for x in (keys, values))
-    grouped = q.transpose(1, 2).unflatten(1, (keys.shape[1], -1))
-    scores = grouped @ keys.transpose(2, 3)[:, :, None] * scale
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    weights = torch.where(step.visible(filled, window), scores, -torch.inf).softmax(-1)
-    return (weights @ values[:, :, None]).flatten(1, 2).transpose(1, 2).contiguous()
+    variant = attention_mask.window, attention_mask.chunked, softcap, s_aux
+    return torch.ops.delegate_llm.attend(q, *caches, step.start, scale, *variant), None
 
 
 def with_caches(method: Method) -> Method:
-    """Replaces the placeholder ops by ExecuTorch's ops, over one state for each cache.
+    """Replaces the placeholder ops by the runtime's ops, over one state for each cache.
 
     Under fp16 a cache holds float16, unless its rows lack the range.
     """
@@ -189,6 +207,10 @@ def with_caches(method: Method) -> Method:
             values.append(TensorInfo(DType.FLOAT32, (1,)))
             unused = Ref(len(values) - 1)
             node = Node(STAND_INS[node.name], (rows, cache, start), (unused,))
+        elif node.name == _ATTEND and not any(node.args[5:]):  # ExecuTorch has plain attention
+            *operands, scale = node.args[:5]
+            args = *operands, None, 0.0, True, scale
+            node = Node("llama.custom_sdpa.default", args, node.outputs)
         elif node.name in STAND_INS:
             node = Node(STAND_INS[node.name], node.args, node.outputs)
         nodes.append(node)

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
 
-from delegate.export.llm.attention import STEP
+from delegate.export.llm.attention import STEP, Step
 from delegate.export.names import aten
 from delegate.schema.errors import UnsupportedError
 
@@ -23,19 +24,32 @@ class RotaryTables(nn.Module):
     def __init__(self, rotary: nn.Module) -> None:
         super().__init__()
         self.rotary = rotary
-        self._kinds: list[str] = []  # layers of different kinds may rotate differently
+        # Each kind's tables, by name. Layers of different kinds may rotate differently.
+        self._kinds: dict[str, tuple[list[str], pytree.TreeSpec]] = {}
+        self._complex: set[str] = set()  # the tables that are stored as pairs of floats
 
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         step, kind = STEP.get(), repr((args, kwargs))
         if kind not in self._kinds:  # in the eager check, before any tracing
-            tables = self.rotary(x, torch.arange(step.capacity)[None], *args, **kwargs)
-            if [table.shape[:-1] for table in tables] != [(1, step.capacity)] * 2:
-                raise UnsupportedError("its rotary embedding is not a pair of cosines and sines")
-            for name, table in zip(("cos", "sin"), tables):
-                self.register_buffer(f"{name}{len(self._kinds)}", table.contiguous())
-            self._kinds.append(kind)
-        stored = (getattr(self, f"{name}{self._kinds.index(kind)}") for name in ("cos", "sin"))
-        return tuple(table.narrow(1, step.start, step.length) for table in stored)
+            result = self.rotary(x, torch.arange(step.capacity)[None], *args, **kwargs)
+            tables, nesting = pytree.tree_flatten(result)
+            self._kinds[kind] = [self._store(table, step.capacity) for table in tables], nesting
+        names, nesting = self._kinds[kind]
+        return pytree.tree_unflatten([self._rows(name, step) for name in names], nesting)
+
+    def _store(self, table: Any, capacity: int) -> str:
+        if not isinstance(table, Tensor) or table.shape[:2] != (1, capacity):
+            raise UnsupportedError("its rotary embedding does not give a row for each position")
+        name = f"table{len(self._buffers)}"
+        if table.is_complex():
+            self._complex.add(name)
+            table = torch.view_as_real(table)
+        self.register_buffer(name, table.contiguous())
+        return name
+
+    def _rows(self, name: str, step: Step) -> Tensor:
+        rows = self.get_buffer(name).narrow(1, step.start, step.length)
+        return torch.view_as_complex(rows) if name in self._complex else rows
 
 
 def join_rotations(graph: fx.Graph) -> None:

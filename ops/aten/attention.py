@@ -71,7 +71,8 @@ def attend(
     args = tuple(_with_heads(x, batch) for x in (q, k, v, mask) if x is not None)
     shape = (*args[0].shape[:3], v.shape[-1])
     shared_heads = math.gcd(*map(_repeats_of_a_head, args[1:3]))
-    kernel = Attention(scale, causal_offset, safe, shared_heads, fills, may_round(q, k, v))
+    extras = ("mask",) * (mask is not None) + ("spans",) * (spans is not None)
+    kernel = Attention(scale, causal_offset, safe, shared_heads, fills, may_round(q, k, v), extras)
     if spans is not None:
         args += (_with_heads(view.expand(spans, (*batch, *spans.shape[-2:])), batch),)
     y = Tensor(kernel, args, shape, DType.FLOAT32)

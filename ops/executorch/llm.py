@@ -17,7 +17,7 @@ from delegate.ops.ir.tracing import current, fixed, need, need_equal, supported
 from delegate.ops.ir.view import expand, narrow, permute, reshape
 from delegate.schema.dtypes import DType
 
-_SWAP_HEADS = (0, 2, 1, 3)  # between [B, S, H, D] and [B, H, S, D]
+SWAP_HEADS = (0, 2, 1, 3)  # between [B, S, H, D] and [B, H, S, D]
 # Under 65520, which rounds to infinity, or not finite to begin with.
 _FITS_HALF = "(magnitude_bits(a) < 0x477ff000u) | (magnitude_bits(a) >= 0x7f800000u)"
 
@@ -63,14 +63,14 @@ def _table(table: Tensor, rows: Size, *row_shape: Size) -> Tensor:
     return reshape(table, (rows, 1, *row_shape))
 
 
-def _need_heads(*tensors: Tensor) -> None:
+def need_heads(*tensors: Tensor) -> None:
     for x in tensors:
         need(x.rank == 4, "expected a tensor of rank 4, but found {}", x)
 
 
 @op("et_vk.apply_rotary_emb.default")
 def rotate_neighbours(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
-    _need_heads(q, k)
+    need_heads(q, k)
     tables = [_table(table, q.shape[1], _half(q.shape[3]), 1) for table in (cos, sin)]
     return [reshape(_rotate(_in_pairs(x), tables[0], tables[1], -1), x.shape) for x in (q, k)]
 
@@ -85,12 +85,12 @@ def rotate_by_one_table(x: Tensor, table: Tensor) -> Tensor:
 
 @op("et_vk.apply_rotary_emb_hf.default")
 def rotate_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position: Size) -> list[Tensor]:
-    _need_heads(q, k)
+    need_heads(q, k)
     need(cos.rank >= 2 and sin.rank >= 2, "the tables need rows, but they are {}, {}", cos, sin)
     length, width, half = q.shape[1], cos.shape[-1], _half(cos.shape[-1])
 
     def rows(table: Tensor) -> Tensor:
-        start = _start(position, length, table.shape[-2], "rotary table")
+        start = checked_start(position, length, table.shape[-2], "rotary table")
         return _table(narrow(table, table.rank - 2, start, length), length, 2, half)
 
     def rotate(x: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def rotate_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position: Size
     return [rotate(q), rotate(k)]
 
 
-def _start(position: Size | Tensor, length: Size, capacity: Size, what: str) -> Size:
+def checked_start(position: Size | Tensor, length: Size, capacity: Size, what: str) -> Size:
     """Checks that `length` rows from `position` fit, and tells the compiler so."""
     start = item(position) if isinstance(position, Tensor) else position
     need(isinstance(start, int | sizes.Expr), "the position must be an integer")
@@ -114,15 +114,22 @@ def _start(position: Size | Tensor, length: Size, capacity: Size, what: str) -> 
     return sizes.clamp(start, 0, capacity)
 
 
-def _updated(cache: Tensor, rows: Tensor, position: Size | Tensor) -> Tensor:
-    _need_heads(cache, rows)
-    for dim in (0, 2, 3):
+def as_cached(rows: Tensor, cache: Tensor) -> Tensor:
+    """`rows` in the cache's dtype. A value that does not fit fails the call."""
+    need_heads(cache, rows)
+    for dim in (2, 3):
         need_equal(rows.shape[dim], cache.shape[dim], f"the new rows' and the cache's dim {dim}")
-    start = _start(position, rows.shape[1], cache.shape[1], "cache")
     if current().half_precision and (rows.dtype, cache.dtype) == (DType.FLOAT32, DType.FLOAT16):
         fits = compute(_FITS_HALF, rows, dtype=DType.BOOL, cheap=True)
         rows = require(rows, fits, 'a value is too large for a float16 cache; use precision="fp32"')
-    return assemble(cache.shape, [(cache, {}), (cast(rows, cache.dtype), {1: (start, 1)})])
+    return cast(rows, cache.dtype)
+
+
+def _updated(cache: Tensor, rows: Tensor, position: Size | Tensor) -> Tensor:
+    rows = as_cached(rows, cache)
+    need_equal(rows.shape[0], cache.shape[0], "the new rows' and the cache's dim 0")
+    start = checked_start(position, rows.shape[1], cache.shape[1], "cache")
+    return assemble(cache.shape, [(cache, {}), (rows, {1: (start, 1)})])
 
 
 @op(*_llama("update_cache"), mutates=(1,))
@@ -142,19 +149,19 @@ def attend_to_cache(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    _need_heads(q, keys, values)
+    need_heads(q, keys, values)
     supported(dropout == 0, "attention with dropout is not computed")
     need_equal(keys.shape[1], values.shape[1], "the lengths of the two caches")
-    start = _start(position, q.shape[1], keys.shape[1], "cache")
+    start = checked_start(position, q.shape[1], keys.shape[1], "cache")
     if mask is None or is_causal:  # a mask alone covers the whole cache
         filled = sizes.minimum(start + q.shape[1], keys.shape[1])
         if mask is not None:
             mask = expand(mask, (*mask.shape[:-1], keys.shape[1]))
             mask = narrow(mask, mask.rank - 1, 0, filled)
         keys, values = (narrow(cache, 1, 0, filled) for cache in (keys, values))
-    keys, values = (repeat_heads(permute(x, _SWAP_HEADS), q.shape[2]) for x in (keys, values))
-    y = attend(permute(q, _SWAP_HEADS), keys, values, mask, scale, start if is_causal else None)
-    return permute(y, _SWAP_HEADS)
+    keys, values = (repeat_heads(permute(x, SWAP_HEADS), q.shape[2]) for x in (keys, values))
+    y = attend(permute(q, SWAP_HEADS), keys, values, mask, scale, start if is_causal else None)
+    return permute(y, SWAP_HEADS)
 
 
 @op(*_llama("sdpa_with_kv_cache"), mutates=(3, 4))
@@ -179,5 +186,5 @@ def update_and_attend(
 def attend_to_heads(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, scale: float | None = None
 ) -> Tensor:
-    _need_heads(q, k, v)
+    need_heads(q, k, v)
     return attend(q, repeat_heads(k, q.shape[1]), repeat_heads(v, q.shape[1]), mask, scale)

@@ -69,6 +69,16 @@ def take(source: Tensor, *indices: Tensor) -> Tensor:
     return Tensor(primitives.Take(), args, shape, source.dtype)
 
 
+def put(target: Tensor, rows: Tensor, *indices: Tensor) -> Tensor:
+    """`target`, with target[indices[0][i], indices[1][i], ...] = rows[i].
+
+    The indices are int32 vectors, in range, and no two rows go to one place. Unlike a scatter this
+    is a pointwise job, so it fuses. `target` is updated in place when nothing reads it later.
+    """
+    spread = (expand(reshape(x, (x.numel, *[1] * (rows.rank - 1))), rows.shape) for x in indices)
+    return Tensor(primitives.Put(), (target, rows, *spread), target.shape, target.dtype)
+
+
 def pad(x: Tensor, margins: Sequence[tuple[Size, Size]], value: Scalar = 0) -> Tensor:
     """Adds (before, after) elements to each dim; a negative margin crops."""
     inside: list[Tensor] = []

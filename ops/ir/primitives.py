@@ -81,6 +81,12 @@ class Take(Primitive):
 
 
 @dataclass(frozen=True)
+class Put(Primitive):
+    """The inverse of `Take`: its first argument, with the second written where the others index
+    the leading dims."""
+
+
+@dataclass(frozen=True)
 class View(Primitive):
     def apply(self, layout: Layout, shape: Shape) -> Layout | None:
         """The layout of the view, whose shape is `shape`; None if it takes a copy."""

@@ -4,7 +4,7 @@
    at a time, in slabs of 4: first the queries and keys, then the weights and values in their place.
    With `partial`, a workgroup takes one `chunk` of the keys, and leaves its sums to be merged.
    Sizes below count vectors. #}
-{% from "parts/attention.wgsl" import block_position, store_result with context %}
+{% from "parts/attention.wgsl" import block_position, cap, first_key, store_result with context %}
 {% from "parts/tiles.wgsl" import each_vector, registers, multiply_add %}
 {% set threads, queries, keys = TX * TY, TM * TY, 4 * TX %}
 {% set rows = range(TM) %}
@@ -17,8 +17,8 @@ var<workgroup> by_key: array<array<array<vec4f, {{ TX + 1 }}>, 16>, {{ [slabs[0]
 var<workgroup> shares: array<array<vec4f, {{ TX }}>, {{ TY }}>;
 
 {# Rows and vectors past the end repeat the last ones, which then count for nothing. #}
-{% macro fetch_slabs(some, first_key) %}
-  {% for name, count, start, stop in (("q", queries, "top", S), ("k", keys, first_key, "end")) %}{% for slab in some %}
+{% macro fetch_slabs(some, key_start) %}
+  {% for name, count, start, stop in (("q", queries, "top", S), ("k", keys, key_start, "end")) %}{% for slab in some %}
     {% call(i) each_vector(count, 4, threads) %}
       {{ name }}{{ slab % 4 }}_{{ i }} = fetch_{{ name }}(batch, head, min({{ start }} + tile_row, {{ stop }} - 1u), 4u * min({{ 4 * slab }}u + tile_column, {{ D - 1 }}u));
     {% endcall %}
@@ -93,6 +93,12 @@ fn body(group: u32, thread: u32) {
 {% for r in rows %}
     let limit{{ r }} = {{ "min(end, top + ty + %du + %s)" % (r * TY + 1, offset) if causal else "end" }};
     score{{ r }} *= {{ scale }};
+  {% if capped %}
+{{ cap("score%d" % r) }}
+  {% endif %}
+  {% if window %}
+    score{{ r }} = select(score{{ r }}, vec4f({{ lowest }}), key + vec4u(0u, 1u, 2u, 3u) < vec4u({{ first_key("top + ty + %du + %s" % (r * TY, offset)) }}));
+  {% endif %}
   {% if fills_below %}
     score{{ r }} = select(score{{ r }}, vec4f(), bias{{ r }} < vec4f({{ fills_below }}));
   {% endif %}

@@ -1,11 +1,13 @@
 {# Attention for one query of G heads that share their keys, over one `chunk` of those.
    Four threads score a key. Then each thread sums one vector of the values of every `slots`-th
    key, by an online softmax of its own, and the slots are merged at the end.
+   When `batched`, each query has a cache and a position of its own.
    Sizes below count vectors. #}
-{% from "parts/attention.wgsl" import merge_partials, store_result with context %}
+{% from "parts/attention.wgsl" import cap, first_key, merge_partials, store_result with context %}
 {% from "parts/fold.wgsl" import declare_fold %}
 {% set slots, heads_here = 256 // lanes, range(G) %}
 {% set passes, depth = keys // 64, -(-D // 4) %}
+{% set cache, position = ("cache", "position") if batched else ("batch", "query + %s" % offset if causal else "") %}
 {% set shuffles = along_key.shared == 1 %}
 var<workgroup> queries: array<array<array<vec4f, 4>, {{ depth }}>, {{ G }}>;
 {% if shuffles %}
@@ -20,6 +22,9 @@ var<workgroup> weights: array<array<vec2f, {{ slots }}>, {{ G }}>;
 {# Masks the score of head `h` for the `i`-th key of this step, and leaves it in `scores`. #}
 {% macro keep_score(h, i, score) %}
       var score = {{ score }};
+  {% if capped %}
+{{ cap("score", false) }}
+  {% endif %}
   {% if masked %}
       let bias = load_mask(batch, first_head + {{ h }}, query, min(first + {{ i }}, end - 1u));
       score = {{ "select(score, 0.0, bias < %s)" % fills_below if fills_below else "score" }} + bias;
@@ -41,16 +46,20 @@ fn body(group: u32, thread: u32) {
   var sum{{ h }} = vec4f();
 {% endfor %}
 
-  let start = split * {{ chunk }};
-  let end = min(start + {{ chunk }}, {{ "min(%s, query + 1u + %s)" % (L, offset) if causal else L }});
+{% if batched %}
+  let cache = u32(load_places(batch, 0u));
+  let position = u32(load_places(batch, 1u));
+{% endif %}
+  let start = {{ first_key(position) ~ " + " if window }}split * {{ chunk }};
+  let end = min(start + {{ chunk }}, {{ "position + 1u" if batched else "min(%s, query + 1u + %s)" % (L, offset) if causal else L }});
   for (var first = start; first < end; first += {{ keys }}u) {
   {% for p in range(passes) %}
     {% for d in range(depth) %}
-    let key{{ p }}_{{ d }} = load_k(batch, first_head, min(first + {{ 64 * p }}u + thread / 4u, end - 1u), 4u * min({{ 4 * d }}u + thread % 4u, {{ D - 1 }}u));
+    let key{{ p }}_{{ d }} = load_k({{ cache }}, first_head, min(first + {{ 64 * p }}u + thread / 4u, end - 1u), 4u * min({{ 4 * d }}u + thread % 4u, {{ D - 1 }}u));
     {% endfor %}
   {% endfor %}
   {% for j in range(keys // slots) %}
-    let value{{ j }} = load_v(batch, first_head, min(first + {{ j * slots }}u + slot, end - 1u), column);
+    let value{{ j }} = load_v({{ cache }}, first_head, min(first + {{ j * slots }}u + slot, end - 1u), column);
   {% endfor %}
     if (first == start) {
       for (var i = thread; i < {{ G * 4 * depth }}u; i += 256u) {

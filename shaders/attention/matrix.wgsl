@@ -6,7 +6,7 @@
    may lag the true maximum, and the sums are rescaled, through workgroup memory, only when a score
    passes it by more than float16 weights can hold.
    Sizes below count vectors of 16 bytes. A spare one in each row avoids bank conflicts. #}
-{% from "parts/attention.wgsl" import block_position, store_result with context %}
+{% from "parts/attention.wgsl" import block_position, cap, first_key, store_result with context %}
 {% from "parts/matrix.wgsl" import declare_matrices, load_matrix, store_matrix, multiply_add_matrices with context %}
 {% from "parts/tiles.wgsl" import each_vector, registers, repeat %}
 {% set per, parts = unit.per_vector, threads // queries %}
@@ -112,6 +112,12 @@ fn body(group: u32, thread: u32) {
 {% for j in range(own) %}
     {{ "let bias%d = finish_mask(mask%d);" % (j, j) if masked }}
     var score{{ j }} = bitcast<vec4f>(tile[line + part * {{ own }}u + {{ j }}u]) * {{ scale }};
+  {% if capped %}
+{{ cap("score%d" % j) }}
+  {% endif %}
+  {% if window %}
+    score{{ j }} = select(score{{ j }}, vec4f({{ lowest }}), key + {{ 4 * j }}u + vec4u(0u, 1u, 2u, 3u) < vec4u({{ first_key("top + row + %s" % offset) }}));
+  {% endif %}
   {% if fills_below %}
     score{{ j }} = select(score{{ j }}, vec4f(), bias{{ j }} < vec4f({{ fills_below }}));
   {% endif %}

@@ -1,6 +1,21 @@
 {# What the attention kernels share: which queries and keys a workgroup has, and the merging of
    partial results. A partial result is sums of values, with their weights' maximum and total. #}
 
+{# The first key in the `window` of the query at a position. #}
+{% macro first_key(position) %}
+  {%- if window.chunked %}({{ position }}) / {{ window.size }}u * {{ window.size }}u
+  {%- else %}(max({{ position }} + 1u, {{ window.size }}u) - {{ window.size }}u){% endif %}
+{% endmacro %}
+
+{# Soft-caps a variable that holds one score, or a vector of them. #}
+{% macro cap(score, is_vector=true) %}
+  {% if is_vector %}
+    {{ score }} = {{ softcap }} * vec4f({% for i in range(4) %}safe_tanh({{ score }}[{{ i }}] / {{ softcap }}), {% endfor %});
+  {% else %}
+    {{ score }} = {{ softcap }} * safe_tanh({{ score }} / {{ softcap }});
+  {% endif %}
+{% endmacro %}
+
 {# Sets the first query `top`, the `batch` and `head`, and the keys from `start` to `end`. With
    `partial` those lie in the `split`-th chunk. `start` is a multiple of `keys`. #}
 {% macro block_position(queries, keys) %}
@@ -14,7 +29,7 @@
   {% endif %}
   let head = layer % {{ heads }};
   let batch = layer / {{ heads }};
-  var start = 0u;
+  var start = {{ "%s / %du * %du" % (first_key("top + %s" % offset), keys, keys) if window else "0u" }};
   var end = {{ "min(%s, top + %du + %s)" % (L, queries, offset) if causal else L }};
   {% if span_queries %}
   if ({{ spans }} > 0u) {
@@ -60,6 +75,9 @@
     let row = (batch * {{ S }} + {{ query }}) * {{ heads }} + {{ head }};
     store_chunk_sums(split, row, {{ column }}, {{ sum }});
     if ({{ column }} == 0u) { store_chunk_weights(split, row, 0u, vec4f({{ peak }}, {{ total }}, 0.0, 0.0)); }
+  {% elif has_sinks %}
+    let sink = exp(min(load_sinks({{ head }}) - {{ peak }}, 80.0));
+    store_y(batch, {{ head }}, {{ query }}, {{ column }}, {{ sum }} / ({{ total }} + sink));
   {% else %}
     store_y(batch, {{ head }}, {{ query }}, {{ column }}, {{ sum }} * select(1.0 / {{ total }}, {{ empty }}, bitcast<u32>({{ total }}) == 0u));
   {% endif %}

@@ -27,7 +27,8 @@ class Job:
 
     @property
     def exprs(self) -> list[FusedExpr]:
-        return [*self.operands, *([self.epilogue] if self.epilogue else [])]
+        epilogue = [self.epilogue] if self.epilogue else []
+        return [*self.operands, *epilogue, *self.target.children]
 
     @property
     def reads(self) -> list[Storage]:

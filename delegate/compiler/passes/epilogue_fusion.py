@@ -49,8 +49,8 @@ def _joined(producer: Job, consumer: Job) -> Job | None:
     if any(t.gathers or t.reinterpreted or t.layout != loads[0].layout for t in loads):
         return None
     view = _view_back(loads[0].layout, producer)
-    layout = view(consumer.target.layout) if view else None
-    if view is None or layout is None:
+    target = expressions.viewed(consumer.target, view) if view else None
+    if view is None or not isinstance(target, Load):
         return None
     produced = Produced(loads[0].dtype)
 
@@ -64,7 +64,6 @@ def _joined(producer: Job, consumer: Job) -> Job | None:
     epilogue = expressions.transformed(expr, change)
     if epilogue is None:
         return None
-    target = Load(consumer.written, layout, consumer.target.dtype)
     node, operands, shape = producer.node, producer.operands, producer.shape
     return Job(node, operands, shape, target, epilogue, producer.half_storage, producer.source)
 

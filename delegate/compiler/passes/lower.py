@@ -118,6 +118,8 @@ def _flat_ports(job: Job) -> tuple[Port, Port]:
 
 
 def _dispatch(launch: Launch, when: Condition, ports: dict[str, Port], source: str) -> Dispatch:
-    reads = expressions.storages(*(port.expr for port in ports.values() if port.expr))
-    writes = expressions.storages(*(port.target for port in ports.values() if port.target))
+    targets = [port.target for port in ports.values() if port.target]
+    indices = [index for target in targets for index in target.children]
+    reads = expressions.storages(*indices, *(port.expr for port in ports.values() if port.expr))
+    writes = expressions.storages(*(replace(target, gathers=()) for target in targets))
     return Dispatch(launch, when, ports, source, reads, writes)

@@ -13,7 +13,7 @@ from delegate.compiler.ir.schedule import HostStep, Job, LoopStep, Schedule
 from delegate.ops.ir import primitives
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.kernel import Kernel
-from delegate.ops.ir.layout import Layout, dense, restrided
+from delegate.ops.ir.layout import Layout, dense, expanded, restrided
 from delegate.ops.ir.primitives import Pointwise, Stored
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import HostCall
@@ -217,6 +217,8 @@ class _Scheduler:
                 return self._view(node, primitive)
             case primitives.Take():
                 return self._take(node)
+            case primitives.Put():
+                return self._put(node)
             case primitives.Buffered():
                 may_halve = not node.is_wide or expressions.is_half(self.exprs[node.args[0]])
                 half_storage = primitive.half_storage and may_halve
@@ -287,6 +289,17 @@ class _Scheduler:
             # The value does not depend on the index, which must be checked all the same.
             expr = Apply(Pointwise("a"), (expr, *indices), node.dtype, node.source)
         return expr
+
+    def _put(self, node: Tensor) -> Load:
+        old, rows, *indices = self._within_limits(node)
+        whole, shape = self._allocate(node, node.layout), node.args[1].shape
+        self._add(node, Job(None, [old], node.shape, replace(whole), source=node.source))
+        dims = whole.layout.dims
+        layout = expanded(Layout(((), *dims[len(indices) :])), shape)
+        gathers = tuple((index, runs) for index, runs in zip(indices, dims) if runs)
+        target = replace(whole, layout=layout, gathers=gathers)
+        self._add(node, Job(None, [rows], shape, target, source=node.source))
+        return whole
 
     def _assemble(self, node: Tensor, primitive: primitives.Assemble) -> Load:
         whole = self._allocate(node, node.layout)

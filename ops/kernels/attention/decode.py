@@ -67,7 +67,7 @@ def launches(
     """`whole` is the unsplit launch, with the reads, writes and mask that every route shares."""
     largest = max((choice.variant.G for choice in choices), default=0)
     partials = Partials.of(problem, choices, max(_WAVES) * caps.cores * largest)
-    reads = {name: whole.reads[name] for name in "qkv"}
+    reads = {name: access for name, access in whole.reads.items() if name != "spans"}
     reads |= {"mask": Access(whole.reads["mask"].tensor)} if "mask" in whole.reads else {}
     for choice in choices:
         tile = choice.variant

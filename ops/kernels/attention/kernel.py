@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.kernel import Access, Kernel, Launch
 from delegate.ops.ir.layout import Layout, Shape, dense
-from delegate.ops.ir.sizes import Size, ceil_div, clamp, last_symbol
+from delegate.ops.ir.sizes import Size, ceil_div, clamp, last_symbol, maximum, minimum
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.kernels.attention import blocks, decode
 from delegate.ops.kernels.attention.problem import Problem
@@ -18,12 +18,32 @@ from delegate.ops.kernels.tuning.costs import Candidate, Choice, choose
 WIDEST_HEAD = 256  # a wider one would not fit a thread's registers
 ABSORBS_SCORES = -1e30  # adding a mask below this to any sane score gives the mask
 SPAN_QUERIES = 64
+_SCALARS = ("spans", "sinks", "places")  # the arguments that are not loaded as vectors
+
+
+class Window(NamedTuple):
+    """Limits causal attention to the last `size` keys, or to the query's own chunk of that size."""
+
+    size: int
+    chunked: bool = False
+
+    def first_key(self, position: Size) -> Size:
+        if self.chunked:
+            return position // self.size * self.size
+        return maximum(position + 1 - self.size, 0)
 
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """After the mask may come spans[B, H, n, 2]: for every `SPAN_QUERIES` queries, how many keys
-    at the start and at the end the mask hides from them all. With n = 0, none is skipped."""
+    """After q, k and v come the arguments that `extras` names:
+
+    mask[B, H, S, L]: added to the scores.
+    spans[B, H, n, 2]: for every `SPAN_QUERIES` queries, how many keys at the start and at the end
+        the mask hides from them all. With n = 0, none is skipped.
+    sinks[H]: the score of one more key, whose value is zero.
+    places[B, 2]: for batched decoding, with S = 1. Each query's index into dim 0 of k and v, and
+        its position, which is the last key that it sees.
+    """
 
     scale: float
     causal_offset: Size | None = None  # query i sees the keys up to i + this
@@ -31,6 +51,9 @@ class Attention(Kernel):
     shared_heads: int = 1  # how many neighbouring heads have the same keys and values
     fills: bool = False  # a mask below `ABSORBS_SCORES` replaces the score, even a NaN
     half_operands: bool = False  # whether q, k and v may be rounded to float16
+    extras: tuple[str, ...] = ()
+    window: Window | None = None
+    softcap: float | None = None  # a score becomes softcap * tanh(score / softcap)
     streams: ClassVar[bool] = False
     half_storage: ClassVar[bool] = True
 
@@ -44,13 +67,18 @@ class Attention(Kernel):
         q, k, v = args[:3]
         (batch, heads, queries, size), keys, value_size = q.shape, k.shape[2], v.shape[3]
         assert isinstance(size, int) and isinstance(value_size, int)
-        reads = {name: Access(x, 3) for name, x in zip(("q", "k", "v", "mask"), args)}
+        named = zip(("q", "k", "v", *self.extras), args)
+        reads = {name: Access(x, None if name in _SCALARS else 3) for name, x in named}
+        is_batched, window = "places" in reads, self.window
+        if is_batched and window:
+            keys = minimum(keys, window.size)
         sizes, seen = {"heads": heads, "S": queries, "L": keys}, keys
         if self.causal_offset is not None:
             sizes["offset"] = self.causal_offset
             seen = clamp(self.causal_offset + ceil_div(queries, 2), 0, keys)
-        for spans in args[4:]:
-            reads["spans"], sizes["spans"] = Access(spans), spans.shape[2]
+            seen = minimum(seen, window.size) if window else seen
+        if "spans" in reads:
+            sizes["spans"] = reads["spans"].tensor.shape[2]
         causal = self.causal_offset is not None
         problem = Problem(
             batch * heads, queries, keys, seen, size, value_size, causal, self.shared_heads
@@ -68,22 +96,31 @@ class Attention(Kernel):
                 "masked": "mask" in reads,
                 "span_queries": SPAN_QUERIES * ("spans" in reads),
                 "fills_below": self.fills and ABSORBS_SCORES,
+                "window": window,
+                "capped": self.softcap is not None,
+                "has_sinks": "sinks" in reads,
+                "batched": is_batched,
             },
             sizes=sizes,
             floats={
                 "scale": self.scale,
                 "lowest": -math.inf,
                 "empty": 0.0 if self.safe else math.nan,
+                **({} if self.softcap is None else {"softcap": self.softcap}),
             },
             flops=2 * problem.rows * keys * (size + value_size),
         )
-        choices = _choices(caps, problem, self.half_operands)
+        choices = _choices(caps, problem, self.half_operands, is_batched)
         by_rows = [choice for choice in choices if isinstance(choice.variant, decode.Tile)]
         yield from decode.launches(caps, problem, whole, by_rows)
         yield from blocks.launches(caps, problem, whole, [c for c in choices if c not in by_rows])
 
 
 @lru_cache(maxsize=1024)
-def _choices(caps: Caps, problem: Problem, half_operands: bool) -> list[Choice[Any]]:
+def _choices(
+    caps: Caps, problem: Problem, half_operands: bool, is_batched: bool
+) -> list[Choice[Any]]:
     candidates: list[Candidate[Any]] = [*decode.candidates(caps, problem)]
-    return choose(caps, candidates + blocks.candidates(caps, problem, half_operands))
+    if not is_batched:
+        candidates += blocks.candidates(caps, problem, half_operands)
+    return choose(caps, candidates)

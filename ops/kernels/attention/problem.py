@@ -57,14 +57,16 @@ class Partials(NamedTuple):
     def merge(self, whole: Launch, problem: Problem, slots: int) -> Iterator[Launch]:
         """The launch that merges the parts, with `slots` threads for each vector of the result."""
         if (self.splits > 1) is not False:
+            sinks = {name: access for name, access in whole.reads.items() if name == "sinks"}
+            options = {"DV": problem.value_depth, "slots": slots, "threads": _MERGE_THREADS}
             yield replace(
                 whole,
                 template=MERGE,
                 route=MERGE,
-                reads=self.accesses,
+                reads=self.accesses | sinks,
                 groups=ceil_div(problem.rows * problem.value_depth, _MERGE_THREADS // slots),
                 threads=_MERGE_THREADS,
-                options={"DV": problem.value_depth, "slots": slots, "threads": _MERGE_THREADS},
+                options={**options, "has_sinks": bool(sinks)},
                 sizes={
                     "heads": whole.sizes["heads"],
                     "S": problem.queries,

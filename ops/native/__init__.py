@@ -1,0 +1,1 @@
+"""Our own ops, named `delegate.*`, for what neither ATen nor ExecuTorch has."""

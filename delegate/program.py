@@ -5,15 +5,17 @@ from __future__ import annotations
 import operator
 import os
 import threading
+import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from numbers import Integral
 from random import Random
 from typing import Any
 
+from delegate import state as states
 from delegate import trees
 from delegate.compiler.frontend.tracer import trace
 from delegate.compiler.ir.trace import Trace
@@ -35,9 +37,11 @@ from delegate.schema.errors import (
     out_of_host_memory,
 )
 from delegate.schema.graph import Method
+from delegate.schema.native.checkpoint import Checkpoint
 from delegate.schema.reader import read_methods
 
 _KEPT_SELECTIONS = 8  # executors for `outputs=`; each has GPU memory of its own
+_RANDOM_STATE_VERSION = 3  # of `Random.setstate`, which also takes every earlier one
 
 
 class Program:
@@ -64,6 +68,8 @@ class Program:
         self._lock: Any = threading.RLock()  # never re-entered, but an RLock knows its owner
         self._closed = self._seeded = False
         self._changes = 0  # counts the calls and resets, any of which may change state
+        self._trainers = {name for name, traced in self._traces.items() if states.trains(traced)}
+        self._is_trained = False  # whether the weights differ from the file's
 
     @property
     def methods(self) -> list[str]:
@@ -118,12 +124,23 @@ class Program:
             shared = self._open()
             return shared.buffer_cache.filled(shared.device, values)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the file. If that fails, whatever was at `path` is left whole."""
+    @host_memory_reported()
+    def state(self) -> dict[str, states.Array]:
+        """Copies of all the tensors that calls can change, by name."""
+        with self._locked():
+            return states.with_aliases(self._state_locked(), self._methods.values())
+
+    def save(self, path: str | os.PathLike[str], *, state: bool = False) -> None:
+        """Writes the file. If that fails, whatever was at `path` is left whole.
+
+        With `state`, that file starts from the present state, and from the same random numbers.
+        """
         if not isinstance(path, str | os.PathLike):
             raise InputError(f"save needs a path, not {type(path).__name__}")
         self._check_files()
-        write_atomically(path, chunks(self._content))
+        if not state:
+            self._warn_if_trained("this file")
+        write_atomically(path, self._pieces_with_state() if state else chunks(self._content))
 
     def reset(self) -> None:
         """Sets every mutable buffer back to its initial value."""
@@ -169,6 +186,7 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as the file does: mutable buffers start again from their initial values."""
         self._check_files()
+        self._warn_if_trained("a copy")
         data = [bytes(read(content)) for content in self._data]
         device = self._device_choice if isinstance(self._device_choice, str | Integral) else None
         return _unpickled, (bytes(read(self._content)), data, device, self._custom_ops)
@@ -188,10 +206,44 @@ class Program:
         ):
             return self
         self._check_files()
+        self._warn_if_trained("the program on the new device", stacklevel=4)
         choice = self._device_choice if choice is None else choice
         fresh = Program(self._content, self._data, choice, self._custom_ops)
         fresh._open()
         return fresh
+
+    def _warn_if_trained(self, what: str, stacklevel: int = 3) -> None:
+        if self._is_trained:
+            warnings.warn(
+                f"the weights have been trained, but {what} gets the initial ones; "
+                "save(path, state=True) keeps the training",
+                stacklevel=stacklevel,
+            )
+
+    def _state_locked(self) -> dict[str, states.Array]:
+        self._check_files()
+        if self._shared is not None:
+            self._shared.in_flight.report(wait=True)
+        memory = self._shared.persistent if self._shared else None
+        return states.present_values(map(self._traces.__getitem__, self._methods), memory)
+
+    @host_memory_reported()
+    def _pieces_with_state(self) -> Iterable[bytes | memoryview]:
+        is_random = any(states.may_draw(self._traces[name]) for name in self._methods)
+        if not is_random and not any(method.states for method in self._methods.values()):
+            return chunks(self._content)
+        checkpoint = Checkpoint(self._content)
+        with self._locked():
+            values = self._state_locked()
+            if is_random and self._shared is not None:
+                checkpoint.set_random_state(self._shared.seeds.getstate()[1])
+        checkpoint.set_values({name: states.as_bytes(array) for name, array in values.items()})
+        return checkpoint.pieces()
+
+    def _resume_random_stream(self, shared: Shared) -> None:
+        if words := next(iter(self._methods.values())).random_state:
+            shared.seeds.setstate((_RANDOM_STATE_VERSION, words, None))
+            self._seeded = True
 
     def _locked(self) -> AbstractContextManager[object]:
         """The program's lock. The methods named `*_locked` need it held."""
@@ -224,6 +276,7 @@ class Program:
             fallback.check_available(self.fallback_ops, self._custom_ops)
             device = devices.open_device(self._device_choice)
             self._shared = Shared(device, self._custom_ops)
+            self._resume_random_stream(self._shared)
         return self._shared
 
     def _derived_method(self, name: str, base: str, derive: Callable[[Trace], Trace]) -> str:
@@ -300,12 +353,12 @@ class Program:
         self._changes += 1
         try:
             executor = self._executor(name, outputs)
-            if not self._seeded:
-                return executor.run(inputs, profile, on_gpu, order)
-            with _repeatable(self._open().seeds):
-                return executor.run(inputs, profile, on_gpu, order)
+            with _repeatable(self._open().seeds) if self._seeded else nullcontext():
+                results = executor.run(inputs, profile, on_gpu, order)
         except MemoryError as error:
             raise out_of_host_memory(error) from None
+        self._is_trained |= name in self._trainers
+        return results
 
     def _reset_locked(self) -> None:
         self._check_files()
@@ -313,6 +366,8 @@ class Program:
             self._changes += 1
             self._shared.in_flight.forget_state()
             self._shared.persistent.reset_states()
+            self._resume_random_stream(self._shared)
+            self._is_trained = False
 
 
 def _selected(traced: Trace, outputs: tuple[int, ...] | None) -> Trace:

@@ -13,6 +13,7 @@ from delegate.export.api import export
 from delegate.export.dynamo.backend import backend
 from delegate.export.llm.api import export_llm
 from delegate.export.pipelines.api import export_pipeline
+from delegate.export.training.api import export_training
 from delegate.export.verify import verify
 
-__all__ = ["backend", "export", "export_llm", "export_pipeline", "verify"]
+__all__ = ["backend", "export", "export_llm", "export_pipeline", "export_training", "verify"]

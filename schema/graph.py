@@ -96,6 +96,7 @@ class State:
     name: str
     value: Ref  # holds the state when a call starts
     update: Ref  # holds the new state when the call ends; may be `value`, assigned again
+    aliases: tuple[str, ...] = ()  # its other names, such as a tied weight's
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,3 +125,4 @@ class Method:
     precision: Literal["fp32", "fp16"] = "fp32"  # fp16: float32 values may be stored as f16
     # The names of `input_tree`'s args and kwargs, in the order of the module's signature, if known.
     arguments: tuple[str, ...] = ()
+    random_state: tuple[int, ...] = ()  # where the program's random stream resumes, if it is saved

@@ -47,6 +47,7 @@ LAYERS = {
     "export.lowering": [""],
     "export.checking": [""],
     "export.dynamo": [""],
+    "export.training": [""],
     "export.llm": ["llm"],
     "export.pipelines": ["pipelines"],
     "export": [""],

@@ -170,6 +170,7 @@ class OwnMethodReader:
             name = expect(name, str, "input name")
             method.inputs.append(Input(name, self.values.read(index), floor))
         method.states = [self._state(state) for state in entry(notes, "states", list)]
+        method.random_state = record.load_random_state(entry(notes, "random_state", list, []))
         self._read_chain(0)
         method.outputs = [self.values.read(index) for index in self.plan.outputs]
         self._read_trees()
@@ -179,7 +180,8 @@ class OwnMethodReader:
         value, update = (self.values.ref(entry(note, key, int)) for key in ("value", "update"))
         self.builder.tensor(value)
         self.builder.tensor(update)
-        return State(entry(note, "name", str), value, update)
+        aliases = tuple(expect(name, str, "alias") for name in entry(note, "aliases", list, []))
+        return State(entry(note, "name", str), value, update, aliases)
 
     def _read_trees(self) -> None:
         method, notes = self.builder.method, self.notes

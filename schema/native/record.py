@@ -65,6 +65,14 @@ def load_dtype(item: object, key: str) -> DType:
     return DType(choice(item, key, tuple(dtype.value for dtype in DType)))
 
 
+def load_random_state(words: list[Any]) -> tuple[int, ...]:
+    """A Mersenne Twister's 624 words and its position in them, or nothing."""
+    fits = all(0 <= expect(word, int, "random state") < 2**32 for word in words)
+    if words and not (fits and len(words) == 625 and words[-1] <= 624):
+        raise FormatError("the record's random state is damaged")
+    return tuple(words)
+
+
 def dump_symbol(symbol: Symbol) -> dict[str, Any]:
     return {"low": symbol.low, "high": symbol.high, "example": symbol.example}
 

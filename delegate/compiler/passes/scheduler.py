@@ -40,6 +40,13 @@ def stored_key(node: Tensor) -> object:
     return node.primitive.role, node.primitive.identity, node.dtype, node.numel
 
 
+def storage_of(node: Tensor) -> Storage:
+    """The memory of an input, a weight or a state."""
+    source = node.primitive
+    assert isinstance(source, Stored)
+    return Storage(source.role, node.dtype, node.numel, source.name, stored_key(node), source.data)
+
+
 def schedule(graph: Graph, caps: Caps) -> Schedule:
     scheduler = _Scheduler(caps, graph.roots)
     plan = scheduler.result
@@ -116,13 +123,7 @@ class _Scheduler:
         self.result.steps.append(LoopStep(loop.count, replace(inner.result, at_load=[])))
 
     def stored(self, node: Tensor) -> Storage:
-        source = node.primitive
-        assert isinstance(source, Stored)
-        key = stored_key(node)
-        if key not in self.result.stored:
-            storage = Storage(source.role, node.dtype, node.numel, source.name, key, source.data)
-            self.result.stored[key] = storage
-        return self.result.stored[key]
+        return self.result.stored.setdefault(stored_key(node), storage_of(node))
 
     def materialize(self, node: Tensor) -> None:
         """Stores the tensor in memory, unless it is cheap to recompute or must stay packed."""

@@ -1,0 +1,182 @@
+"""Traces a training step: the loss, torch's own backward pass, and the optimizer's update."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.export._trace import _compiling_state_context
+from torch.utils import _pytree as pytree
+
+from delegate.export.checking.inputs import traced_inputs
+from delegate.export.checking.sizes import varying_sizes
+from delegate.export.leaks import without_leaks
+from delegate.export.memory import overlap, storage_key
+from delegate.export.prepare import Prepared
+from delegate.export.snapshot import Snapshot
+from delegate.export.torch_compat.assignments import Assignments
+from delegate.export.torch_compat.forms import traceable_forms
+from delegate.export.torch_compat.patches import quietly
+from delegate.export.training.differentiable import differentiable_forms
+from delegate.export.training.graphs import Interface, trace_function
+from delegate.export.training.optimizers import Optimizer, Tensors
+from delegate.export.weights import written_tensors
+from delegate.schema.errors import DelegateError, InputError, UnsupportedError
+
+_PREFIX = "model."  # of the model's names within the modules that hold it
+
+
+def loss_module(model: nn.Module, loss_fn: Callable[..., Any], count: int) -> nn.Module:
+    """A module whose `count` arguments have `loss_fn`'s names. Messages give it the model's."""
+
+    def forward(self: nn.Module, *args: Any) -> Any:
+        return loss_fn(self.model, *args)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind) for name in ("self", *_names(loss_fn, count))]
+    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    module: nn.Module = type(type(model).__name__, (nn.Module,), {"forward": forward})()
+    module.model = model
+    return module
+
+
+def _names(loss_fn: Callable[..., Any], count: int) -> list[str]:
+    signature = inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn)
+    try:
+        bound = signature.bind(*range(count + 1)).arguments
+    except TypeError as error:
+        raise InputError(
+            f"loss_fn is called as loss_fn(model, *args), here with {count} args: {error}"
+        ) from None
+    names: list[str] = []
+    for name, given in bound.items():
+        names += [f"{name}_{i}" for i in range(len(given))] if type(given) is tuple else [name]
+    return names[1:]
+
+
+class _Joint(nn.Module):
+    """The forward and the backward pass."""
+
+    def __init__(self, model: nn.Module, loss: nn.Module, trained: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self._loss = model, loss.forward
+        self._hooks = {name: model.get_parameter(name)._backward_hooks or {} for name in trained}
+
+    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    def forward(self, *args: Any) -> tuple[Tensors, list[Any]]:
+        """The gradients in the order in which they are ready, and `loss_fn`'s flat results."""
+        parameters = dict(self.model.named_parameters())
+        ready: list[str] = []
+        for name, hooks in self._hooks.items():
+            parameters[name].requires_grad_()
+            for hook in (*hooks.values(), functools.partial(_note, ready, name)):
+                parameters[name].register_hook(hook)
+        results = pytree.tree_leaves(self._loss(*args))
+        leaves = [parameters[name] for name in self._hooks]
+        found = torch.autograd.grad(_checked_loss(results), leaves, allow_unused=True)
+        gradients = {name: x for name, x in zip(self._hooks, found) if x is not None}
+        ordered = {name: gradients[name] for name in ready if name in gradients}
+        return ordered, pytree.tree_map_only(Tensor, Tensor.detach, results)
+
+
+def _note(names: list[str], name: str, gradient: Tensor) -> None:
+    names.append(name)
+
+
+def _checked_loss(results: Sequence[Any]) -> Tensor:
+    loss = next(iter(results), None)
+    if not isinstance(loss, Tensor):
+        raise InputError(f"loss_fn must return the loss as a tensor, not {type(loss).__name__}")
+    if not isinstance(loss.numel(), int) or loss.numel() != 1:
+        raise InputError(
+            f"loss_fn must return one number, but its result has {loss.dim()} dims; take the mean"
+        )
+    if not loss.requires_grad:
+        raise InputError("the loss depends on none of the optimizer's parameters")
+    return loss
+
+
+def all_names(model: nn.Module) -> dict[Tensor, list[str]]:
+    """The names of each parameter and buffer. A tied one has several."""
+    names: dict[Tensor, list[str]] = {}
+    for listing in (model.named_parameters, model.named_buffers):
+        for name, tensor in listing(remove_duplicate=False):
+            names.setdefault(tensor, []).append(name)
+    return names
+
+
+def trace_step(
+    model: nn.Module, loss: nn.Module, checked: Prepared, optimizer: Optimizer
+) -> ExportedProgram:
+    """`checked` is `loss` as exported, which decides the inputs and the buffers that change.
+
+    The model is traced again, since that graph lacks its hooks and its own autograd functions.
+    """
+    exported = checked.functional
+    owned = dict([*model.named_parameters(), *model.named_buffers()])
+    written = {name.removeprefix(_PREFIX) for name in written_tensors(exported)}
+    changed = [names[0] for names in all_names(model).values() if written.intersection(names)]
+    _check_tensors(owned, [*changed, *optimizer.group_of], optimizer.state)
+    joint = _Joint(model, loss, list(optimizer.group_of))
+
+    def step(stored: Tensors, inputs: list[Any]) -> tuple[Tensors, list[Any]]:
+        args, _ = pytree.tree_unflatten(inputs, exported.call_spec.in_spec)
+        tensors = {_PREFIX + name: stored[name] for name in owned}
+        with Assignments(joint, True).tracing(), traceable_forms(), differentiable_forms():
+            gradients, results = torch.func.functional_call(joint, tensors, tuple(args))
+        return {name: stored[name] for name in changed} | optimizer.step(stored, gradients), results
+
+    inputs, signature = traced_inputs(exported), exported.module_call_graph[0].signature
+    mode = detect_fake_mode([node.meta.get("val") for node in exported.graph.nodes])
+    assert signature is not None and mode is not None
+    interface = Interface(inputs, signature, exported.range_constraints)
+    varying = [(label, x) for label, x in varying_sizes(inputs) if not x.node.expr.is_number]
+    try:
+        with without_leaks(loss), Snapshot(loss), quietly(), _compiling_state_context():
+            program = trace_function(step, owned | optimizer.state, interface, mode)
+    except DelegateError:
+        raise
+    except Exception as error:  # torch has no class of its own for these
+        cause = str(error).strip().partition("\n")[0][:400]
+        raise UnsupportedError(
+            f"torch cannot trace the backward pass of {type(model).__name__}: {cause}"
+        ) from error
+    for label, size in varying:
+        if size.node.expr.is_number:
+            raise UnsupportedError(
+                f"{label} cannot vary in training, since torch traces one of the model's layers, "
+                "such as a recurrent one, or its gradient at one size only; make that dim static"
+            )
+    _refuse_held_tensors(program, {name: owned[name] for name in (*changed, *optimizer.group_of)})
+    return program
+
+
+def _check_tensors(owned: Tensors, written: Sequence[str], state: Tensors) -> None:
+    sharing: dict[object, list[str]] = {}
+    for name, tensor in owned.items():
+        if name in state:
+            raise UnsupportedError(f"the model has a tensor {name}, which is the optimizer's name")
+        sharing.setdefault(storage_key(tensor), []).append(name)
+    for name in written:
+        if getattr(owned[name], "_post_accumulate_grad_hooks", None):
+            raise UnsupportedError(f"{name} has a hook on its .grad, which the program lacks")
+        for other in sharing[storage_key(owned[name])]:
+            if other != name and overlap(owned[name], owned[other]):
+                raise UnsupportedError(
+                    f"{name} changes in training, and {other} is another tensor on its memory; "
+                    "to tie them, assign one and the same parameter to both"
+                )
+
+
+def _refuse_held_tensors(program: ExportedProgram, written: Tensors) -> None:
+    """Tracing replaces the model's attributes, and no other reference to their tensors."""
+    for constant in program.constants.values():
+        for name in (name for name, tensor in written.items() if overlap(tensor, constant)):
+            raise UnsupportedError(
+                f"{name} is read through a list, a closure or a view that was made earlier, where "
+                "training cannot follow it; get it from the model in each call"
+            )

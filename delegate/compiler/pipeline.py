@@ -18,6 +18,7 @@ from delegate.compiler.passes.lower import lower
 from delegate.compiler.passes.prologue_fusion import fuse_prologues
 from delegate.compiler.passes.rewrite import Canonical
 from delegate.compiler.passes.scheduler import schedule
+from delegate.compiler.passes.state_updates import update_states_directly
 from delegate.compiler.printer import Form
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.tensor import Tensor
@@ -93,6 +94,7 @@ PASSES = (
     Pass("concat_chains", _on_graph(share_concat_buffers), _fuses),
     Pass("expand_composites", _on_graph(rewrite.expand_composites)),
     Pass("schedule", lambda graph, context: schedule(graph, context.caps)),
+    Pass("state_updates", _on_schedule(update_states_directly, loops_too=False), _fuses),
     Pass("fuse_epilogues", _on_schedule(fuse_epilogues), _fuses),
     Pass("fuse_prologues", _on_schedule(fuse_prologues), _fuses),
     Pass("update_in_place", _on_schedule(update_in_place)),

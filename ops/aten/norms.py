@@ -15,7 +15,7 @@ from delegate.ops.ir.build import compute, fill
 from delegate.ops.ir.layout import Shape, inner_stride, inverse
 from delegate.ops.ir.primitives import Composite
 from delegate.ops.ir.registry import op
-from delegate.ops.ir.sizes import Size, equal, lowest
+from delegate.ops.ir.sizes import Size, equal, lowest, product
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import need, need_equal, supported
 from delegate.ops.kernels.normalize import LONGEST_HELD_ROW, Kind, Normalize
@@ -238,3 +238,31 @@ def batch_norm_of_batch(
     variance, mean = moments(x, dims, keepdim=False)
     y = _affine(normalize(x, dims, "layer", eps), weight, bias, shape)
     return y, mean, _inverse_deviation(variance, eps)
+
+
+@op("aten._native_batch_norm_legit_functional.default")
+def batch_norm_in_training(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """Also gives the new running statistics, whose variance is the unbiased one."""
+    if not training:
+        results = batch_norm(x, weight, bias, running_mean, running_variance, None, eps)
+        return *results, running_mean, running_variance
+    shape, dims = _channel_shape(x), [0, *range(2, x.rank)]
+    variance, mean = moments(x, dims, keepdim=False)
+    scale = _inverse_deviation(variance, eps)
+    y = compute("(a - b) * c", _floats(x), view.reshape(mean, shape), view.reshape(scale, shape))
+    count = fill(product(x.shape[dim] for dim in dims), DType.FLOAT32)
+    unbiased = compute("a * divide(b, b - 1.0)", variance, count)
+    running = (
+        compute("a * b + c * d", _floats(old), 1.0 - momentum, new, float(momentum))
+        for old, new in ((running_mean, mean), (running_variance, unbiased))
+    )
+    return _affine(y, weight, bias, shape), mean, scale, *running

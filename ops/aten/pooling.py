@@ -44,7 +44,7 @@ def spatial_sizes(x: Tensor, rank: int) -> tuple[Size, ...]:
     return sizes
 
 
-def _positions(x: Tensor, rank: int) -> Tensor:
+def positions_in(x: Tensor, rank: int) -> Tensor:
     sizes = spatial_sizes(x, rank)
     return reshape(count_up(product(sizes)), sizes)
 
@@ -141,7 +141,7 @@ def _register(rank: int) -> None:
         ceil_mode: bool = False,
     ) -> tuple[Tensor, Tensor]:
         axes = pool_windows(rank, kernel_size, stride, padding, dilation, ceil_mode)
-        positions = slide(_positions(x, rank), axes, LARGEST_SIZE)
+        positions = slide(positions_in(x, rank), axes, LARGEST_SIZE)
         return _maxima(slide(x, axes, extreme(x.dtype, highest=False)), positions, rank)
 
     @op(f"aten.max_pool{rank}d.default")
@@ -170,7 +170,7 @@ def _register(rank: int) -> None:
 
     @op(f"aten.adaptive_max_pool{rank}d.default")
     def adaptive_max_pool(x: Tensor, output_size: Sequence[Size]) -> tuple[Tensor, Tensor]:
-        positions = adaptive_patches(_positions(x, rank), counts_of(output_size), LARGEST_SIZE)
+        positions = adaptive_patches(positions_in(x, rank), counts_of(output_size), LARGEST_SIZE)
         patches = adaptive_patches(x, output_size, extreme(x.dtype, highest=False))
         return _maxima(patches, positions, rank)
 

@@ -120,13 +120,19 @@ def _covering(window: Window, count: Size, size: Size) -> tuple[Tensor, Tensor, 
     return clamped(which, count), clamped(offset, window.kernel), inside
 
 
+def covering(
+    axes: Sequence[Window], counts: Sequence[Size], sizes: Sequence[Size]
+) -> list[list[Tensor]]:
+    """`_covering`'s three tables for each axis, which broadcast to [*sizes, *taps]."""
+    return [crossed(column) for column in zip(*map(_covering, axes, counts, sizes))]
+
+
 def overlap_add(patches: Tensor, axes: Sequence[Window], sizes: Sequence[Size]) -> Tensor:
     """The transpose of `slide`: sums [..., *window counts, *kernels] into [..., *sizes].
 
     Each element gathers from the windows over it, so nothing races. 16-bit floats give float32.
     """
     lead = patches.rank - 2 * len(axes)
-    tables = map(_covering, axes, patches.shape[lead:], sizes)
-    which, offsets, insides = (crossed(column) for column in zip(*tables))
+    which, offsets, insides = covering(axes, patches.shape[lead:], sizes)
     terms = where_inside(widened(take_at(patches, lead, *which, *offsets)), insides)
     return reduce_last(terms, len(axes))

@@ -59,3 +59,40 @@ def test_norm_backward():
 
     batch = Dyn(1, 3)
     check(gradients, rand(batch, 6, 5), rand(batch, 6, 5), rand(6, 5), unfused=False)
+
+
+@pytest.mark.parametrize(
+    "inputs, outputs, groups, size", [(3, 8, 1, 9), (6, 12, 6, 7), (16, 24, 1, 3)], ids=str
+)
+def test_the_weight_gradient_of_a_stem_a_depthwise_and_a_late_convolution(
+    inputs, outputs, groups, size
+):
+    def gradient(x, weight):
+        form = [2, 2], [1, 1], [1, 1], False, [0, 0], groups
+        grad = aten.convolution(x, weight, None, *form).sin()
+        return aten.convolution_backward(grad, x, weight, None, *form, [False, True, False])[1]
+
+    x = rand(Dyn(1, 3), inputs, size, size)
+    check(gradient, x, rand(outputs, inputs // groups, 3, 3), unfused=False)
+
+
+@pytest.mark.parametrize("table", [5, 40, 3000])
+def test_an_infinite_gradient_stays_in_its_row_of_an_embedding(table):
+    grad, words = torch.randn(9, 4), torch.tensor([1, 4, 1, 0, 2, 4, 4, 3, 1])
+    grad[2, 1], grad[4, 3], grad[3, 0] = torch.inf, torch.nan, torch.nan
+    check(lambda *x: aten.embedding_dense_backward(*x, table, 0, False), grad, words, unfused=False)
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_batch_norm_backward(train):
+    def gradients(grad, x, weight, mean, variance):
+        y, *saved, new_mean, new_variance = aten._native_batch_norm_legit_functional(
+            x, weight, weight, mean, variance, train, 0.2, 1e-3
+        )
+        saved = saved if train else (None, None)
+        args = grad, x, weight, mean, variance, *saved, train, 1e-3, [True] * 3
+        return y, new_mean, new_variance, aten.native_batch_norm_backward(*args)
+
+    batch = Dyn(1, 3)
+    statistics = rand(6), rand(6, low=0.5, high=2)
+    check(gradients, rand(batch, 6, 5), rand(batch, 6, 5), rand(6), *statistics, unfused=False)

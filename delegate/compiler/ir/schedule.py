@@ -39,6 +39,11 @@ class Job:
         assert self.target.storage is not None
         return self.target.storage
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it reads what it overwrites."""
+        return self.written.is_updated and self.written in self.reads
+
 
 @dataclass(eq=False)
 class HostStep:

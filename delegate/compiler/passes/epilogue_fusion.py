@@ -31,6 +31,8 @@ def fuse_epilogues(schedule: Schedule, caps: Caps) -> None:
             if isinstance(kernel, Kernel) and kernel.stores_once and not kernel.updates_first:
                 producers[step.written] = step
             continue
+        if step.is_in_place:  # a kernel may store a result twice, which would update it twice
+            continue
         for storage in step.reads:
             producer = producers.get(storage)
             if producer and readers[storage] == 1 and overwritten.isdisjoint(producer.reads):

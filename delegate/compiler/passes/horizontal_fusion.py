@@ -14,6 +14,7 @@ def siblings_together(
     """The steps, with each run of copies that can share a launch as a list.
 
     Related copies read one temporary, as the rotary embeddings and cache writes read Q, K and V.
+    Updates in place are related too.
     """
     siblings: list[Job] = []
     for step in steps:
@@ -33,8 +34,9 @@ def _joins(siblings: list[Job], job: Job, caps: Caps, unrelated_too: bool) -> bo
     earlier = {storage for sibling in siblings for storage in sibling.reads}
     reads, writes = earlier.union(job.reads), [each.written for each in (*siblings, job)]
     related = unrelated_too or any(s.role == "temporary" for s in earlier.intersection(job.reads))
-    independent = len(set(writes)) == len(writes) and reads.isdisjoint(writes)
+    related |= job.is_in_place and siblings[-1].is_in_place
+    independent = job.written not in earlier and {*job.reads, job.written}.isdisjoint(writes[:-1])
     # One binding is kept for the failure flag. Sizes that vary may come to take several each.
-    most = sum(s.most_parts(caps.binding_bytes) for s in (*reads, *writes))
+    most = sum(s.most_parts(caps.binding_bytes) for s in reads.union(writes))
     fits = most < caps.storage_bindings and len(writes) <= _MOST_SIBLINGS
     return caps.fuse and related and independent and fits

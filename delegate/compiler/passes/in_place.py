@@ -24,7 +24,7 @@ def update_in_place(schedule: Schedule, caps: Caps) -> None:
     for position, step in enumerate(schedule.steps):
         if isinstance(step, Job):
             first_writes.setdefault(step.written, (position, step))
-    copies = [(i, job, source) for i, job in first_writes.values() if (source := _copied(job))]
+    copies = [(i, job, source) for i, job in first_writes.values() if (source := copied(job))]
     dropped: set[Step] = set()
     # Temporaries go first: a chain of updates must be one storage before it can become a state.
     for role in ("temporary", "state", "carried"):
@@ -47,7 +47,7 @@ def update_in_place(schedule: Schedule, caps: Caps) -> None:
             expr.storage = final(expr.storage)
 
 
-def _copied(job: Job) -> Storage | None:
+def copied(job: Job) -> Storage | None:
     """The job's source, if the job copies a whole storage with its layout and dtype unchanged."""
     source = job.operands[0] if job.node is None else None
     if not isinstance(source, Load) or source.storage is None or source.children:

@@ -43,7 +43,10 @@ def _content(storage: Storage, memory: PersistentMemory | None) -> bytearray:
 def with_aliases(values: Mapping[str, Array], methods: Iterable[Method]) -> dict[str, Array]:
     """Adds a copy under each further name of a state, as a tied weight has."""
     names = {alias: s.name for method in methods for s in method.states for alias in s.aliases}
-    return {**values, **{new: values[old].copy() for new, old in names.items() if new not in values}}
+    return {
+        **values,
+        **{new: values[old].copy() for new, old in names.items() if new not in values},
+    }
 
 
 def as_bytes(array: Array) -> memoryview:

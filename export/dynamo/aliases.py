@@ -18,7 +18,7 @@ from delegate.schema.errors import UnsupportedError
 
 
 class EagerLayout:
-    """Reads what it needs from the fake tensors with which Dynamo traced `graph`."""
+    """Reads what it needs from the fake tensors with which Dynamo or AOTAutograd traced `graph`."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._inputs = [_traced(node) for node in graph.find_nodes(op="placeholder")]
@@ -64,7 +64,9 @@ class EagerLayout:
 
 
 def _traced(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+    if not isinstance(node, fx.Node):
+        return node
+    return node.meta.get("example_value", node.meta.get("val"))
 
 
 def _is_plain(x: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The backend of `torch.compile`, for inference."""
+"""The backend of `torch.compile`."""
 
 import contextlib
 import warnings
@@ -8,39 +8,49 @@ from typing import Any
 import torch
 from torch import fx
 
-import delegate
-from delegate.export.api import build, check_options
+from delegate.export.api import build, check_choice, check_options
+from delegate.export.dynamo import running
 from delegate.export.dynamo.aliases import EagerLayout
+from delegate.export.dynamo.gradients import with_gradients
 from delegate.export.memory import overlap
 from delegate.export.prepare import prepare
-from delegate.runtime.fallback import to_torch
-from delegate.schema.errors import InputError, UnsupportedError
+from delegate.schema.errors import InputError
 
 
 def backend(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., list[Any]]:
-    """For `torch.compile(model, backend=backend)`. Results carry no gradients.
+    """For `torch.compile(model, backend=backend)`.
 
-    `options` may hold `export`'s `precision`, `weights`, `fallback` and `check`.
+    `options` may hold `training`, without which results carry no gradients, and `export`'s
+    `precision`, `weights`, `fallback` and `check`.
     """
-    unknown = set(options or ()) - {"precision", "weights", "fallback", "check"}
-    if unknown:
+    options = dict(options or {})
+    training = options.pop("training", False)
+    if unknown := options.keys() - {"precision", "weights", "fallback", "check"}:
         raise InputError(
-            f"options: expected precision, weights, fallback or check, found {unknown}"
+            f"options: expected training, precision, weights, fallback or check, found {unknown}"
         )
+    check_choice("training", training, (True, False))
+    if training:
+        check_options(**options)
+        if options.get("precision", "fp32") != "fp32" or options.get("weights"):
+            raise InputError("options: training is in float32, so it takes no precision or weights")
+        return with_gradients(graph, example_inputs, options.get("fallback", True))
     weights = {
         position
         for position, value in enumerate(example_inputs)
         if isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
     }
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs):
-        warnings.warn(
-            "an input or a parameter requires gradients, but none flow through the delegate "
-            "backend; for inference, use torch.no_grad()",
-            stacklevel=2,
-        )
-    return _CompiledGraph(graph, weights, options or {})
+    return _CompiledGraph(graph, weights, options, _loses_gradients(graph.graph))
+
+
+def _loses_gradients(graph: fx.Graph) -> bool:
+    """Whether eager mode records a gradient for a result, or may for a write to an input."""
+    inputs = graph.find_nodes(op="placeholder") if torch.is_grad_enabled() else []
+    results = [node for node in graph.output_node().all_input_nodes if node.op != "placeholder"]
+    traced = (node.meta.get("example_value") for node in (*inputs, *results))
+    return any(getattr(x, "grad_fn", None) is not None for x in traced)
 
 
 class _Snapshot:
@@ -116,23 +126,29 @@ def _dynamic(traced: Any) -> Any:
     return auto if isinstance(traced, torch.SymInt) else None
 
 
-def _has_storage_offset(node: Any) -> bool:
-    """Such an offset counts from the start of the storage, which the program does not get."""
-    schema = getattr(node.target, "_schema", None)
-    names = [argument.name for argument in schema.arguments] if schema else []
-    return (dict(zip(names, node.args)) | node.kwargs).get("storage_offset") is not None
-
-
 class _CompiledGraph:
     """Exports when it is called, and again when the weights change or the sizes need it."""
 
-    def __init__(self, graph: fx.GraphModule, weights: set[int], options: Mapping[str, Any]):
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        weights: set[int],
+        options: Mapping[str, Any],
+        loses_gradients: bool,
+    ) -> None:
+        self._loses_gradients = loses_gradients
         self._graph, self._weights, self._options = graph.eval(), weights, options
         self._layout = EagerLayout(graph.graph)
         self._snapshots: dict[int, _Snapshot] = {}
         self._programs: list[Callable[[Sequence[Any]], list[Any]]] = []
 
     def __call__(self, *args: Any) -> list[Any]:
+        if self._loses_gradients:
+            warnings.warn(
+                "an input or a parameter requires gradients, but none flow through the delegate "
+                "backend; compile with options={'training': True}, or use torch.no_grad()",
+                stacklevel=2,
+            )
         if not all(known.matches(args[i]) for i, known in self._snapshots.items()):
             self._programs.clear()
         for program in self._programs:
@@ -162,35 +178,20 @@ class _CompiledGraph:
             for name in signature.user_inputs_to_mutate.values()
         ]
         program = build(prepared, **options)
-        is_random = program._traces["forward"].tracing.random_ops > 0
-        has_offsets = any(map(_has_storage_offset, prepared["forward"].captured.graph.nodes))
-        devices = [value.device for value in args if isinstance(value, torch.Tensor)]
+        names_an_offset = running.names_an_offset(prepared["forward"].captured.graph)
+        device, fallback = running.device_of(args), options.get("fallback", True)
 
         def run(args: Sequence[Any]) -> list[Any]:
             if any(overlap(args[i], x) for i in written for j, x in enumerate(args) if i != j):
                 problem = "a graph writes to an input that shares memory with another"
-                return self._in_torch(args, problem)
-            if has_offsets and any(x.storage_offset() for x in args if isinstance(x, torch.Tensor)):
-                problem = "a graph gives as_strided an offset, and an input has one of its own"
-                return self._in_torch(args, problem)
-            if is_random:  # so that torch.manual_seed makes it repeatable
-                program.seed(int(torch.randint(2**31, ())))
-            outputs = delegate.run(program, [args[position] for position in positions])
-            results = [to_torch(torch, output) for output in outputs]
+                return running.run_in_torch(self._graph, args, problem, fallback)
+            if names_an_offset and running.has_an_offset(args):
+                return running.run_in_torch(self._graph, args, running.OFFSET_PROBLEM, fallback)
+            inputs = [args[position] for position in positions]
+            results = running.run_program(program, inputs, device)
             with torch.no_grad():
                 for position, result in zip(written, results):
                     args[position].copy_(result)
-            results = [
-                result.to(devices[0]) if devices and isinstance(result, torch.Tensor) else result
-                for result in results[len(written) :]
-            ]
-            return self._layout.applied(args, results)
+            return self._layout.applied(args, results[len(written) :])
 
         return run
-
-    def _in_torch(self, args: Sequence[Any], problem: str) -> list[Any]:
-        if not self._options.get("fallback", True):
-            raise UnsupportedError(f"{problem}, and fallback=False")
-        warnings.warn(f"{problem}, so it runs in torch on the host", stacklevel=2)
-        with torch.no_grad():
-            return list(self._graph(*args))

@@ -102,7 +102,10 @@ def as_program(
     graph.output(tuple(results))
     graph.eliminate_dead_code()
     outputs = [
-        *(OutputSpec(OutputKind.BUFFER_MUTATION, _argument(x), n) for x, n in zip(results, written)),
+        *(
+            OutputSpec(OutputKind.BUFFER_MUTATION, _argument(x), n)
+            for x, n in zip(results, written)
+        ),
         *(OutputSpec(OutputKind.USER_OUTPUT, _argument(x), None) for x in results[len(written) :]),
     ]
     calls = [ModuleCallEntry("", interface.signature)]

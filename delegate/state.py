@@ -24,7 +24,7 @@ def present_values(traces: Iterable[Trace], memory: PersistentMemory | None) -> 
         storage = storage_of(state)
         if storage.name not in values:
             flat = np.frombuffer(_content(storage, memory), state.dtype.numpy)
-            values[storage.name] = flat.reshape(state.shape)  # type: ignore[arg-type]
+            values[storage.name] = flat.reshape(state.shape)
     return values
 
 

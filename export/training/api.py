@@ -138,7 +138,7 @@ def _forward(
         ) from None
     shapes, others = ShapesCollection(), _tensors(batch)
     for x, other in zip(_tensors((args, kwargs)), itertools.chain(others, itertools.repeat(None))):
-        like = x if x in set(others) else other
+        like: Any = x if x in set(others) else other
         if like in declared and (x.dim(), x.dtype) == (like.dim(), like.dtype):
             shapes[x] = declared[like]
     return prepare(model, args, kwargs, shapes if len(shapes) else None, check)

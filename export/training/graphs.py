@@ -90,7 +90,7 @@ def as_program(
     by_name = dict(zip(stored, placeholders))
     for position, name in enumerate(dict.fromkeys([*written, *stored])):
         add(by_name[name], f"stored_{position}", None, InputKind.BUFFER, name)
-    constants = {}
+    constants: dict[str, Any] = {}
     for position, node in enumerate(traced.graph.find_nodes(op="get_attr")):
         if isinstance(found := operator.attrgetter(node.target)(traced), Tensor):
             name = f"constant_{position}"

@@ -66,7 +66,7 @@ class _Joint(nn.Module):
         self.model, self._loss = model, loss.forward
         self._hooks = {name: model.get_parameter(name)._backward_hooks or {} for name in trained}
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def forward(self, *args: Any) -> tuple[Tensors, list[Any]]:
         """The gradients in the order in which they are ready, and `loss_fn`'s flat results."""
         parameters = dict(self.model.named_parameters())

@@ -12,6 +12,7 @@ from delegate.runtime.devices import open_device
 
 # Mesa's software driver spends most of a test compiling; LLVM's optimiser would double that.
 os.environ.setdefault("GALLIVM_PERF", "nopt")
+os.environ.setdefault("DELEGATE_TUNING", "fixed")  # the same routes on every run
 torch.set_num_threads(1)  # workers share the cores with a software adapter
 
 

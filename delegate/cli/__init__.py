@@ -95,19 +95,12 @@ def _answer_without_command(arguments: list[str]) -> NoReturn:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     if parser.parse_args(arguments).version:
-        print("delegate", _version())
+        from delegate.runtime.cache import version
+
+        print("delegate", version())
         parser.exit()
     parser.print_help(sys.stderr)
     parser.exit(_MISUSED)
-
-
-def _version() -> str:
-    from importlib import metadata  # slow to import
-
-    try:
-        return metadata.version("delegate")
-    except metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _parser(name: str, description: str | None) -> _Parser:

@@ -1,20 +1,18 @@
 """Describes an open device to the compiler."""
 
-import re
-
 from delegate.ops.ir.caps import Caps, MatrixShape
 from delegate.ops.kernels.tuning.costs import ANY_MATRIX
 from delegate.runtime.adapters import setting
 from delegate.runtime.backends.interface import Adapter, Gpu
+from delegate.runtime.tunings import Tuning
 
 _MATRIX_FEATURE = "chromium-experimental-subgroup-matrix"
 _SUBGROUP_FEATURES = ("subgroup", "subgroups")  # only the standard, second one has an `enable`
 WANTED_FEATURES = ("shader-f16", "timestamp-query", *_SUBGROUP_FEATURES, _MATRIX_FEATURE)
 _LARGEST_PART = 1 << 31
 
-# WebGPU does not say how many cores a GPU has. These estimates only affect the choice of routes.
-_CORES_BY_TYPE = {"DiscreteGPU": 48, "CPU": 4}
-_CORES_BY_NAME = {"H100": 132, "H200": 132, "A100": 108, "B200": 148, "4090": 128, "5090": 170}
+# With DELEGATE_TUNING=fixed, these stand for the cores that are otherwise counted.
+_FIXED_CORES = {"DiscreteGPU": 48, "CPU": 4}
 _LLVMPIPE_LOOP_BUDGET = 65535
 # Metal has 31 buffer slots, which the parameters and wgpu's table of sizes share with storage.
 _METAL_STORAGE_BINDINGS = 29
@@ -34,10 +32,10 @@ def matrix_shape(adapter: Adapter) -> MatrixShape | None:
     return best and best._replace(is_emulated=adapter.kind == "CPU")
 
 
-def capabilities(gpu: Gpu, portable: bool) -> Caps:
+def capabilities(gpu: Gpu, portable: bool, tuning: Tuning) -> Caps:
     adapter, limits = gpu.adapter, gpu.limits
     part = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], _LARGEST_PART)
-    known = (n for model, n in _CORES_BY_NAME.items() if re.search(rf"{model}(?!\d)", adapter.name))
+    is_fixed = setting("DELEGATE_TUNING", "auto", "fixed") == "fixed"
     wish = setting("DELEGATE_MATRIX", "auto", "always", "never")
     # A software adapter only emulates its matrices.
     is_wanted = wish == "always" or (wish == "auto" and adapter.kind != "CPU")
@@ -48,7 +46,9 @@ def capabilities(gpu: Gpu, portable: bool) -> Caps:
     }
     has_subgroups = not gpu.features.isdisjoint(_SUBGROUP_FEATURES)
     return Caps(
-        cores=next(known, _CORES_BY_TYPE.get(adapter.kind, Caps.cores)),
+        cores=_FIXED_CORES.get(adapter.kind, Caps.cores) if is_fixed else tuning.cores,
+        costs=Caps.costs if is_fixed else tuning.costs,
+        barred_routes=tuning.barred_routes,
         workgroup_bytes=limits["max-compute-workgroup-storage-size"],
         storage_bindings=min(
             limits["max-storage-buffers-per-shader-stage"],

@@ -7,14 +7,15 @@ from delegate.compiler.ir.plan import Plan
 from delegate.compiler.passes.liveness import batches, constants_to_make
 from delegate.ops.ir.sizes import highest
 from delegate.runtime.linker import Linker, error_for
-from delegate.runtime.memory import PersistentMemory
+from delegate.runtime.pacing import Pacer
 from delegate.runtime.resize import check_limits
+from delegate.runtime.shared import Shared
+from delegate.runtime.workload import Submitter, Workload
 
 
-def compute_constants(
-    plan: Plan, persistent: PersistentMemory, needed: Collection[Storage]
-) -> None:
+def compute_constants(plan: Plan, shared: Shared, needed: Collection[Storage]) -> None:
     """Computes `needed`, and frees the weights that it was made from."""
+    persistent, stamps = shared.persistent, shared.stamps
     dispatches, wanted = constants_to_make(plan, needed, persistent)
     if not dispatches:
         return
@@ -29,8 +30,9 @@ def compute_constants(
         for batch in batches(dispatches):
             for dispatch in batch:
                 check_limits(device, dispatch, highest(dispatch.launch.loops))
-            commands = linker.commands(batch, [highest(d.launch.groups) for d in batch])
-            gpu.submit(gpu.record([], commands, []))
+            submitter = Submitter(device, linker, stamps, Pacer(device.peak_flops, batch))
+            workload = Workload(submitter, batch, [highest(d.launch.groups) for d in batch], [], ())
+            stamps.check_landed(workload.submit([], [], stamps.landing, waits=True))
             for done in batch:
                 for storage in done.reads:
                     if last_use.get(storage) is done and storage not in needed:

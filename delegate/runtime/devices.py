@@ -12,7 +12,7 @@ from numbers import Integral
 from typing import Any, TypeAlias
 
 from delegate.ops.ir.caps import Caps
-from delegate.runtime import adapters, forks
+from delegate.runtime import adapters, forks, tunings
 from delegate.runtime.backends.interface import Adapter, Gpu
 from delegate.runtime.capabilities import WANTED_FEATURES, capabilities, matrix_shape
 from delegate.schema.errors import DeviceError
@@ -45,6 +45,7 @@ class Device:
     gpu: Gpu
     name: str
     caps: Caps
+    peak_flops: float
 
 
 _opened: dict[tuple[int, str, bool], Gpu] = {}  # by adapter, DELEGATE_BACKEND and portability
@@ -81,7 +82,8 @@ def _drain() -> None:
     """Waits for every device, or a pending mapping would call back into a finalized interpreter."""
     if not forks.is_child():
         for gpu in list(_in_use.values()):
-            gpu.wait()
+            with suppress(DeviceError):
+                gpu.wait()
 
 
 def _open(index: int, library: str, portable: bool) -> Gpu:
@@ -127,4 +129,5 @@ def _accepted(gpu: Gpu) -> Gpu:
 
 
 def _described(gpu: Gpu, portable: bool) -> Device:
-    return Device(gpu, gpu.adapter.name, capabilities(gpu, portable))
+    tuning = tunings.of(gpu)
+    return Device(gpu, gpu.adapter.name, capabilities(gpu, portable, tuning), tuning.peak_flops)

@@ -18,6 +18,7 @@ from delegate.runtime.io_binding import IoBinding, OnGpu
 from delegate.runtime.profile import Profile
 from delegate.runtime.shared import Shared
 from delegate.runtime.stage import Stage, downloads_of
+from delegate.runtime.stamps import DROPPED
 from delegate.runtime.tensors import GpuTensor
 from delegate.runtime.workspace import Workspace
 from delegate.schema.errors import DelegateError
@@ -68,6 +69,7 @@ class Executor:
                     advice = self._advice if stage.writes_state else advice
                     values = host(*results)
         except DelegateError as error:
+            advice = self._advice if str(error) == DROPPED else advice
             error.args = (str(error).removesuffix(advice) + advice,)
             raise
         if order is None:

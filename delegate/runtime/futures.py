@@ -5,12 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from delegate.runtime.backends.interface import Fence, Staging
-from delegate.schema.errors import InputError
+from delegate.runtime.backends.interface import Staging
+from delegate.runtime.stamps import DROPPED, has_arrived
+from delegate.schema.errors import DeviceError, InputError
 
 
 class Future:
-    """A staging buffer with a call's failure flag and its small outputs, mapped only on demand.
+    """A staging buffer with a call's stamp, failure flag and small outputs, mapped on demand.
 
     Mapping it waits for that call alone, whereas a fresh copy would queue behind all later ones.
     """
@@ -19,16 +20,15 @@ class Future:
         self,
         staging: Staging,
         nbytes: int,
-        fence: Fence | None,
+        stamp: int,
         explain: Callable[[bytearray], str | None] | None,
     ) -> None:
         """`explain` decodes the failure flag in the buffer. It is None if the call cannot fail."""
-        self.fence = fence
         self.thread = threading.current_thread()  # not its id, which a later thread may reuse
         self.failure: str | None = None
         self.reported = False
         self._staging: Staging | None = staging
-        self._nbytes = nbytes
+        self._nbytes, self._stamp = nbytes, stamp
         self._explain = explain
         self._content: bytearray | None = None
         self._lock = threading.Lock()
@@ -49,7 +49,8 @@ class Future:
             self.read()
         if self.failure is not None:
             self.reported = True
-            raise InputError(before + self.failure.removesuffix(advice) + advice)
+            kind = DeviceError if self.failure == DROPPED else InputError
+            raise kind(before + self.failure.removesuffix(advice) + advice)
 
     def give_up_buffer(self) -> Staging | None:
         """Returns the staging buffer for reuse, after reading a failure flag that is still due."""
@@ -61,7 +62,9 @@ class Future:
 
     def _read(self) -> bytearray | None:
         if self._content is None and self._staging is not None:
-            self._content = self._staging.read(self._nbytes, self.fence)
+            self._content = self._staging.read(self._nbytes)
+            if not has_arrived(self._stamp, self._content):
+                self.failure, self._explain = DROPPED, None
         if self._explain is not None and self._content is not None:
             self.failure, self._explain = self._explain(self._content), None
         return self._content

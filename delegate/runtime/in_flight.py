@@ -76,21 +76,21 @@ class InFlightQueue:
         explain: Callable[[bytearray], str | None] | None,
     ) -> Future:
         """As `Transfer.run`, with further copies, but the results are left in the future."""
-        gpu, up, down, last_use = self._gpu, None, None, None
+        gpu, up, down = self._gpu, None, None
         if len(self._queue) >= _DEPTH:
             up, oldest = self._queue.popleft()
-            last_use = oldest.fence
-            gpu.wait(last_use)
             down = oldest.give_up_buffer()
         if up is None or up.buffer.nbytes < trip.up.nbytes:
             up = gpu.staging(self._capacity(trip.up.nbytes), upload=True)
             up.request()
         if down is None or down.buffer.nbytes < trip.down.nbytes:
             down = gpu.staging(self._capacity(trip.down.nbytes), upload=False)
-        fill(up, trip.up, arrays, last_use)
+        fill(up, trip.up, arrays)  # waits for the oldest call, whose buffer this was
         uploads, downloads = copies(trip, up, down)
-        trip.submit(gpu, before + uploads, downloads + after)
-        future = Future(down, trip.down.nbytes, gpu.fence(), explain)
+        if explain is None and not trip.workload.is_brief:
+            explain = _no_failure  # so that its stamp is read, since a watchdog may end it
+        stamp = trip.workload.submit(before + uploads, downloads + after, down.buffer, waits=False)
+        future = Future(down, trip.down.nbytes, stamp, explain)
         up.request()
         self._queue.append((up, future))
         return future
@@ -102,3 +102,7 @@ class InFlightQueue:
 
     def _capacity(self, needed: int) -> int:
         return min(max(_SMALLEST_STAGING, 2 * needed), self._gpu.largest_buffer)
+
+
+def _no_failure(content: bytearray) -> None:
+    return None

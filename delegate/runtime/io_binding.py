@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from delegate.compiler.ir.trace import Trace
 from delegate.ops.ir.tensor import Tensor
-from delegate.runtime.backends.interface import Copy, Fence
+from delegate.runtime.backends.interface import Copy
 from delegate.runtime.devices import Device
 from delegate.runtime.futures import Future
 from delegate.runtime.memory import Allocation
@@ -88,12 +88,10 @@ class IoBinding:
         pieces = memory.pieces(tensor._nbytes)
         return [(part, 0, tensor._buffer, tensor._offset + start, n) for part, start, n in pieces]
 
-    def deliver(
-        self, results: list[Any], fence: Fence | None, readbacks: dict[int, tuple[Future, int]]
-    ) -> None:
+    def deliver(self, results: list[Any], future: Future | None, readbacks: dict[int, int]) -> None:
         """Puts the tensors into `results`, once the copies into them are submitted."""
         for position, tensor in self._targets.items():
-            tensor._causes, tensor._fence = tuple(self.causes), fence
+            tensor._causes, tensor._future = tuple(self.causes), future
             tensor._readback = None if tensor._free_list is None else readbacks.get(position)
             results[position] = tensor
 

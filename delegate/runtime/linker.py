@@ -30,6 +30,7 @@ from delegate.runtime.backends.interface import (
 )
 from delegate.runtime.devices import Device
 from delegate.runtime.memory import Allocation
+from delegate.runtime.pacing import may_be_too_long
 from delegate.schema.errors import DeviceError, InputError, UnsupportedError
 
 ParameterImage: TypeAlias = Callable[[Sequence[Any]], np.ndarray[Any, Any]]
@@ -147,6 +148,11 @@ class Linker:
             commands.append(Command(linked.pipeline, linked.group, -(-count // rows), rows))
         return commands
 
+    def first_group_at(self, dispatch: Dispatch) -> int | None:
+        """Where `parameters` has the workgroup at which a dispatch starts, if it can be sliced."""
+        shader, span = self._linked[dispatch].shader, self._linked[dispatch].parameters
+        return span.offset + 4 * (len(shader.parameters) - 1) if span and shader.slices else None
+
     def parameter_image(self, dispatches: Sequence[Dispatch]) -> ParameterImage:
         """Makes the bytes of the parameter buffer, for any values of the symbols."""
         used = frozenset([self._linked[dispatch].parameters for dispatch in dispatches])
@@ -179,9 +185,9 @@ class Linker:
         self.failure.destroy()
 
     def _shader(self, dispatch: Dispatch) -> Shader:
-        caps = self._device.caps
+        caps, slices = self._device.caps, may_be_too_long(self._device.peak_flops, dispatch)
         shader = write_shader(
-            dispatch, self._parts_of, caps.binding_bytes, self._messages, self._specialise
+            dispatch, self._parts_of, caps.binding_bytes, self._messages, self._specialise, slices
         )
         if len(shader.buffers) + shader.can_fail > caps.storage_bindings:
             raise UnsupportedError(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Plan
 from delegate.compiler.passes.liveness import planned_slots
-from delegate.runtime.backends.interface import Buffer, Copy
+from delegate.runtime.backends.interface import Buffer, Copy, OutOfMemory
 from delegate.runtime.devices import Device
 from delegate.schema.content import Bytes
 from delegate.schema.errors import DeviceError, UnsupportedError
@@ -128,19 +128,49 @@ class PersistentMemory:
 class Pool:
     """A method's transient tensors, allocated for the largest shapes that are declared.
 
-    Where no maximum is declared, or it would take too much, a slot grows when a call needs it to.
+    Where no maximum is declared, or the device has no room for it, a slot grows when a call needs
+    it to.
     """
 
     def __init__(self, device: Device, plan: Plan, persistent_bytes: int) -> None:
         self.device = device
         slots, nbytes = planned_slots(plan)
         self.slot_of = {storage: slot for slot, members in enumerate(slots) for storage in members}
-        if sum(nbytes[members[0]] for members in slots) > _MOST_PLANNED_BYTES:
-            nbytes = {s: n if isinstance(s.nbytes, int) else 0 for s, n in nbytes.items()}
+        self._least = [max(s.nbytes if isinstance(s.nbytes, int) else 0 for s in m) for m in slots]
         sizes = [max(nbytes[s] for s in members) for members in slots]
+        if sum(nbytes[members[0]] for members in slots) > _MOST_PLANNED_BYTES:
+            sizes = self._least
         self._persistent_bytes = persistent_bytes
         check_room(device, persistent_bytes + sum(sizes))
-        self.slots = [Allocation(device, size) for size in sizes]
+        self.slots: list[Allocation] = []
+        try:
+            self.slots.extend(Allocation(device, size) for size in sizes)
+        except OutOfMemory:
+            self.shrink()
+
+    def shrink(self) -> None:
+        """Keeps room only for the tensors of a fixed size. What the slots hold is lost."""
+        self.close()
+        with self.needs_reported():
+            self.slots.extend(Allocation(self.device, size) for size in self._least)
+
+    @contextmanager
+    def needs_reported(self, nbytes: Mapping[Storage, int] | None = None) -> Iterator[None]:
+        """If memory runs out, says how much the method needs with the sizes `nbytes`."""
+        try:
+            yield
+        except OutOfMemory as error:
+            needed = list(self._least)
+            for storage, size in (nbytes or {}).items():
+                needed[self.slot_of[storage]] = max(needed[self.slot_of[storage]], size)
+            if nbytes is None:
+                self.close()
+            weights, activations = self._persistent_bytes, sum(needed)
+            raise DeviceError(
+                f"{self.device.name} has too little memory free: the method needs "
+                f"{(weights + activations) / 1e6:,.1f} MB, of which {weights / 1e6:,.1f} are "
+                f"weights and state ({error})"
+            ) from None
 
     def __getitem__(self, storage: Storage) -> Allocation:
         return self.slots[self.slot_of[storage]]
@@ -159,7 +189,10 @@ class Pool:
 
     def grow(self, slot: int, nbytes: int) -> None:
         old, gpu = self.slots[slot], self.device.gpu
-        new = Allocation(self.device, max(nbytes, int(old.nbytes * _GROWTH)))
+        try:
+            new = Allocation(self.device, max(nbytes, int(old.nbytes * _GROWTH)))
+        except OutOfMemory:
+            new = Allocation(self.device, nbytes)
         # The slot may hold a result of an earlier segment of this call.
         gpu.submit(gpu.record(old.copies_to(new), [], []))
         self.slots[slot] = new

@@ -9,6 +9,7 @@ from delegate.compiler.passes.rewrite import Canonical
 from delegate.runtime.devices import Device
 from delegate.runtime.in_flight import InFlightQueue
 from delegate.runtime.memory import PersistentMemory
+from delegate.runtime.stamps import Stamps
 from delegate.runtime.tensors import BufferCache
 
 
@@ -19,6 +20,7 @@ class Shared:
         self.persistent = PersistentMemory(device)
         self.constants: Canonical = {}
         self.seeds = Random()
+        self.stamps = Stamps(device.gpu)
         self.in_flight = InFlightQueue(device.gpu)
         self.buffer_cache = BufferCache()
 
@@ -26,3 +28,4 @@ class Shared:
         self.in_flight.close()
         self.buffer_cache.close()
         self.persistent.close()
+        self.stamps.close()

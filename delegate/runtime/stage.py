@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,11 +18,13 @@ from delegate.ops.ir.evaluation import evaluator
 from delegate.runtime.backends.interface import Copy
 from delegate.runtime.io_binding import IoBinding
 from delegate.runtime.linker import FAILURE_BYTES, ParameterImage, error_for
+from delegate.runtime.pacing import Pacer
 from delegate.runtime.profile import Profile, describe
 from delegate.runtime.resize import Resizer, Sizes, unrolled
 from delegate.runtime.shared import Shared
 from delegate.runtime.tensors import GpuTensor
-from delegate.runtime.transfer import RoundTrip, StagingLayout, Transfer
+from delegate.runtime.transfer import RoundTrip, StagingLayout, Transfer, download_layout
+from delegate.runtime.workload import Submitter, Workload
 from delegate.runtime.workspace import Workspace
 from delegate.schema.errors import DeviceError, InputError
 
@@ -71,6 +74,8 @@ class Stage:
         self.writes_state = any(storage.role == "state" for storage in written)
         sized = list(dict.fromkeys(uploads + workspace.distinct_needs(written)))
         self._resizer = Resizer(shared.device, segment, sized)
+        device, pacer = shared.device, Pacer(shared.device.peak_flops, segment.dispatches)
+        self._submitter = Submitter(device, self._linker, shared.stamps, pacer, self.writes_state)
         self.transfer: Transfer | None = None  # None if there is nothing to do on the GPU
         if segment.dispatches or any(self._downloads):
             up, down = (self._planned_bytes(group) for group in (uploads, self._downloads))
@@ -179,7 +184,7 @@ class Stage:
             io.check_causes(self._advice)
             if placement.kept:
                 gpu.submit(gpu.record([], [], after))
-                io.deliver(results, gpu.fence(), {})
+                io.deliver(results, None, {})
             return
         explain = None
         if resized.can_fail:
@@ -189,13 +194,16 @@ class Stage:
         with self._flag_cleared_on_error():
             future = shared.in_flight.submit(trip, uploads, before, after, explain)
         io.causes = shared.in_flight.watch(future, io.causes, self._advice)
-        readbacks = {position: (future, offset) for position, offset in resized.readbacks.items()}
-        io.deliver(results, future.fence, readbacks)
+        io.deliver(results, future, resized.readbacks)
 
     def _resize(self, symbols: list[Any], placement: _Placement) -> _Resized:
         sizes, linker, last = self._resizer(symbols), self._linker, self._last
         is_current = last and (last.placement, last.generation) == (placement, linker.generation)
         if last and is_current and last.sizes is sizes:
+            if not last.trip.workload.is_brief:  # attention's time grows with the position
+                last = last._replace(
+                    trip=replace(last.trip, workload=self._workload(sizes, symbols))
+                )
             return last._replace(parameters=last.image(symbols))
         nbytes = {
             s: -(-n * s.dtype.bits // 8) for s, n in zip(self._resizer.storages, sizes.counts)
@@ -205,7 +213,7 @@ class Stage:
         image = linker.parameter_image(sizes.dispatches)
         parameters = image(symbols)
         can_fail = linker.can_fail(sizes.dispatches)
-        up, down, readbacks = StagingLayout(), StagingLayout(), {}
+        up, down, readbacks = StagingLayout(), download_layout(), {}
         for position, upload in enumerate(self.uploads):
             if position not in placement.given:
                 up.add(self._workspace[upload], nbytes[upload])
@@ -222,11 +230,14 @@ class Stage:
             down.add(self._workspace[storage], size)
         if can_fail:
             down.add_buffer(linker.failure, FAILURE_BYTES)
-        trip = RoundTrip(up, linker.commands(sizes.dispatches, sizes.groups), down, sizes.runs)
+        trip = RoundTrip(up, self._workload(sizes, symbols), down)
         self._last = _Resized(
             sizes, placement, trip, image, parameters, can_fail, linker.generation, readbacks
         )
         return self._last
+
+    def _workload(self, sizes: Sizes, symbols: list[Any]) -> Workload:
+        return Workload(self._submitter, sizes.dispatches, sizes.groups, sizes.runs, symbols)
 
     def _planned_bytes(self, storages: Sequence[Storage | None]) -> int:
         evaluate = evaluator([storage.nbytes + 64 for storage in storages if storage])

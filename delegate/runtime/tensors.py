@@ -10,7 +10,7 @@ from typing import Any, NoReturn, final
 import numpy as np
 
 from delegate.runtime import devices, forks
-from delegate.runtime.backends.interface import Buffer, Fence
+from delegate.runtime.backends.interface import Buffer
 from delegate.runtime.futures import Future
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import InputError, UnsupportedError
@@ -32,10 +32,8 @@ class GpuTensor:
     # The free list that takes the buffer back; None if the caller has it.
     _free_list: list[Buffer] | None = None
     _causes: tuple[Future, ...] = ()  # the calls whose failure would make these values wrong
-    _readback: tuple[Future, int] | None = (
-        None  # the future that has a host copy, and the offset in it
-    )
-    _fence: Fence | None = None
+    _future: Future | None = None  # of the call that made it, unless that call waited
+    _readback: int | None = None  # where the future has a copy of the values
 
     def __init__(self, buffer: Any, shape: Sequence[int], dtype: Any, offset: int = 0) -> None:
         device = devices.device_of(buffer)
@@ -91,7 +89,8 @@ class GpuTensor:
     def wait(self) -> None:
         """Waits for the call that made the tensor, and raises if it, or one that fed it, failed."""
         self._check_causes()
-        self._device.gpu.wait(self._fence)
+        if self._read_future() is None:
+            self._device.gpu.wait()
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """Waits as `wait` does, and copies the values into a new array."""
@@ -99,10 +98,8 @@ class GpuTensor:
         readback, count = self._readback, math.prod(self._shape)
         if not count:
             return np.empty(self._shape, self.dtype)
-        if readback and (content := readback[0].read()) is not None:
-            return (
-                np.frombuffer(content, self.dtype, count, readback[1]).reshape(self._shape).copy()
-            )
+        if readback is not None and (content := self._read_future()) is not None:
+            return np.frombuffer(content, self.dtype, count, readback).reshape(self._shape).copy()
         self._check_buffer("COPY_SRC", "the tensor")
         content = self._device.gpu.read(self._buffer, self._offset, self._padded_bytes)
         return np.frombuffer(content, self.dtype, count).reshape(self._shape)
@@ -121,6 +118,13 @@ class GpuTensor:
     def __del__(self) -> None:
         if self._free_list is not None and len(self._free_list) < _CACHED_PER_SIZE:
             self._free_list.append(self._buffer)
+
+    def _read_future(self) -> bytearray | None:
+        if self._future is None:
+            return None
+        content = self._future.read()
+        self._future.check()
+        return content
 
     def _check_causes(self) -> None:
         forks.check_process()

@@ -1,31 +1,23 @@
-"""One submit, from host arrays to host arrays, through staging buffers that are kept."""
+"""One call, from host arrays to host arrays, through staging buffers that are kept."""
 
 from __future__ import annotations
 
-from collections import deque
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from delegate.runtime import host_copy
-from delegate.runtime.backends.interface import (
-    Buffer,
-    Command,
-    Copy,
-    Fence,
-    Gpu,
-    Recording,
-    Staging,
-)
+from delegate.runtime.backends.interface import Buffer, Copy, Gpu, OutOfMemory, Recording, Staging
 from delegate.runtime.memory import Allocation
-from delegate.runtime.resize import Run, unrolled
+from delegate.runtime.pacing import SUBMIT_SECONDS
+from delegate.runtime.stamps import DROPPED, Stamps, has_arrived
+from delegate.runtime.workload import Workload
+from delegate.schema.errors import DeviceError
 
 _ALIGNMENT = 64
-_COMMANDS_PER_PART = 128
-_PARTS_IN_FLIGHT = 8
 _MOST_AHEAD = 4096  # commands
 
 
@@ -50,42 +42,24 @@ class StagingLayout:
         self.nbytes += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
+def download_layout() -> StagingLayout:
+    """It starts with room for the call's stamp."""
+    return StagingLayout(_ALIGNMENT)
+
+
 @dataclass
 class RoundTrip:
     up: StagingLayout
-    commands: list[Command]
+    workload: Workload
     down: StagingLayout
-    runs: list[Run]
-
-    @property
-    def length(self) -> int:
-        return len(self.commands) + sum(length * (times - 1) for length, times in self.runs)
-
-    def submit(self, gpu: Gpu, before: Sequence[Copy], after: Sequence[Copy]) -> None:
-        """Submits the commands. Loops go in parts, so the GPU runs one while the next is
-        recorded."""
-        if not self.runs:
-            gpu.submit(gpu.record(before, self.commands, after))
-            return
-        commands, fences = unrolled(self.commands, self.runs), deque[Fence | None]()
-        while len(part := list(islice(commands, _COMMANDS_PER_PART))) == _COMMANDS_PER_PART:
-            gpu.submit(gpu.record(before, part, []))
-            fences.append(gpu.fence())
-            before = []
-            if len(fences) > _PARTS_IN_FLIGHT:
-                gpu.wait(fences.popleft())
-        gpu.submit(gpu.record(before, part, after))
-
-    def time(self, gpu: Gpu) -> list[float]:
-        return gpu.time([[command] for command in unrolled(self.commands, self.runs)])
 
 
 class Transfer:
-    def __init__(self, gpu: Gpu, up_bytes: int, down_bytes: int) -> None:
-        self._gpu = gpu
-        self._planned = up_bytes, down_bytes
+    def __init__(self, gpu: Gpu, stamps: Stamps, up_bytes: int, down_bytes: int) -> None:
+        self._gpu, self._stamps = gpu, stamps
+        self._planned = up_bytes, down_bytes + _ALIGNMENT
         self._staging: tuple[Staging, Staging] | None = None
-        self._ahead: tuple[RoundTrip, Recording] | None = None
+        self._ahead: tuple[RoundTrip, Recording, int] | None = None  # with its stamp
         self._last: RoundTrip | None = None
 
     def forget(self) -> None:
@@ -117,27 +91,34 @@ class Transfer:
             staging, ahead = self._allocate(trip), None
         up, down = staging
         fill(up, trip.up, arrays)
+        workload, start = trip.workload, time.perf_counter()
+        is_one_submit = workload.seconds <= SUBMIT_SECONDS
         if timer is not None:
             before, after = copies(trip, up, down)
             gpu.submit(gpu.record(before, [], []))
-            timer(trip.time(gpu))
-            gpu.submit(gpu.record([], [], after))
-        elif ahead and (ahead[0] is trip or ahead[0] == trip):
-            gpu.submit(ahead[1])
+            timer(workload.time())
+            stamp = self._stamps.new()
+            gpu.submit(gpu.record([], [], after + self._stamps.passed_on(stamp, 0, down.buffer)))
+        elif ahead and is_one_submit and (ahead[0] is trip or ahead[0] == trip):
+            _, recording, stamp = ahead
+            gpu.submit(recording)
         else:
-            trip.submit(gpu, *copies(trip, up, down))
+            stamp = workload.submit(*copies(trip, up, down), down.buffer, waits=True)
         down.request()
         up.request()
         # Record the next call's commands while the GPU works. A loop is recorded whole only if the
         # same call has just repeated, and it is not very long.
         ahead, is_repeated, self._last = None, self._last is trip, trip
-        if gpu.can_discard and (not trip.runs or (is_repeated and trip.length <= _MOST_AHEAD)):
-            before, after = copies(trip, up, down)
-            commands = [*unrolled(trip.commands, trip.runs)] if trip.runs else trip.commands
-            ahead = trip, gpu.record(before, commands, after)
+        is_whole = not workload.runs or (is_repeated and workload.length <= _MOST_AHEAD)
+        if gpu.can_discard and is_one_submit and is_whole:
+            ahead = trip, *workload.record(*copies(trip, up, down), down.buffer)
         for result in results:
             host_copy.touch_pages(result)
         mapped = down.view()
+        if is_one_submit and timer is None:
+            workload.took(time.perf_counter() - start)
+        if not has_arrived(stamp, mapped):
+            raise DeviceError(DROPPED)
         for result, offset in zip(results, trip.down.offsets):
             host_copy.copy(result, np.ndarray(result.shape, result.dtype, mapped, offset), down)
         down.release()
@@ -157,34 +138,37 @@ class Transfer:
         for buffer, offset, size in trip.up.pieces:
             gpu.write(buffer, image[offset : offset + size])
         if timer is not None:
-            timer(trip.time(gpu))
+            timer(trip.workload.time())
         else:
-            trip.submit(gpu, [], [])
+            self._stamps.check_landed(trip.workload.submit([], [], self._stamps.landing, True))
         for buffer, offset, size in trip.down.pieces:
             image[offset : offset + size] = gpu.read(buffer, 0, size)
         for result, offset in zip(results, trip.down.offsets):
             result[...] = np.ndarray(result.shape, result.dtype, image, offset)
 
     def _allocate(self, trip: RoundTrip) -> tuple[Staging, Staging]:
+        try:
+            return self._allocate_for(trip, *self._planned, growth=1.5)
+        except OutOfMemory:
+            return self._allocate_for(trip, 0, 0, growth=1)
+
+    def _allocate_for(
+        self, trip: RoundTrip, planned_up: int, planned_down: int, growth: float
+    ) -> tuple[Staging, Staging]:
         def capacity(planned: int, needed: int) -> int:
-            size = planned if needed <= planned else needed * 3 // 2
+            size = planned if needed <= planned else int(needed * growth)
             return min(size // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT, self._gpu.largest_buffer)
 
-        up_bytes = capacity(self._planned[0], trip.up.nbytes)
-        down_bytes = capacity(self._planned[1], trip.down.nbytes)
-        self._planned = up_bytes - _ALIGNMENT, down_bytes - _ALIGNMENT
+        up_bytes = capacity(planned_up, trip.up.nbytes)
+        down_bytes = capacity(planned_down, trip.down.nbytes)
         up, down = self._gpu.staging(up_bytes, True), self._gpu.staging(down_bytes, False)
+        self._planned = up_bytes - _ALIGNMENT, down_bytes - _ALIGNMENT
         up.request()
         return up, down
 
 
-def fill(
-    up: Staging,
-    layout: StagingLayout,
-    arrays: Sequence[np.ndarray[Any, Any]],
-    last_use: Fence | None = None,
-) -> None:
-    mapped = up.view(last_use)
+def fill(up: Staging, layout: StagingLayout, arrays: Sequence[np.ndarray[Any, Any]]) -> None:
+    mapped = up.view()
     for array, offset in zip(arrays, layout.offsets):
         host_copy.copy(np.ndarray(array.shape, array.dtype, mapped, offset), array, up)
     up.release()

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Plan
 from delegate.ops.ir.sizes import highest
+from delegate.runtime.backends.interface import OutOfMemory
 from delegate.runtime.constants import compute_constants
 from delegate.runtime.linker import Linker
 from delegate.runtime.memory import Allocation, Pool
@@ -21,17 +22,27 @@ class Workspace:
         self.lasting = lasting = [s for s in used if s.is_lasting]
         # The pool comes first: it refuses a method that cannot fit, before anything is computed.
         self.pool = Pool(shared.device, plan, sum(highest(s.nbytes) for s in lasting))
-        compute_constants(plan, shared.persistent, set(lasting))
-        self._parts = {storage: len(shared.persistent[storage].buffers) for storage in lasting}
+        try:
+            self._load(plan)
+        except OutOfMemory:
+            self.pool.shrink()
+            with self.pool.needs_reported():
+                self._load(plan)
         self.linker = Linker(shared.device, self.__getitem__, lambda s: self._parts.get(s, 1), True)
         self._transfers: list[Transfer] = []
+
+    def _load(self, plan: Plan) -> None:
+        compute_constants(plan, self._shared, set(self.lasting))
+        self._parts = {s: len(self._shared.persistent[s].buffers) for s in self.lasting}
 
     def __getitem__(self, storage: Storage) -> Allocation:
         is_pooled = storage in self.pool.slot_of
         return self.pool[storage] if is_pooled else self._shared.persistent[storage]
 
     def transfer(self, up_bytes: int, down_bytes: int) -> Transfer:
-        self._transfers.append(Transfer(self._shared.device.gpu, up_bytes, down_bytes))
+        self._transfers.append(
+            Transfer(self._shared.device.gpu, self._shared.stamps, up_bytes, down_bytes)
+        )
         return self._transfers[-1]
 
     def distinct_needs(self, storages: list[Storage]) -> list[Storage]:
@@ -56,7 +67,8 @@ class Workspace:
                 for transfer in self._transfers:
                     transfer.forget()
                 self.linker.forget_buffers()
-                pool.grow(slot, needed)
+                with pool.needs_reported(nbytes):
+                    pool.grow(slot, needed)
             if needed > part * self._parts.get(storage, 1):
                 self.linker.forget_shaders()
                 self._parts[storage] = -(-needed // part)

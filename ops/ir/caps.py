@@ -53,7 +53,7 @@ _UNMEASURED = CostTable()
 class Caps:
     """A device's capabilities. The defaults are WebGPU's portable limits."""
 
-    cores: int = 16  # an estimate of the compute units, as WebGPU does not report them
+    cores: int = 16  # compute units; WebGPU does not report them, so they are measured
     workgroup_bytes: int = 16384
     storage_bindings: int = 8
     binding_bytes: int = 128 << 20
@@ -64,6 +64,7 @@ class Caps:
     enables_subgroups: bool = True  # whether WGSL needs `enable subgroups`, which wgpu refuses
     matrix: MatrixShape | None = None
     costs: CostTable = _UNMEASURED
+    barred_routes: frozenset[str] = frozenset()  # found to give wrong results on this device
     # For tests and tuning: routes to take wherever they apply, and whether to fuse.
     forced_routes: frozenset[str] = frozenset()
     fuse: bool = True

@@ -39,10 +39,10 @@ fn main(
   hidden_zero = id.z;
 {% endif %}
 {% if groups %}
-  let group = id.y * grid.x + id.x;
+  let group = {{ first_group + " + " if first_group }}id.y * grid.x + id.x;
   if (group < {{ groups }}) { body(group, index); }
 {% else %}
-  body(id.x, index);
+  body({{ first_group + " + " if first_group }}id.x, index);
 {% endif %}
 {% if overflow %}
   if (range_peak >= 0x8fffe000u) { failure = vec4u(0u, 0u, {{ overflow }}, 0u); }  // 65520

@@ -4,13 +4,14 @@ import copy
 from dataclasses import replace
 
 from delegate.runtime.capabilities import capabilities
+from delegate.runtime.tunings import Tuning
 
 
 def caps_as(device, features=(), **adapter):
     gpu = copy.copy(device.gpu)
     gpu.adapter, gpu.features = replace(gpu.adapter, **adapter), frozenset(features)
     gpu.limits = {**gpu.limits, "max-storage-buffers-per-shader-stage": 31}
-    return capabilities(gpu, portable=False)
+    return capabilities(gpu, False, Tuning(cores=8, peak_flops=1e12))
 
 
 def test_metal_keeps_two_buffer_slots_free(device):
@@ -21,8 +22,3 @@ def test_metal_keeps_two_buffer_slots_free(device):
 def test_packed_dot_products_are_not_used_where_fxc_emulates_them(device):
     assert not caps_as(device, api="D3D12").int8_dots
     assert caps_as(device, ["shader-f16"], api="D3D12").int8_dots
-
-
-def test_a_longer_model_number_is_another_gpu(device):
-    assert caps_as(device, name="NVIDIA A100-SXM4-80GB", kind="DiscreteGPU").cores == 108
-    assert caps_as(device, name="NVIDIA RTX A1000", kind="DiscreteGPU").cores == 48

@@ -1,5 +1,7 @@
 """Memory: planned once, shared by liveness, grown on demand, and larger than any one limit."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -185,3 +187,38 @@ def test_a_broadcast_past_32_bits_is_refused():
     assert program(np.ones(3, np.float32)) == 9
     with pytest.raises(delegate.InputError, match="4900000000 elements"):
         program(np.ones(70_000, np.float32))
+
+
+@pytest.fixture
+def small_memory(device, monkeypatch):
+    """The real device refuses a buffer that would take those alive past 3 MB."""
+    alive, allocate = weakref.WeakKeyDictionary(), device.gpu._allocate
+
+    def limited(nbytes, usage):
+        if sum(alive.values()) + nbytes > 3e6:
+            raise delegate.DeviceError(f"could not allocate {nbytes:,} bytes of GPU memory")
+        buffer = allocate(nbytes, usage)
+        alive[buffer.native] = nbytes
+        return buffer
+
+    monkeypatch.setattr(device.gpu, "_allocate", limited)
+
+
+@pytest.mark.parametrize("most_rows", [1200, 100_000], ids=["weights fail", "activations fail"])
+def test_with_little_memory_buffers_grow_on_demand(small_memory, most_rows):
+    model = nn.Sequential(nn.Linear(256, 256), nn.Softmax(-1), nn.Linear(256, 256)).eval()
+    rows = {0: Dim("rows", max=most_rows)}
+    program = export(model, (torch.randn(2, 256),), dynamic_shapes=(rows,))
+    for count in (2, 100):
+        x = torch.randn(count, 256)
+        assert_matches([program(x)], reference(model, [x]))
+
+
+def test_a_model_that_does_not_fit_says_what_it_needs(small_memory):
+    program = export(nn.Embedding(4000, 256).eval(), (torch.tensor([0, 1]),))
+    with pytest.raises(delegate.DeviceError, match=r"needs 4.1 MB, of which 4.1 are weights"):
+        program(np.array([0, 1]))
+    program = load(exported(deep, rand(Dyn(1, 10_000), 256)))
+    with pytest.raises(delegate.DeviceError, match=r"needs 20.5 MB"):
+        program(np.ones((10_000, 256), np.float32))
+    assert_matches([program(torch.ones(2, 256))], reference(deep, [torch.ones(2, 256)]))

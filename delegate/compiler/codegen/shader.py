@@ -29,6 +29,7 @@ class Shader:
     buffers: tuple[tuple[Storage, int, bool], ...]  # storage, part, writable
     parameters: tuple[Parameter, ...]
     can_fail: bool
+    slices: bool = False  # whether the last parameter is the workgroup to start at, which is 0
 
     @property
     def bindings(self) -> tuple[str, ...]:
@@ -43,10 +44,12 @@ def write_shader(
     part_bytes: int,
     failures: list[str],
     specialise: bool,
+    slices: bool = False,
 ) -> Shader:
     """Generates a dispatch's WGSL. `failures` collects the message for each failure code.
 
     With `specialise`, fixed sizes are literals: that runs faster, but is compiled for each shape.
+    With `slices`, its workgroups can be spread over several submits.
     """
     writer, launch = ShaderWriter(failures, specialise, dispatch.writes), dispatch.launch
     variables: dict[str, Any] = dict(launch.options)
@@ -69,6 +72,7 @@ def write_shader(
     entry = render(
         "parts/entry",
         groups=groups,
+        first_group=writer.size(0) if slices else None,
         threads=launch.threads,
         first=len(buffers),
         parameters=len(writer.parameters),
@@ -78,7 +82,7 @@ def write_shader(
         by_subgroups=launch.by_subgroups,
     )
     code = _completed("\n".join([*pieces, entry]))
-    return Shader(code, tuple(buffers), tuple(writer.parameters), writer.can_fail)
+    return Shader(code, tuple(buffers), tuple(writer.parameters), writer.can_fail, slices)
 
 
 def _with_thread_range(code: str, threads: int) -> str:

@@ -17,10 +17,13 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from delegate.runtime.backends.interface import Adapter, Fence, Staging
+from delegate.runtime.backends.interface import LOST, Adapter, Staging
 from delegate.runtime.backends.python_api import PythonGpu, PythonStaging
+from delegate.schema.errors import DeviceError
 
 _SPIN_SECONDS = 0.005  # waking from a blocking wait would cost a short call a third more
+_LONGEST_WAIT_SECONDS = 300  # a software adapter compiles its shaders within a wait
+_hung: list[CGpu] = []  # never freed, since that would wait for them
 
 
 def is_wanted() -> bool:
@@ -33,7 +36,7 @@ class CApi:
     def __init__(self, ffi: Any, lib: Any, callback_mode: int) -> None:
         self.ffi, self.lib = ffi, lib
         self._callback_mode = callback_mode
-        self._free_signals: deque[Signal] = deque()  # never freed: the library may call back late
+        self.free_signals: deque[Signal] = deque()  # never freed: the library may call back late
         # These three calls only record their arguments. ctypes can call them with the GIL held,
         # which cffi always drops, and that saves a third of a dispatch's time.
         names = ("SetPipeline", "SetBindGroup", "DispatchWorkgroups")
@@ -85,18 +88,22 @@ class CApi:
 
     def signal_for(self, owner: object) -> Signal:
         """An idle signal, which returns to the free list when `owner` is gone."""
+        signal = self.idle_signal()
+        weakref.finalize(owner, self.free_signals.append, signal).atexit = False
+        return signal
+
+    def idle_signal(self) -> Signal:
         signal = None
         with suppress(IndexError):
-            signal = self._free_signals.popleft()
+            signal = self.free_signals.popleft()
         if signal is None or not signal.status:
-            self._free_signals.extend([signal] if signal else [])
+            self.free_signals.extend([signal] if signal else [])
             signal = Signal(self.ffi, self.lib, self._callback_mode)
-        weakref.finalize(owner, self._free_signals.append, signal).atexit = False
         return signal
 
 
 class Signal:
-    """Where the library reports how a mapping ended.
+    """Where the library reports how a mapping, or the work in a queue, ended.
 
     The callback runs no Python code: a Ctrl-C during the wait would be raised in there, and be lost
     with the report. It takes only the first argument, as C's calling conventions allow.
@@ -109,6 +116,10 @@ class Signal:
         self.info = self._pointer[0]
         self.info.mode = mode
         self.info.callback = ffi.cast("WGPUBufferMapCallback", self._callback)
+        self._queue_pointer = ffi.new("WGPUQueueWorkDoneCallbackInfo *")
+        self.queue_info = self._queue_pointer[0]
+        self.queue_info.mode = mode
+        self.queue_info.callback = ffi.cast("WGPUQueueWorkDoneCallback", self._callback)
 
 
 class CGpu(PythonGpu):
@@ -119,12 +130,37 @@ class CGpu(PythonGpu):
     def __init__(self, device: Any, adapter: Adapter, raw: bool) -> None:
         super().__init__(device, adapter)
         self.raw = raw
+        self.is_hung = False
         # A software adapter needs the core that spinning would take.
-        self.spin_seconds = 0 if adapter.kind == "CPU" else _SPIN_SECONDS
+        self._spin_seconds = 0 if adapter.kind == "CPU" else _SPIN_SECONDS
 
     @abstractmethod
-    def poll_mapping(self, future: Any, last_use: Fence | None, block: bool) -> None:
-        """Lets the library call back. Even with `block`, it may return before it has."""
+    def poll(self, future: Any, signal: Signal, waited: float) -> None:
+        """Lets the library call back. If a wait has lasted `waited` > 0, it may block briefly."""
+
+    def wait_for(self, future: Any, signal: Signal) -> None:
+        start, waited = time.perf_counter(), 0.0
+        while not signal.status:
+            if waited > _LONGEST_WAIT_SECONDS and not self.is_hung:
+                self.is_hung = True
+                _hung.append(self)
+            if self.is_hung:
+                raise DeviceError(
+                    f"the GPU did not answer for {_LONGEST_WAIT_SECONDS} s, so {LOST}"
+                )
+            waited = time.perf_counter() - start
+            self.poll(future, signal, waited if waited > self._spin_seconds else 0)
+
+    def wait(self) -> None:
+        signal = self.api.idle_signal()
+        try:
+            del signal.status[:]
+            done = self.api.lib.wgpuQueueOnSubmittedWorkDone(
+                self._queue._internal, signal.queue_info
+            )
+            self.wait_for(done, signal)
+        finally:
+            self.api.free_signals.append(signal)
 
     def _address(self, native: Any) -> object:
         return ctypes.c_void_p(self.api.address(native._internal))
@@ -142,7 +178,7 @@ class MappedStaging(PythonStaging):
         self._mode = 2 if upload else 1  # WGPUMapMode_Write or WGPUMapMode_Read
         self._locate = lib.wgpuBufferGetMappedRange if upload else lib.wgpuBufferGetConstMappedRange
         self._handle, self._future = self._native._internal, None
-        signal = gpu.api.signal_for(self)
+        self._signal = signal = gpu.api.signal_for(self)
         self._status, self._callback = signal.status, signal.info
 
     def request(self) -> None:
@@ -151,12 +187,10 @@ class MappedStaging(PythonStaging):
         self.requested, self._future = True, None
         self._future = start(self._handle, self._mode, 0, nbytes, self._callback)
 
-    def view(self, last_use: Fence | None = None) -> memoryview:
+    def view(self) -> memoryview:
         gpu, nbytes = self._gpu, self.buffer.nbytes
         if not self._status:
-            patience = time.perf_counter() + gpu.spin_seconds
-            while not self._status:
-                gpu.poll_mapping(self._future, last_use, time.perf_counter() >= patience)
+            gpu.wait_for(self._future, self._signal)
         if self._status[0] != self._lib.WGPUMapAsyncStatus_Success:
             raise gpu.failure("map a buffer", f"status {self._status[0]}")
         gpu.check()

@@ -6,7 +6,6 @@ import os
 import re
 import tempfile
 import threading
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, cast
@@ -16,7 +15,7 @@ from wgpudawn.backends.dawn import _api, extras
 
 from delegate.ops.ir.caps import MatrixShape
 from delegate.runtime.backends import c_api
-from delegate.runtime.backends.interface import Adapter, Command, Copy, Fence, Gpu, Recording
+from delegate.runtime.backends.interface import Adapter, Command, Copy, Gpu, Recording
 from delegate.runtime.backends.python_api import described
 from delegate.schema.errors import DeviceError
 
@@ -38,11 +37,6 @@ _DAWN_LOG_ENTRY = re.compile(rb"^(?:Warning|Error|Info): .*\n(?:[ \t].*\n|\r?\n)
 
 _ffi, _lib = _api.ffi, _api.lib
 _C_API = c_api.CApi(_ffi, _lib, _lib.WGPUCallbackMode_AllowProcessEvents)
-# A fence needs a callback. This one does nothing, and runs no Python code that could lose a Ctrl-C.
-_IGNORE = _ffi.callback("void(int)", deque[int](maxlen=0).append)
-_ON_WORK_DONE = _ffi.new("WGPUQueueWorkDoneCallbackInfo *")
-_ON_WORK_DONE.mode = _lib.WGPUCallbackMode_AllowProcessEvents
-_ON_WORK_DONE.callback = _ffi.cast("WGPUQueueWorkDoneCallback", _IGNORE)
 
 
 class _Errors(threading.local):
@@ -167,7 +161,7 @@ class DawnGpu(c_api.CGpu):
         return bool(waited.completed)
 
     def is_lost(self) -> bool:
-        return self._is_done(self._lost)
+        return self.is_hung or self._is_done(self._lost)
 
     @contextmanager
     def reported(self, action: str) -> Iterator[None]:
@@ -221,17 +215,9 @@ class DawnGpu(c_api.CGpu):
             raise self.failure("submit commands", messages[0])
         self.check()
 
-    def fence(self) -> Fence | None:
-        return Fence(_lib.wgpuQueueOnSubmittedWorkDone(self._queue._internal, _ON_WORK_DONE[0]))
-
-    def wait(self, fence: Fence | None = None) -> None:
-        future = fence or self.fence()
-        while not self._is_done(future, _WAIT_NANOSECONDS):
-            pass
-        _lib.wgpuInstanceProcessEvents(self._instance)  # frees futures that nobody waited for
-
-    def poll_mapping(self, future: Any, last_use: Fence | None, block: bool) -> None:
+    def poll(self, future: Any, signal: c_api.Signal, waited: float) -> None:
         if future is None:  # an interrupt came between the request and our noting it
             self.wait()
+            _lib.wgpuInstanceProcessEvents(self._instance)
         else:
-            self._is_done(future, _WAIT_NANOSECONDS * block)
+            self._is_done(future, _WAIT_NANOSECONDS if waited else 0)

@@ -17,7 +17,6 @@ from delegate.schema.errors import DeviceError
 Pipeline = NewType("Pipeline", object)
 BindGroup = NewType("BindGroup", object)
 Recording = NewType("Recording", object)  # commands that can be submitted once
-Fence = NewType("Fence", object)  # a point in the queue
 
 STORAGE = "STORAGE|COPY_SRC|COPY_DST"
 LOST = "the device was lost; load the program again"
@@ -55,6 +54,10 @@ class ShaderError(DeviceError):
     source: Source
 
 
+class OutOfMemory(DeviceError):
+    """A buffer was refused, and the device is still usable."""
+
+
 class Command(NamedTuple):
     pipeline: Pipeline
     group: BindGroup
@@ -71,12 +74,12 @@ class Staging(Protocol):
     def request(self) -> None:
         """Starts mapping the buffer, which takes until the submits that use it are done."""
 
-    def view(self, last_use: Fence | None = None) -> memoryview:
-        """Waits for the mapping. With `last_use`, it does not wait for later submits."""
+    def view(self) -> memoryview:
+        """Waits for the mapping, and not for later submits."""
 
     def release(self) -> None: ...
 
-    def read(self, nbytes: int, last_use: Fence | None = None) -> bytearray:
+    def read(self, nbytes: int) -> bytearray:
         """Requests, copies the first bytes and releases. It can be repeated after an interrupt."""
 
 
@@ -110,8 +113,8 @@ class Gpu(Protocol):
 
     def staging(self, nbytes: int, upload: bool) -> Staging: ...
 
-    def write(self, buffer: Buffer, data: Bytes) -> None:
-        """Queues an upload to the start of the buffer."""
+    def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
+        """Queues an upload."""
 
     def read(self, buffer: Buffer, offset: int = 0, nbytes: int | None = None) -> bytearray:
         """Waits for all that was queued. `offset` and `nbytes` are multiples of 4."""
@@ -129,11 +132,9 @@ class Gpu(Protocol):
 
     def submit(self, recording: Recording) -> None: ...
 
-    def fence(self) -> Fence | None:
-        """A point after this thread's last submit. None stands for the end of the queue."""
-
-    def wait(self, fence: Fence | None = None) -> None:
-        """Blocks until the GPU has passed `fence`."""
+    def wait(self) -> None:
+        """Blocks until all that was submitted is done. Like every wait, it heeds Ctrl-C, and gives
+        the device up as lost in the end."""
 
     def finish(self) -> None:
         """Waits for all submits and uploads, and frees the memory that they held."""

@@ -23,7 +23,7 @@ from delegate.runtime.backends.interface import (
     Buffer,
     Command,
     Copy,
-    Fence,
+    OutOfMemory,
     Pipeline,
     Recording,
     ShaderError,
@@ -97,7 +97,7 @@ class PythonGpu(ABC):
     def is_lost(self) -> bool: ...
 
     @abstractmethod
-    def wait(self, fence: Fence | None = None) -> None: ...
+    def wait(self) -> None: ...
 
     @abstractmethod
     def _is_destroyed(self, native: Any) -> bool: ...
@@ -134,7 +134,11 @@ class PythonGpu(ABC):
             return self._allocate(nbytes, usage)
         gc.collect()  # programs that were dropped without `close` may hold memory
         self.finish()
-        return self._allocate(nbytes, usage)
+        try:
+            return self._allocate(nbytes, usage)
+        except DeviceError as error:
+            self.check()
+            raise OutOfMemory(error) from None
 
     def _allocate(self, nbytes: int, usage: str) -> Buffer:
         with self.reported(f"allocate {nbytes:,} bytes of GPU memory"):
@@ -154,13 +158,13 @@ class PythonGpu(ABC):
     def staging(self, nbytes: int, upload: bool) -> Staging:
         return PythonStaging(self, nbytes, upload)
 
-    def write(self, buffer: Buffer, data: Bytes) -> None:
+    def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
         for start in range(0, len(data), _UPLOAD_CHUNK):
             chunk = read(data[start : start + _UPLOAD_CHUNK])
             if len(chunk) % 4:
                 chunk = memoryview(bytes(chunk) + bytes(-len(chunk) % 4))
             with self.reported("upload data"):
-                self._queue.write_buffer(buffer.native, start, chunk)
+                self._queue.write_buffer(buffer.native, offset + start, chunk)
             self._unflushed += len(chunk)
             if self._unflushed >= _UPLOAD_CHUNK:  # the device is lost if staging memory runs out
                 self.finish()
@@ -170,9 +174,6 @@ class PythonGpu(ABC):
         staging = self.staging(nbytes, upload=False)
         self.submit(self.record([(buffer, offset, staging.buffer, 0, nbytes)], [], []))
         return staging.read(nbytes)
-
-    def fence(self) -> Fence | None:
-        return None
 
     def finish(self) -> None:
         self.check()
@@ -314,7 +315,8 @@ class PythonStaging:
         with self._gpu.reported("map a buffer"):
             self._promise, self.requested = self._native.map_async(mode), True
 
-    def view(self, last_use: Fence | None = None) -> memoryview:
+    def view(self) -> memoryview:
+        self._gpu.wait()  # the promise's own wait has no time limit
         with self._gpu.reported("map a buffer"):
             self._promise.sync_wait()
         self._gpu.check()
@@ -327,9 +329,9 @@ class PythonStaging:
             self._native.write_mapped(self._bytes)
         self._native.unmap()
 
-    def read(self, nbytes: int, last_use: Fence | None = None) -> bytearray:
+    def read(self, nbytes: int) -> bytearray:
         if not self.requested:
             self.request()
-        content = bytearray(self.view(last_use)[:nbytes])
+        content = bytearray(self.view()[:nbytes])
         self.release()
         return content

@@ -7,7 +7,7 @@ on a look into a mapping of a lost device. So these are ruled out before each su
 from __future__ import annotations
 
 import os
-import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -17,13 +17,14 @@ from wgpu.backends.wgpu_native import _api, extras
 
 from delegate.runtime.backends import c_api, fxc
 from delegate.runtime.backends.cffi_types import shortcut_type_parsing
-from delegate.runtime.backends.interface import Adapter, Command, Copy, Fence, Gpu, Recording
+from delegate.runtime.backends.interface import Adapter, Command, Copy, Gpu, Recording
 from delegate.runtime.backends.python_api import described
 from delegate.schema.errors import DeviceError
 
 _HANDLE_BYTES = 17  # of a command buffer: a pointer, an id and a flag
 # PCI ids of NVIDIA and AMD, whose subgroups have at least 32 threads.
 _SUBGROUPS_OF_32 = (0x10DE, 0x1002)
+_LONGEST_SLEEP_SECONDS = 0.005
 _RAW_VERSION = (0, 33)  # the C API changes between releases
 _ffi, _lib, _checked_lib = _api.ffi, _api.lib, _api.libf  # the last raises what the C API reports
 shortcut_type_parsing(_ffi)
@@ -86,7 +87,8 @@ class WgpuGpu(c_api.CGpu):
         is_known = tuple(wgpu.version_info[:2]) == _RAW_VERSION
         super().__init__(device, adapter, is_known and c_api.is_wanted())
         self._may_be_lost = borrowed
-        self._last = threading.local()  # each thread's last submit
+        # The share by which sleeping may lengthen a wait. Polling slows a software adapter down.
+        self._oversleep = 1 / 32 if adapter.kind == "CPU" else 1 / 256
         try:
             self._probe = device.create_buffer(size=4, usage="COPY_DST")
         except wgpu.GPUError as error:
@@ -103,12 +105,12 @@ class WgpuGpu(c_api.CGpu):
         except wgpu.GPUError:
             self._may_be_lost = True
             return True
-        return False
+        return self.is_hung
 
     def check(self) -> None:
         """Our own device is lost only by an error that we saw, or by `destroy`, which also stops
         its poller; so a steady call need not ask."""
-        if self._may_be_lost or self.native._poller is None:
+        if self._may_be_lost or self.is_hung or self.native._poller is None:
             super().check()
 
     def _adapted(self, code: str) -> str:
@@ -156,15 +158,10 @@ class WgpuGpu(c_api.CGpu):
             super().submit(recording)
             return
         self.check()
-        self._last.index = _lib.wgpuQueueSubmitForIndex(self._queue._internal, 1, [recording])
+        _lib.wgpuQueueSubmit(self._queue._internal, 1, [recording])
 
-    def fence(self) -> Fence | None:
-        return getattr(self._last, "index", None)
-
-    def wait(self, fence: Fence | None = None) -> None:
-        self.poll_mapping(None, fence, block=True)
-
-    def poll_mapping(self, future: Any, last_use: Fence | None, block: bool) -> None:
-        is_whole = last_use is None or not block
-        index = _ffi.NULL if is_whole else _ffi.new("WGPUSubmissionIndex *", last_use)
-        _lib.wgpuDevicePoll(self.native._internal, block, index)
+    def poll(self, future: Any, signal: c_api.Signal, waited: float) -> None:
+        """wgpu's blocking poll has no time limit and ignores Ctrl-C, so this sleeps instead."""
+        _lib.wgpuDevicePoll(self.native._internal, False, _ffi.NULL)
+        if waited and not signal.status:
+            time.sleep(min(waited * self._oversleep, _LONGEST_SLEEP_SECONDS))

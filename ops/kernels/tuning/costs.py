@@ -24,12 +24,14 @@ from delegate.ops.ir.sizes import (
     negate,
     select,
 )
+from delegate.schema.errors import UnsupportedError
 
 Variant = TypeVar("Variant")
 
 REFERENCE_FILE = Path(__file__).with_name("reference.json")
 # Among `Caps.forced_routes`: every subgroup-matrix route; and for tuning, every candidate at once.
 ANY_MATRIX, EVERY_CANDIDATE = "matrix", "every candidate"
+REFERENCE_CORES = 132
 _NEVER = 1 << 62
 
 
@@ -90,6 +92,7 @@ def split_options(
 
 def choose(caps: Caps, candidates: Sequence[Candidate[Variant]]) -> list[Choice[Variant]]:
     """The candidates that may run. At any size, exactly one does."""
+    candidates = _allowed(caps, candidates)
     if EVERY_CANDIDATE in caps.forced_routes:
         every = [(c, n) for c in candidates if c.applies for n in _options(c)]
         return [_choice(c, True, n) for c, n in sorted(every, key=lambda pair: pair[1])]
@@ -131,6 +134,16 @@ def whole_and_split(choice: Choice[Variant]) -> Iterable[tuple[bool, Condition]]
     cases = ((False, choice.splits <= 1), (True, choice.splits > 1))
     launches = ((is_split, all_of(choice.when, holds)) for is_split, holds in cases)
     return [launch for launch in launches if launch[1] is not False]
+
+
+def _allowed(caps: Caps, candidates: Sequence[Candidate[Variant]]) -> Sequence[Candidate[Variant]]:
+    kept = [c for c in candidates if c.route not in caps.barred_routes]
+    if len(kept) == len(candidates) or any(c.applies is True for c in kept):
+        return kept
+    if not kept:
+        routes = ", ".join(dict.fromkeys(c.route for c in candidates))
+        raise UnsupportedError(f"`delegate tune` found every route wrong on this device: {routes}")
+    return [c._replace(applies=True) for c in kept]
 
 
 def _options(candidate: Candidate[Variant]) -> Sequence[Size]:

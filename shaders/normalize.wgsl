@@ -25,6 +25,7 @@
   }
   {% endfor %}
 {% endmacro %}
+{% macro weights(x) %}vec4f({% for i in range(4) %}exp_below({{ x }}[{{ i }}], top), {% endfor %}){% endmacro %}
 {% macro less(x, value) %}select(vec4f(), {{ x }} - {{ value }}, vec4u(0u, 1u, 2u, 3u) + k < vec4u({{ n }})){% endmacro %}
 {% for combine in {"rms": ["plus"], "layer": ["plus", "plus"]}.get(kind, ["nan_max", "plus"]) %}
   {% set name = "fold%d" % loop.index0 %}
@@ -64,7 +65,7 @@ fn body(group: u32, thread: u32) {
   var peak = vec4f({{ lowest }});
   {% call(x) each_vector(true) %}peak = vec4f({% for i in range(4) %}nan_max(peak[{{ i }}], {{ x }}[{{ i }}]), {% endfor %});{% endcall %}
   let top = across_row0(thread, peak);
-  {% call(x) each_vector(false) %}sum += exp({{ x }} - top);{% endcall %}
+  {% call(x) each_vector(false) %}sum += {{ weights(x) }};{% endcall %}
   let total = across_row1(thread, sum);
   // With a maximum that is not finite, the whole row is NaN, or `masked` if it is all -inf.
   let bits = bitcast<u32>(top);
@@ -75,7 +76,7 @@ fn body(group: u32, thread: u32) {
     {% call(x) each_vector(false) %}store_y(row, k, select(otherwise, {{ x }} - top - shift, finite));{% endcall %}
   {% else %}
   let scale = 1.0 / total;
-    {% call(x) each_vector(false) %}store_y(row, k, select(otherwise, exp({{ x }} - top) * scale, finite));{% endcall %}
+    {% call(x) each_vector(false) %}store_y(row, k, select(otherwise, {{ weights(x) }} * scale, finite));{% endcall %}
   {% endif %}
 {% endif %}
 }

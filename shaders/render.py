@@ -38,10 +38,15 @@ def _render(template: str, variables: _Variables) -> str:
 
 
 @cache
-def library() -> dict[str, str]:
+def library(fast_math: bool) -> dict[str, str]:
     """The functions, constants and structs of `library/`, by name. Each starts a line."""
+    replacements = _definitions(_FOLDER / "library" / "fast_math") if fast_math else {}
+    return _definitions(_FOLDER / "library") | replacements
+
+
+def _definitions(folder: Path) -> dict[str, str]:
     definitions: dict[str, str] = {}
-    for path in sorted((_FOLDER / "library").glob("*.wgsl")):
+    for path in sorted(folder.glob("*.wgsl")):
         text = re.sub(r" *//.*", "", path.read_text(encoding="utf-8"))
         for definition in _DEFINITION.split(text)[1:]:
             name = _NAME.findall(definition)[1]
@@ -50,9 +55,9 @@ def library() -> dict[str, str]:
     return definitions
 
 
-def with_library(code: str) -> str:
+def with_library(code: str, fast_math: bool) -> str:
     """Appends only what `code` needs, since compile time grows with the text."""
-    known = library()
+    known = library(fast_math)
     needed: dict[str, str] = {}
     pending = [re.sub(r"//.*", "", code)]
     while pending:

@@ -58,7 +58,7 @@ def every_variant(caps: Caps) -> list[Variant]:
         for sample, routes, half_precision in samples
     )
     entry = "@compute @workgroup_size(1)\nfn main() {}\n"
-    whole = Shader("\n".join([*library().values(), entry]), (), (), False)
+    whole = Shader("\n".join([*library(caps.fast_math).values(), entry]), (), (), False)
     return [*of_plans(plans, caps), Variant(whole, "library", "library", 1, False, ())]
 
 

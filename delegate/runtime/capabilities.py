@@ -60,6 +60,7 @@ def capabilities(gpu: Gpu, portable: bool, tuning: Tuning) -> Caps:
         # On Direct3D 12, f16 shows that the compiler is DXC. FXC only emulates packed dot products.
         int8_dots=not portable
         and (adapter.api == "Vulkan" or (adapter.api == "D3D12" and "shader-f16" in gpu.features)),
+        fast_math=portable or adapter.api == "Metal",
         loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in adapter.name else None,
         subgroup=max(1, adapter.least_subgroup) if has_subgroups else 1,
         enables_subgroups="subgroups" in gpu.features,

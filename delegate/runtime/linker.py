@@ -187,7 +187,7 @@ class Linker:
     def _shader(self, dispatch: Dispatch) -> Shader:
         caps, slices = self._device.caps, may_be_too_long(self._device.peak_flops, dispatch)
         shader = write_shader(
-            dispatch, self._parts_of, caps.binding_bytes, self._messages, self._specialise, slices
+            dispatch, self._parts_of, caps, self._messages, self._specialise, slices
         )
         if len(shader.buffers) + shader.can_fail > caps.storage_bindings:
             raise UnsupportedError(

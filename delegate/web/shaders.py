@@ -27,7 +27,7 @@ def shaders_by_size(
     """
 
     def written(parts: Mapping[Storage, int]) -> tuple[Shader, Condition]:
-        shader = write_shader(dispatch, parts.__getitem__, caps.binding_bytes, failures, specialise)
+        shader = write_shader(dispatch, parts.__getitem__, caps, failures, specialise)
         return shader, all_of(*(s.nbytes <= n * caps.binding_bytes for s, n in parts.items()))
 
     storages = dispatch.reads + dispatch.writes

@@ -61,8 +61,8 @@ def _by_reductions(x: Tensor, dims: Sequence[int], kind: Kind, epsilon: float) -
         variance, mean = moments(x, dims)
         return compute("(a - b) * c", x, mean, _inverse_deviation(variance, epsilon))
     top = reduce(x, dims, "max", keepdim=True)
-    total = reduce(compute("exp(a - b)", x, top), dims, "sum", keepdim=True)
-    result = "a - b - safe_log(c)" if kind == "log_softmax" else "exp(a - b) / c"
+    total = reduce(compute("exp_below(a, b)", x, top), dims, "sum", keepdim=True)
+    result = "a - b - safe_log(c)" if kind == "log_softmax" else "exp_below(a, b) / c"
     finite = "(bitcast<u32>(b) & 0x7f800000u) != 0x7f800000u"
     code = f"select(select(d, e, bitcast<u32>(b) == 0xff800000u), {result}, {finite})"
     return compute(code, x, top, total, math.nan, 0.0 if kind == "safe_softmax" else math.nan)

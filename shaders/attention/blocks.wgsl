@@ -80,7 +80,7 @@ fn body(group: u32, thread: u32) {
     workgroupBarrier();
 {{ fetch_strip(strips[0]) if loop.last else fetch_slabs(loop.nextitem, "first") }}
   {% for r in rows if masked and some == slabs[-1] %}
-    let bias{{ r }} = load_mask(batch, head, min(top + ty + {{ r * TY }}u, {{ S }} - 1u), min(key, (end - 1u) / 4u * 4u));
+    let bias{{ r }} = score_biases(load_mask(batch, head, min(top + ty + {{ r * TY }}u, {{ S }} - 1u), min(key, (end - 1u) / 4u * 4u)));
   {% endfor %}
   {% if depth >= 4 %}
     for (var slab = 0u; slab < {{ depth // 4 }}u; slab++) {

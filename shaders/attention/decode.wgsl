@@ -26,7 +26,7 @@ var<workgroup> weights: array<array<vec2f, {{ slots }}>, {{ G }}>;
 {{ cap("score", false) }}
   {% endif %}
   {% if masked %}
-      let bias = load_mask(batch, first_head + {{ h }}, query, min(first + {{ i }}, end - 1u));
+      let bias = score_bias(load_mask(batch, first_head + {{ h }}, query, min(first + {{ i }}, end - 1u)));
       score = {{ "select(score, 0.0, bias < %s)" % fills_below if fills_below else "score" }} + bias;
   {% endif %}
       scores[{{ h }}][{{ i }} / {{ slots }}u][{{ i }} % {{ slots }}u] = select({{ lowest }}, score, first + {{ i }} < end);

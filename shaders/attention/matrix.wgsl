@@ -110,7 +110,7 @@ fn body(group: u32, thread: u32) {
     }
 
 {% for j in range(own) %}
-    {{ "let bias%d = finish_mask(mask%d);" % (j, j) if masked }}
+    {{ "let bias%d = score_biases(finish_mask(mask%d));" % (j, j) if masked }}
     var score{{ j }} = bitcast<vec4f>(tile[line + part * {{ own }}u + {{ j }}u]) * {{ scale }};
   {% if capped %}
 {{ cap("score%d" % j) }}

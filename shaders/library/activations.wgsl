@@ -38,3 +38,13 @@ fn mish(x: f32) -> f32 {
 
 // What softmax subtracts: the running maximum, or 0 while every score so far is masked.
 fn softmax_shift(peak: f32) -> f32 { return select(peak, 0.0, bitcast<u32>(peak) == 0xff800000u); }
+
+// A softmax's weight for `x`, in a row whose maximum is `top`.
+fn exp_below(x: f32, top: f32) -> f32 { return exp(x - top); }
+
+// What attention adds to a score for this element of its mask.
+fn score_bias(mask: f32) -> f32 { return mask; }
+
+fn score_biases(mask: vec4f) -> vec4f {
+  return vec4f(score_bias(mask.x), score_bias(mask.y), score_bias(mask.z), score_bias(mask.w));
+}

@@ -82,7 +82,7 @@ class Call:
     def compile(self):
         plan = make_plan(trace(self.method()), Caps(), {})
         for dispatch in [*plan.at_load, *(d for s in plan.segments for d in s.dispatches)][:4]:
-            write_shader(dispatch, lambda storage: 1, Caps.binding_bytes, [], True)
+            write_shader(dispatch, lambda storage: 1, Caps(), [], True)
 
     def __str__(self):
         return f"{self.name}{self.args} of {[(str(v.dtype), v.shape) for v in self.values]}"

@@ -22,3 +22,8 @@ def test_metal_keeps_two_buffer_slots_free(device):
 def test_packed_dot_products_are_not_used_where_fxc_emulates_them(device):
     assert not caps_as(device, api="D3D12").int8_dots
     assert caps_as(device, ["shader-f16"], api="D3D12").int8_dots
+
+
+def test_only_metal_needs_finite_arithmetic(device):
+    found = [caps_as(device, api=api).fast_math for api in ("Metal", "Vulkan", "D3D12")]
+    assert found == [True, False, False]

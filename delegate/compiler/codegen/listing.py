@@ -41,6 +41,6 @@ def _of_plan(plan: Plan, caps: Caps) -> Iterator[Variant]:
     failures: list[str] = []
     for at_load, dispatches in ((True, plan.at_load), (False, in_calls)):
         for dispatch in dispatches:
-            shader = write_shader(dispatch, parts, caps.binding_bytes, failures, not at_load)
+            shader = write_shader(dispatch, parts, caps, failures, not at_load)
             launch, ops = dispatch.launch, tuple(dispatch.ops)
             yield Variant(shader, launch.template, launch.route, launch.threads, at_load, ops)

@@ -12,6 +12,7 @@ from delegate.compiler.codegen.parameters import Parameter
 from delegate.compiler.codegen.writer import ShaderWriter
 from delegate.compiler.ir.expressions import Storage
 from delegate.compiler.ir.plan import Dispatch
+from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.sizes import highest
 from delegate.schema.dtypes import DType
 from delegate.shaders.render import render, with_library
@@ -41,7 +42,7 @@ class Shader:
 def write_shader(
     dispatch: Dispatch,
     parts: Callable[[Storage], int],
-    part_bytes: int,
+    caps: Caps,
     failures: list[str],
     specialise: bool,
     slices: bool = False,
@@ -63,7 +64,7 @@ def write_shader(
     buffers: list[tuple[Storage, int, bool]] = []
     for binding in writer.bindings.values():
         count = parts(binding.storage)
-        pieces.append(binding.declarations(len(buffers), count, part_bytes))
+        pieces.append(binding.declarations(len(buffers), count, caps.binding_bytes))
         buffers += [(binding.storage, part, binding.writable) for part in range(count)]
     folds = not specialise or highest(launch.groups) > MOST_GROUPS_PER_AXIS
     groups = writer.size(launch.groups) if folds else None
@@ -81,7 +82,7 @@ def write_shader(
         overflow=overflow,
         by_subgroups=launch.by_subgroups,
     )
-    code = _completed("\n".join([*pieces, entry]))
+    code = _completed("\n".join([*pieces, entry]), caps.fast_math)
     return Shader(code, tuple(buffers), tuple(writer.parameters), writer.can_fail, slices)
 
 

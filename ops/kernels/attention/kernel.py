@@ -18,6 +18,7 @@ from delegate.ops.kernels.tuning.costs import Candidate, Choice, choose
 WIDEST_HEAD = 256  # a wider one would not fit a thread's registers
 ABSORBS_SCORES = -1e30  # adding a mask below this to any sane score gives the mask
 SPAN_QUERIES = 64
+_FAST_MATH_LOWEST = -1e38  # as in `shaders/library/fast_math/`
 _SCALARS = ("spans", "sinks", "places")  # the arguments that are not loaded as vectors
 
 
@@ -104,7 +105,7 @@ class Attention(Kernel):
             sizes=sizes,
             floats={
                 "scale": self.scale,
-                "lowest": -math.inf,
+                "lowest": _FAST_MATH_LOWEST if caps.fast_math else -math.inf,
                 "empty": 0.0 if self.safe else math.nan,
                 **({} if self.softcap is None else {"softcap": self.softcap}),
             },

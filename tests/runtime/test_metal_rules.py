@@ -78,7 +78,7 @@ def test_no_shader_needs_more_than_metal_s_buffer_slots(device):
     inputs = [torch.tensor([2, 0]), *torch.randn(40, 3, 5)]
     slots = min(29, device.caps.storage_bindings)
     program = load(exported(gathers, *inputs), storage_bindings=slots)
-    assert_matches([program(*inputs)], reference(gathers, inputs))
+    assert_matches(program(*inputs), reference(gathers, inputs))
     linked = program._executor("forward").workspace.linker._linked.values()
     assert min(slots, 9) <= max(len(each.shader.bindings) for each in linked) <= slots + 1
 

@@ -26,6 +26,7 @@ from delegate.ops.ir.tracing import recording
 from delegate.ops.rewrites import (
     activations,
     attention,
+    heads,
     norms,
     one_position,
     quantized,
@@ -90,6 +91,7 @@ PASSES = (
     _rules("recognise", norms.recognise_norm, attention.recognise_attention, quantized.fuse_gate),
     _rules("join_layers", siblings.join_sibling_layers),
     _rules("fuse_norms", quantized.fuse_rms_norm),
+    _rules("fuse_heads", heads.fuse_heads),
     _rules("one_position", one_position.compute_one_position),
     Pass("concat_chains", _on_graph(share_concat_buffers), _fuses),
     Pass("expand_composites", _on_graph(rewrite.expand_composites)),

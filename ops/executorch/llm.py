@@ -42,7 +42,8 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, pair_dim: int) -> Tensor:
     """Turns the pairs (a, b) along `pair_dim` into (a cos - b sin, b cos + a sin)."""
     wide = cast(x, DType.FLOAT32)
     first = iota((2, *[1] * (-1 - pair_dim)))
-    partner = compute("select(a, -a, b == 0)", flip(wide, [pair_dim]), first, cheap=True)
+    swapped = flip(wide, [pair_dim])
+    partner = compute("select(a, -a, b == 0)", swapped, first, name="negate_if", cheap=True)
     return cast(add(mul(wide, cos), mul(partner, sin)), x.dtype)
 
 

@@ -89,6 +89,8 @@ class Kernel(Primitive):
     half_storage: ClassVar[bool] = False
     # Whether it updates a copy of its first argument in place, as scatter does, without loading it.
     updates_first: ClassVar[bool] = False
+    # Whether its one launch is a part of `pointwise.wgsl`, which it shares with the jobs beside it.
+    joins_pointwise: ClassVar[bool] = False
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterable[Launch]:
         raise NotImplementedError

@@ -28,4 +28,5 @@ def rotate_half_as_view(y: Tensor, uses: Uses) -> Tensor | None:
     if (upper.primitive, lower.primitive) != slices or y.primitive.places != places:
         return None
     swapped = flip(view.reshape(lower.args[0], (*y.shape[:-1], 2, half)), [last])
-    return view.reshape(compute("negate_if(a, b == 0)", swapped, iota((2, 1)), cheap=True), y.shape)
+    signed = compute("negate_if(a, b == 0)", swapped, iota((2, 1)), name="negate_if", cheap=True)
+    return view.reshape(signed, y.shape)

@@ -24,16 +24,16 @@ def gpt2():
 
 
 def test_learned_positions(gpt2):
-    check_batches(*gpt2, 1e-3)
+    check_batches(*gpt2, 1e-3, prompts=(2, 1, 8), steps=3)
 
 
 def test_windows_and_soft_capping_in_int4_and_fp16():
-    model = on_the_grid(tiny("gemma2"))
+    model = on_the_grid(tiny("gemma2", sliding_window=3))
     with export_llm(model, CONTEXT) as program:
-        check_batches(model, program, 3e-2)
+        check_batches(model, program, 3e-2, prompts=(2, 4, 4), steps=5)
         persistent = program._open().persistent
         before = persistent.nbytes
-        program.warm_up([np.array([[1]]), np.array([0])])
+        program._executor("forward")
         one_cache = 4 * CONTEXT * 2 * 16 * 2
         assert persistent.nbytes == before + one_cache, "`forward` shares the weights"
 

@@ -55,8 +55,8 @@ def write_shader(
     writer, launch = ShaderWriter(failures, specialise, dispatch.writes), dispatch.launch
     variables: dict[str, Any] = dict(launch.options)
     sizes = {name: writer.size(size) for name, size in launch.sizes.items()}
-    variables.update(sizes, sizes=sizes)
-    variables.update((name, writer.literal(x, DType.FLOAT32)) for name, x in launch.floats.items())
+    floats = {name: writer.literal(x, DType.FLOAT32) for name, x in launch.floats.items()}
+    variables.update(sizes | floats, sizes=sizes, floats=floats)
     directives = "".join(f"enable {name};\n" for name in launch.enables)
     pieces = [directives + _with_thread_range(render(launch.template, **variables), launch.threads)]
     pieces += [accessor(writer, name, port) for name, port in dispatch.ports.items()]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from delegate.compiler.ir.schedule import Job, Step
 from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.kernel import Kernel
 
 _MOST_SIBLINGS = 4
 
@@ -18,7 +19,7 @@ def siblings_together(
     """
     siblings: list[Job] = []
     for step in steps:
-        copy = step if isinstance(step, Job) and step.node is None else None
+        copy = step if isinstance(step, Job) and _is_pointwise(step) else None
         if siblings and not (copy and _joins(siblings, copy, caps, unrelated_too)):
             yield siblings
             siblings = []
@@ -28,6 +29,11 @@ def siblings_together(
             yield step
     if siblings:
         yield siblings
+
+
+def _is_pointwise(job: Job) -> bool:
+    kernel = job.node and job.node.primitive
+    return kernel is None or (isinstance(kernel, Kernel) and kernel.joins_pointwise)
 
 
 def _joins(siblings: list[Job], job: Job, caps: Caps, unrelated_too: bool) -> bool:

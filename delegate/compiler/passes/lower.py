@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from delegate.compiler.ir import expressions
 from delegate.compiler.ir.expressions import FusedExpr, Load, Storage, check_count
@@ -19,6 +20,8 @@ from delegate.ops.ir.layout import dense
 from delegate.ops.ir.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
 from delegate.ops.ir.tensor import Tensor
 from delegate.schema.dtypes import DType
+
+_Value = TypeVar("_Value")
 
 
 def lower(steps: Schedule, trace: Trace, caps: Caps) -> Plan:
@@ -47,7 +50,7 @@ def lower(steps: Schedule, trace: Trace, caps: Caps) -> Plan:
 def _launched(steps: Schedule, caps: Caps, in_loop: bool = False) -> Iterator[Dispatch | HostStep]:
     for step in siblings_together(steps.steps, caps, unrelated_too=in_loop):
         if isinstance(step, list):
-            yield _pointwise(step)
+            yield _pointwise(step, caps)
         elif isinstance(step, Job):
             yield from _dispatches(step, caps)
         elif isinstance(step, HostStep):
@@ -60,7 +63,7 @@ def _launched(steps: Schedule, caps: Caps, in_loop: bool = False) -> Iterator[Di
 
 def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:
     if job.node is None:
-        yield _pointwise([job])
+        yield _pointwise([job], caps)
         return
     kernel = job.node.primitive
     assert isinstance(kernel, Kernel)
@@ -90,20 +93,39 @@ def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:
             yield replace(_dispatch(launch, when, ports, job.source), loop=loop)
 
 
-def _pointwise(jobs: Sequence[Job]) -> Dispatch:
+def _pointwise(jobs: Sequence[Job], caps: Caps) -> Dispatch:
     ports: dict[str, Port] = {}
     sizes: dict[str, Size] = {}
+    floats: dict[str, float] = {}
     widths: list[int] = []
+    norms: dict[int, Launch] = {}
     groups: Size = 0
     for number, job in enumerate(jobs):
-        ports[f"x{number}"], ports[f"y{number}"] = source, _ = _flat_ports(job)
-        widths.append(1 if source.access.vector is None else 4)
-        threads = sizes[f"threads{number}"] = ceil_div(source.shape[0], widths[-1])
+        if job.node is None:
+            ports[f"x{number}"], ports[f"y{number}"] = source, _ = _flat_ports(job)
+            widths.append(1 if source.access.vector is None else 4)
+            threads = ceil_div(source.shape[0], widths[-1])
+        else:
+            (part,) = _dispatches(job, caps)
+            norms[number] = part.launch
+            ports |= _numbered(part.ports, number)
+            sizes |= _numbered(part.launch.sizes, number)
+            floats |= _numbered(part.launch.floats, number)
+            widths.append(4)
+            threads = 256 * part.launch.groups
+        sizes[f"threads{number}"] = threads
         if number:
             sizes[f"first{number}"] = groups
         groups = groups + ceil_div(threads, 256)
-    launch = Launch("pointwise", "pointwise", {}, {}, groups, 256, {"widths": widths}, sizes)
+    options = {"widths": widths, "norms": {n: norm.options for n, norm in norms.items()}}
+    launch = Launch("pointwise", "pointwise", {}, {}, groups, 256, options, sizes, floats)
+    if shuffling := next((norm for norm in norms.values() if norm.by_subgroups), None):
+        launch = replace(launch, enables=shuffling.enables, by_subgroups=True)
     return _dispatch(launch, groups > 0, ports, "+".join(job.source for job in jobs))
+
+
+def _numbered(named: Mapping[str, _Value], number: int) -> dict[str, _Value]:
+    return {f"{name}{number}": value for name, value in named.items()}
 
 
 def _flat_ports(job: Job) -> tuple[Port, Port]:

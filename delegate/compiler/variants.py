@@ -49,6 +49,7 @@ def every_variant(caps: Caps) -> list[Variant]:
             for sample in (_attention, _products)
             if caps.matrix
         ),
+        (_cached_attention, frozenset[str](), False),
         (_layers, frozenset[str](), False),
         (_storage, frozenset[str](), False),
         (_tensor_functions, frozenset[str](), False),
@@ -154,6 +155,17 @@ def _attention(m: Size, n: Size) -> Iterator[Any]:
         q, k = _input(F32, 1, 2, m, size), _input(F32, 1, 2, n, size)
         yield _call(name, q, k, k, None, 0.0, True)
         yield _call(name, q, k, k, _input(DType.BOOL, m, n))
+
+
+def _cached_attention(m: Size, n: Size) -> Iterator[Any]:
+    """With every option, for a prompt and for a batch, after a norm of the heads."""
+    cache = Tensor(Stored("state", "cache", object()), (), (4, 600, 2, 8), F32)
+    options = 0.3, 500, False, 30.0, _weight(F32, 2)
+    places = _input(DType.INT32, 3, 2)
+    rows = _call("et_vk.rms_norm.default", _input(F32, 1, 3, 2, 8), _weight(F32, 8), 1e-5)
+    cache = _call("delegate.update_caches.default", rows, cache, places)
+    yield _call("delegate.attend_batched.default", rows, cache, cache, places, 600, *options)
+    yield _call("delegate.attend.default", _input(F32, 4, 99, 2, 8), cache, cache, 9, *options)
 
 
 def _storage(m: Size, n: Size) -> Iterator[Any]:

@@ -155,7 +155,8 @@ def _mask(
     local_size: int | None = None,
     config: Any = None,
     **_: Any,
-) -> _Mask:
+) -> _Mask | None:
+    """None for any other kind of mask, which is refused only if it reaches attention."""
     step = STEP.get()
     window = local_size if local_size is not None and local_size < step.capacity else None
     chunked = window is not None and window == getattr(config, "attention_chunk_size", None)
@@ -164,7 +165,7 @@ def _mask(
         queries = torch.linspace(0, step.capacity - 1, 67).long()[:, None]
         keys, first = torch.arange(step.capacity)[None], torch.tensor(0)
         if (mask_function(first, first, queries, keys) != mask.visible(queries, keys)).any():
-            raise UnsupportedError("its attention mask is not causal, a sliding window or chunks")
+            return None
     return mask
 
 
@@ -180,7 +181,8 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, _Mask):
-        raise UnsupportedError(f"{type(module).__name__} makes an attention mask of its own")
+        kinds = "causal, a sliding window or chunks"
+        raise UnsupportedError(f"the mask of {type(module).__name__} is not {kinds}")
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in _BOOKKEEPING:
             raise UnsupportedError(f"the `{name}` of {type(module).__name__} is not reproduced")

@@ -28,6 +28,13 @@ class RotaryTables(nn.Module):
         self._kinds: dict[str, tuple[list[str], pytree.TreeSpec]] = {}
         self._complex: set[str] = set()  # the tables that are stored as pairs of floats
 
+    def __getattr__(self, name: str) -> Any:
+        """Models read the settings of the module that this replaces."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("rotary"), name)
+
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         step, kind = STEP.get(), repr((args, kwargs))
         if kind not in self._kinds:  # in the eager check, before any tracing

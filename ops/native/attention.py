@@ -5,6 +5,7 @@ Queries and caches are [B, positions, H, D].
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -65,13 +66,14 @@ def attend_in_window(
 
 
 @op("delegate.locate_tokens.default")
-def locate_tokens(positions: Tensor, slots: Tensor, caches: int, capacity: int) -> Any:
+def locate_tokens(positions: Tensor, slots: Tensor, caches: int, capacity: int) -> Sequence[Any]:
     """Checks each token's slot and position on the host. Returns them as the places[B, 2] that
     the ops below take, and a length that no sequence exceeds."""
     for x in (positions, slots):
         need(x.rank == 1 and x.dtype.is_integer, "expected a vector of integers, but found {}", x)
     count = need_equal(positions.shape[0], slots.shape[0], "the numbers of positions and of slots")
-    need(0 < min(caches, capacity) <= LARGEST_SIZE, "there must be a cache with room in it")
+    need(count > 0, "there must be a token")
+    need(all(0 < n <= LARGEST_SIZE for n in (caches, capacity)), "the caches' sizes are impossible")
     longest = current().new_symbol(1, capacity, capacity)
     results = [((count, 2), DType.INT32), longest]
     return host_call(partial(_places, caches, capacity), [positions, slots], [], results)
@@ -90,7 +92,9 @@ def _places(caches: int, capacity: int, positions: np.ndarray, slots: np.ndarray
 @op("delegate.update_caches.default", mutates=(1,))
 def update_caches(rows: Tensor, caches: Tensor, places: Tensor) -> Tensor:
     """Writes each of the tokens' rows [1, B, H, D] at its place."""
-    rows = select(as_cached(rows, caches), 0, 0)
+    rows = as_cached(rows, caches)
+    need_equal(rows.shape[0], 1, "the new rows' first dim and 1")
+    rows = select(rows, 0, 0)
     return put(caches, rows, *_slots_and_positions(places, rows.shape[0]))
 
 

@@ -89,12 +89,14 @@ def _concatenation_as_choice(x: Tensor) -> Tensor | None:
         return None
     pieces = [_rewritten(piece, _concatenation_as_choice) for piece in x.args]
     current().source, current().wide = x.source, x.is_wide
-    width, result = x.shape[-1], None
-    for piece, start in zip(pieces, starts):
-        spread = view.restride(inline(piece), x.rank - 1, -start, (width, 1), overreads=True)
-        choice = result, spread, count_up(width), start
-        result = spread if result is None else compute("select(a, b, c >= d)", *choice)
-    return result and inline(result)
+    width = x.shape[-1]
+    result, *later = (
+        view.restride(inline(piece), x.rank - 1, -start, (width, 1), overreads=True)
+        for piece, start in zip(pieces, starts)
+    )
+    for piece, start in zip(later, starts[1:]):
+        result = compute("select(a, b, c >= d)", result, piece, count_up(width), start)
+    return inline(result)
 
 
 class _Linear(NamedTuple):
@@ -162,7 +164,7 @@ def _is_rms_norm(y: Tensor) -> bool:
 
 
 def _rows_after(y: Tensor, given: Sequence[Layout | None]) -> Layout | None:
-    """`_Linear.rows` of `y`, from those of its arguments that have any. None if it is not linear."""
+    """`_Linear.rows` of `y`, from those arguments that have any. None if it is not linear."""
     step, known = y.primitive, [rows for rows in given if rows is not None]
     if isinstance(step, View):
         moved = None if step.repeats() else step.apply(known[0], y.shape)

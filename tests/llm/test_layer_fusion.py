@@ -11,7 +11,12 @@ from delegate.llm.batching import batched
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.evaluation import evaluator
 
-PRODUCT, HEADS, ATTENTION, NORM = "quantized/vector", "pointwise", "attention/decode", "normalize/64"
+PRODUCT, HEADS, ATTENTION, NORM = (
+    "quantized/vector",
+    "pointwise",
+    "attention/decode",
+    "normalize/64",
+)
 PLAIN = [PRODUCT, HEADS, ATTENTION, PRODUCT, PRODUCT, PRODUCT]
 NORMS_AFTER = [PRODUCT, HEADS, ATTENTION, PRODUCT, NORM, PRODUCT, PRODUCT, NORM]
 

@@ -33,7 +33,7 @@ class Signature:
     logits: TensorInfo
     tokens_per_call: int
     context: int | None  # None: the file does not say
-    rewinds: bool  # whether it writes only caches, so that a call may start at an earlier position
+    rewinds: bool  # whether all state is caches, so that a call may start at an earlier position
 
     def inputs(self, tokens: list[int], start: int) -> list[np.ndarray]:
         ids = np.array([tokens], self.tokens.dtype.numpy)
@@ -50,7 +50,8 @@ def read_signature(program: Program, name: str = "forward") -> Signature:
     tokens, position = [*inputs, None, None][:2]
     takes_tokens = tokens is not None and _holds_ids(tokens, 2)
     if len(inputs) != 1:
-        takes_tokens &= len(inputs) == 2 and position is not None and _holds_ids(position, 1)
+        takes_tokens &= position is not None and _holds_ids(position, 1)
+        takes_tokens &= len(inputs) == 2 or name != "forward"
     gives_logits = logits is not None and logits.dtype.is_float and len(logits.shape) in (2, 3)
     if tokens is None or logits is None or not (takes_tokens and gives_logits):
         raise UnsupportedError(
@@ -72,8 +73,7 @@ def read_signature(program: Program, name: str = "forward") -> Signature:
     if position is None:
         declared = method.symbols.get(str((tokens.sizes or tokens.shape)[1]))
         limits = limits if declared and declared.high is None else [per_call]
-    states = zip(method.states, program._traces[name].states)
-    rewinds = all(state.value in caches for state, (old, new) in states if new is not old)
+    rewinds = all(state.value in caches for state in method.states)
     return Signature(name, tokens, position, logits, per_call, min(limits, default=None), rewinds)
 
 

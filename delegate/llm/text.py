@@ -1,23 +1,18 @@
-"""Between text and tokens: the tokenizer, the chat template, and decoding as tokens arrive."""
+"""Between text and tokens: the tokenizer and its chat templates."""
 
 from __future__ import annotations
 
-import datetime
 import functools
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
+from delegate.llm.grammar import read_vocabulary
+from delegate.llm.streaming import Detokenizer, Transcript
+from delegate.llm.templates import render
 from delegate.schema.errors import FormatError, InputError, UnsupportedError
-
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what part of a character decodes to
-_CONTEXT = 4  # tokens before a new one that may change how it is spelled
 
 
 class Text:
@@ -77,14 +72,31 @@ class Text:
         token = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
         return [] if token is None else [token]
 
+    @functools.cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The tokens that `decode` leaves out, by their text."""
+        self._tokenizer  # noqa: B018 - refuses a damaged definition
+        added = json.loads(self.definition).get("added_tokens") or []
+        return {token["content"]: token["id"] for token in added if token.get("special")}
+
+    @functools.cached_property
+    def vocabulary(self) -> Any:
+        """For `Grammar`."""
+        return read_vocabulary(self.definition)
+
     @property
     def template(self) -> str | None:
+        return self._templates.get("default")
+
+    @property
+    def _templates(self) -> dict[Any, str]:
         found = self._settings.get("chat_template")
         if isinstance(found, list):
             found = {x.get("name"): x.get("template") for x in found if isinstance(x, dict)}
-        found = found.get("default") if isinstance(found, dict) else found
+        named = found if isinstance(found, dict) else {"default": found}
         # transformers keeps the byte-order mark of a chat_template.jinja, so exports may hold one.
-        return found.removeprefix("\N{BYTE ORDER MARK}") if isinstance(found, str) else None
+        mark = "\N{BYTE ORDER MARK}"
+        return {name: x.removeprefix(mark) for name, x in named.items() if isinstance(x, str)}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
@@ -95,42 +107,23 @@ class Text:
             raise InputError(f"the text is not valid Unicode: {error}") from None
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
         """The prompt for the assistant's next turn."""
-        is_list = isinstance(messages, list | tuple) and len(messages) > 0
-        if not is_list or not all(isinstance(m, Mapping) and "role" in m for m in messages):
-            raise InputError('messages: expected a list like [{"role": "user", "content": "Hi"}]')
-        if self.template is None:
+        template = self._templates.get("default" if variables.get("tools") is None else "tool_use")
+        template = self.template if template is None else template
+        if template is None:
             raise UnsupportedError("this model has no chat template; `complete` continues a text")
-        try:
-            return _compiled(self.template).render(
-                self._special_tokens, messages=messages, add_generation_prompt=True, tools=None
-            )
-        except InputError:
-            raise
-        except (jinja2.TemplateSyntaxError, jinja2.exceptions.SecurityError) as error:
-            raise FormatError(f"the chat template is not allowed to run: {error}") from None
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise InputError(f"the chat template fails on these messages: {error}") from None
+        return render(template, messages, self._special_tokens, variables)
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Yields text as soon as its characters are whole. `after` is what the tokens continue."""
-        decode = self._tokenizer.decode
-        starts = range(max(len(after) - _CONTEXT, 0), 0, -1)
-        whole = (start for start in starts if _UNFINISHED not in decode(after[start:])[:1])
-        window = list(after[next(whole, 0) :])
-        done, shown = len(window), decode(window)
-        text = shown
+        transcript = Transcript(Detokenizer(self.decode, after), ())
         for token in tokens:
-            window.append(token)
-            text = decode(window)
-            if len(text) > len(shown) and not text.endswith(_UNFINISHED):
-                yield text[len(shown) :]
-                window = window[done:]
-                done, shown = len(window), decode(window)
-                text = shown
-        if len(text) > len(shown):
-            yield text[len(shown) :]
+            yield from transcript.add(token)
+        yield from transcript.flush()
 
 
 def _read(path: Path) -> Text:
@@ -153,22 +146,3 @@ def _parse_config(config: str) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise FormatError("the tokenizer's configuration is not a JSON object")
     return settings
-
-
-@functools.lru_cache(maxsize=4)
-def _compiled(template: str) -> jinja2.Template:
-    """Compiles a chat template in a sandbox, with the names and settings of transformers."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals["raise_exception"] = _refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    # A `generation` block only marks text for training.
-    return sandbox.from_string(
-        re.sub(r"({%-?\s*(?:end)?)generation(?=\s*-?%})", r"\1with", template)
-    )
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise InputError(f"the chat template refuses these messages: {reason}")

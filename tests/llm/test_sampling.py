@@ -41,14 +41,23 @@ def llm(logits):
 
 
 @pytest.mark.parametrize(
-    ("top_k", "top_p"), [(None, None), (5, None), (None, 0.55), (4, 0.7), (10**12, 1e-9)]
+    ("top_k", "top_p", "min_p"),
+    [
+        (None, None, None),
+        (5, None, None),
+        (None, 0.55, None),
+        (4, 0.7, None),
+        (10**12, 1e-9, None),
+        (None, None, 0.5),
+    ],
 )
-def test_draws_follow_transformers(llm, logits, top_k, top_p):
+def test_draws_follow_transformers(llm, logits, top_k, top_p, min_p):
     scores = logits / 1.3
-    for limit, warper in ((top_k, hf.TopKLogitsWarper), (top_p, hf.TopPLogitsWarper)):
+    warpers = hf.TopKLogitsWarper, hf.TopPLogitsWarper, hf.MinPLogitsWarper
+    for limit, warper in zip((top_k, top_p, min_p), warpers):
         scores = scores if limit is None else warper(limit)(None, scores)
     wanted = scores.softmax(1)[0].double().numpy() * DRAWS
-    drawn = list(llm.generate([1], DRAWS, 1.3, top_k, top_p, seed=0))
+    drawn = list(llm.generate([1], DRAWS, 1.3, top_k, top_p, seed=0, min_p=min_p))
     counts = np.bincount(drawn, minlength=len(wanted))
     assert not counts[wanted == 0].any()
     common = wanted > 10

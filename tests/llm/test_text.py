@@ -63,6 +63,38 @@ def test_a_template_renders_as_in_transformers(tmp_path):
             Text.of(tokenizer).render(messages)
 
 
+VARIABLES_TEMPLATE = """\
+{% if tools %}{{ tools | tojson(indent=1) }}{% endif %}
+{% for d in documents or [] %}{{ d.text }}{% endfor %}
+{% for m in messages %}[{{ m.reasoning_content }}|{{ m.content | trim }}]{% endfor %}
+{% if add_generation_prompt %}{{ 'now' if enable_thinking is false else 'hm' }}{% endif %}"""
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"enable_thinking": False, "documents": [{"text": "<é>"}]},
+        {"tools": [{"type": "function", "function": {"name": "<é>"}}]},
+        {"add_generation_prompt": False},
+        {"add_generation_prompt": False, "continue_final_message": True},
+    ],
+)
+def test_variables_reach_the_template_as_in_transformers(variables):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = {"default": VARIABLES_TEMPLATE, "tool_use": "T" + VARIABLES_TEMPLATE}
+    messages = [{"role": "assistant", "content": None, "reasoning": "so"}, *MESSAGES]
+    given = {"add_generation_prompt": True, **variables}
+    expected = tokenizer.apply_chat_template(messages, tokenize=False, **given)
+    assert Text.of(tokenizer).render(messages, **variables) == expected
+
+
+@pytest.mark.parametrize("name", ["tools", "enable_thinking", "m", "messages"])
+def test_a_variable_that_the_template_never_reads_is_refused(name):
+    with pytest.raises(InputError, match=f"{name}: .* never reads"):
+        Text.of(byte_tokenizer()).render(MESSAGES, **{name: [{}]})
+
+
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
 def test_a_byte_order_mark_in_a_tokenizers_file_is_dropped(tmp_path, name):
     plain = byte_tokenizer()

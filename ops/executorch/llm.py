@@ -38,7 +38,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return mul(silu(gate), up)
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, pair_dim: int) -> Tensor:
+def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor, pair_dim: int) -> Tensor:
     """Turns the pairs (a, b) along `pair_dim` into (a cos - b sin, b cos + a sin)."""
     wide = cast(x, DType.FLOAT32)
     first = iota((2, *[1] * (-1 - pair_dim)))
@@ -73,7 +73,7 @@ def need_heads(*tensors: Tensor) -> None:
 def rotate_neighbours(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     need_heads(q, k)
     tables = [_table(table, q.shape[1], _half(q.shape[3]), 1) for table in (cos, sin)]
-    return [reshape(_rotate(_in_pairs(x), tables[0], tables[1], -1), x.shape) for x in (q, k)]
+    return [reshape(rotate_pairs(_in_pairs(x), tables[0], tables[1], -1), x.shape) for x in (q, k)]
 
 
 @op("et_vk.apply_rotary_emb_interleaved.default")
@@ -81,7 +81,7 @@ def rotate_by_one_table(x: Tensor, table: Tensor) -> Tensor:
     need(x.rank == 3, "expected [B, N, C], but found {}", x)
     pairs = select(_table(table, x.shape[1], _half(x.shape[2]), 2), 1, 0)
     cos, sin = (narrow(pairs, 2, part, 1) for part in (0, 1))
-    return reshape(_rotate(_in_pairs(x), cos, sin, -1), x.shape)
+    return reshape(rotate_pairs(_in_pairs(x), cos, sin, -1), x.shape)
 
 
 @op("et_vk.apply_rotary_emb_hf.default")
@@ -97,7 +97,7 @@ def rotate_halves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position: Size
     def rotate(x: Tensor) -> Tensor:
         need(width <= x.shape[3], "the tables are wider than {}", x)
         halves = reshape(narrow(x, 3, 0, width), (*x.shape[:3], 2, half))
-        turned = reshape(_rotate(halves, rows(cos), rows(sin), -2), (*x.shape[:3], width))
+        turned = reshape(rotate_pairs(halves, rows(cos), rows(sin), -2), (*x.shape[:3], width))
         if width == x.shape[3]:
             return turned
         return concatenate([turned, narrow(x, 3, width, x.shape[3] - width)], 3)

@@ -10,17 +10,18 @@ from delegate.ops.ir import view
 from delegate.ops.ir.addressing import count_up
 from delegate.ops.ir.build import compute, inline
 from delegate.ops.ir.layout import Layout, coalesced, dense, expanded, inner_stride, inverse
-from delegate.ops.ir.primitives import Assemble, Pointwise, Put, Stored, View
-from delegate.ops.ir.sizes import Size, product
+from delegate.ops.ir.primitives import Assemble, Inline, Pointwise, Put, Stored, View
+from delegate.ops.ir.sizes import product
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import current
 from delegate.ops.kernels.attention.head_norm import HeadNorm
 from delegate.ops.kernels.attention.kernel import Attention
 from delegate.ops.kernels.normalize import LONGEST_HELD_ROW
+from delegate.ops.rewrites.rotary import complex_product_in_pairs
 from delegate.ops.rewrites.rules import Uses, rule
 from delegate.schema.dtypes import DType
 
-_DEEPEST = 32  # steps that are searched; a norm with its gain and a rotation takes about 15
+_DEEPEST = 40  # steps that are searched; a norm with its gain and a rotation takes about 20
 _MOST_PIECES = 3
 
 
@@ -31,7 +32,8 @@ def fuse_heads(y: Tensor, uses: Uses) -> Tensor | None:
     if not _is_updated_cache(_under_views(y.args[1]) if is_attention else y):
         return None
     args, place = [*y.args], 0 if is_attention else 1
-    args[place] = _rewritten(_rewritten(args[place], _norm_last), _concatenation_as_choice)
+    for change in (complex_product_in_pairs, _norm_last, _concatenation_as_choice):
+        args[place] = _rewritten(args[place], change)
     return None if args[place] is y.args[place] else _with_args(y, args)
 
 
@@ -53,7 +55,8 @@ def _with_args(x: Tensor, args: Sequence[Tensor]) -> Tensor:
 
 def _is_followed(x: Tensor) -> bool:
     """Whether the search goes on to its arguments."""
-    return not x.is_constant and (isinstance(x.primitive, View | Pointwise) or bool(_starts(x)))
+    is_in_rows = isinstance(x.primitive, View | Pointwise | Inline | Normalized | HeadNorm)
+    return not x.is_constant and (is_in_rows or bool(_starts(x)))
 
 
 def _rewritten(root: Tensor, change: Callable[[Tensor], Tensor | None]) -> Tensor:
@@ -169,12 +172,11 @@ def _rows_after(y: Tensor, given: Sequence[Layout | None]) -> Layout | None:
     if isinstance(step, View):
         moved = None if step.repeats() else step.apply(known[0], y.shape)
         return moved and Layout(tuple(map(coalesced, moved.dims)), moved.offset)
-    if isinstance(step, Assemble):
-        if any(inner_stride(rows.dims[-1]) for rows in known):
-            return None
-        whole: tuple[tuple[Size, Size], ...] = coalesced([(y.shape[-1], 0)])
+    name = step.name if isinstance(step, Pointwise) else ""
+    if isinstance(step, Assemble) and not any(inner_stride(rows.dims[-1]) for rows in known):
+        name = "concatenate"
+        whole = coalesced([(y.shape[-1], 0)])
         known = [Layout((*rows.dims[:-1], whole), rows.offset) for rows in known]
-    name = step.name if isinstance(step, Pointwise) else "concatenate"
     is_sum = name in ("add", "sub", "concatenate") and len(known) == len(given)
     is_product = name in ("mul", "neg", "negate_if") and len(known) == 1
     return known[0] if (is_sum or is_product) and len(set(known)) == 1 else None

@@ -2,11 +2,13 @@
 
 import functools
 
+import numpy as np
 import pytest
+import torch
 from families import CONTEXT, check_logits, on_the_grid, tiny
 
 from delegate.compiler.pipeline import make_plan
-from delegate.export import export_llm
+from delegate.export import export, export_llm
 from delegate.llm.batching import batched
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.evaluation import evaluator
@@ -55,3 +57,35 @@ def test_the_dispatches_of_a_layer(name, layer):
 @pytest.mark.parametrize("name", ["qwen3", "ernie4_5"])
 def test_fused_heads_match(name):
     check_logits(*exported(name), 1e-3, calls=[(0, 2), (2, 1)])
+
+
+class WritesNormedRows(torch.nn.Module):
+    """A norm's factor can be applied last only in the first two forms."""
+
+    FORMS = (
+        lambda y: torch.cat([y[..., 1:] - y.flip(-1)[..., 1:], 2 * y[..., :1]], -1),
+        lambda y: -y.transpose(1, 2),
+        lambda y: y + y.flip(2),
+        lambda y: y.transpose(2, 3),
+        lambda y: y * y,
+        lambda y: y + 1,
+        lambda y: torch.cat([y[..., :3], y[..., 3:].exp()], -1),
+    )
+
+    def __init__(self):
+        super().__init__()
+        for index in range(len(self.FORMS)):
+            self.register_buffer(f"cache{index}", torch.zeros(1, 7, 6, 6))
+
+    def forward(self, x):
+        for cache, form in zip(self.buffers(), self.FORMS):
+            cache[:, 1:] = form(torch.nn.functional.rms_norm(x, (6,)))
+        return torch.cat([*self.buffers()])
+
+
+def test_only_linear_work_within_a_row_moves_before_a_norm():
+    x = torch.randn(1, 6, 6, 6) * torch.rand(1, 6, 6, 1)
+    with export(WritesNormedRows().eval(), (x,)) as program:
+        np.testing.assert_allclose(program(x.numpy()), WritesNormedRows()(x), 1e-4, 1e-4)
+        dispatches = program._executor("forward").plan.segments[0].dispatches
+    assert any(dispatch.launch.options.get("norms") for dispatch in dispatches)

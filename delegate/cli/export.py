@@ -5,7 +5,8 @@
 
 A .pt2 file keeps the shapes that it was exported with. Torch unpickles it, so use only files that
 you trust. A transformers model gets a dynamic batch and length. Code that comes with it is
-never run. A causal language model is exported with its cache and tokenizer, for generating text.
+never run. The file also gets what the model's task needs, such as its tokenizer and labels.
+A causal language model, a GGUF file or a PEFT adapter is exported with a cache, to generate text.
 """
 
 import argparse
@@ -24,7 +25,9 @@ from delegate.schema.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a .pt2 file, or a transformers model's folder or hub name"
+        "model",
+        metavar="MODEL",
+        help="a .pt2 or .gguf file, or a transformers model's or an adapter's folder or hub name",
     )
     parser.add_argument("-o", "--output", type=Path, required=True, help="the .pte file to write")
     parser.add_argument(
@@ -78,29 +81,41 @@ def _exported(options: argparse.Namespace) -> tuple[Program, str | None]:
     """The program, and why it has no task if it might have had one."""
     progress(f"Loading {options.model}")
     from delegate.export import export, export_llm, saved  # says what to install, without torch
+    from delegate.export.checkpoints import is_gguf_or_adapter
 
     chosen = {name: getattr(options, name) for name in ("precision", "weights", "max_context")}
     settings: dict[str, Any] = {
         k: None if v == "float" else v for k, v in chosen.items() if v is not None
     }
-    is_file = os.path.isfile(options.model)
-    if is_file and options.task:
-        raise InputError(f"--task is for a model's folder or hub name; {options.model} is a file")
-    if not is_file:
-        from delegate.export.pretrained import Pretrained  # needs transformers
-
-        if Pretrained(options.model).is_language_model:
+    fallback = not options.no_fallback
+    is_adapted = is_gguf_or_adapter(options.model)
+    if is_adapted or os.path.isfile(options.model):
+        if options.task:
+            raise InputError(f"--task is for a transformers model; {options.model} is not one")
+        if is_adapted:
             return export_llm(options.model, **settings), None
-    if "max_context" in settings:
-        raise InputError(f"--max-context is for causal language models; {options.model} is not one")
-    settings["fallback"] = not options.no_fallback
-    progress("Exporting")
-    if is_file:
-        return export(saved.load_exported(options.model), **settings), None
-    from delegate.export.pipelines.assembly import export_task
+        exported = saved.load_exported(options.model)
+        _refuse_max_context(options)
+        progress("Exporting")
+        return export(exported, **settings, fallback=fallback), None
+    # These need transformers.
+    from delegate.export.pretrained import Pretrained  # isort: skip
+    from delegate.export.pipelines.assembly import export_task, guess_task
     from delegate.export.pipelines.parts import Options
 
-    return export_task(options.model, options.task, Options(**settings))
+    source = Pretrained(options.model)
+    if not source.is_language_model:
+        _refuse_max_context(options)
+    elif not (options.task or guess_task(source)):
+        return export_llm(options.model, **settings), None
+    progress("Exporting")
+    storage = Options(settings.pop("precision", "fp32"), settings.pop("weights", None), fallback)
+    return export_task(source, options.task, storage, **settings)
+
+
+def _refuse_max_context(options: argparse.Namespace) -> None:
+    if options.max_context is not None:
+        raise InputError(f"--max-context is for causal language models; {options.model} is not one")
 
 
 def _lines(report: Report) -> Iterator[str]:

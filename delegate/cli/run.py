@@ -1,5 +1,9 @@
-"""Run one method of a file, and describe or save its outputs.
+"""Run a file's task and print the answer; or run one method, and describe or save its outputs.
 
+delegate run sentiment.pte "I loved it" "Never again"
+delegate run ranker.pte "the query" "one text" "another"
+delegate run vit.pte cat.jpg
+delegate run whisper.pte speech.mp3
 delegate run model.pte x.npy -o y.npy
 delegate run bert.pte input_ids=ids.npy attention_mask=mask.npy -o outputs.npz
 """
@@ -14,15 +18,21 @@ from typing import Any
 import numpy as np
 
 import delegate
-from delegate.cli import calls, files
+from delegate.cli import answers, calls, files
 from delegate.cli.terminal import Report, progress, show, table, tensor_type
+from delegate.pipelines.tasks import pipeline_class
 from delegate.schema.atomic import write_atomically
 
 _FIRST_VALUES = 6
+_TASK_INPUTS = """\
+If the file has a task, an INPUT is a text (- reads it from standard input), or the path of an
+image or a recording. With --method or a .npy or .npz file, a method runs instead:"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     calls.add_call_arguments(parser)
+    parser.set_defaults(method=None)
+    parser.epilog = f"{_TASK_INPUTS}\n{parser.epilog}"
     parser.add_argument(
         "-o", "--output", type=_array_file, help="a .npz file for the outputs, or .npy for one"
     )
@@ -30,7 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     with files.read_program(options) as program:
-        method = program._method(options.method)
+        if answers.is_for_task(program, options):
+            _run_task(program, options)
+            return
+        method = program._method(options.method or "forward")
         inputs = calls.read_inputs(method, options.inputs)
         names = calls.output_names(method)
         if options.output and options.output.suffix == ".npy" and len(names) != 1:
@@ -40,9 +53,26 @@ def run(options: argparse.Namespace) -> None:
         progress("Compiling and running")
         results = delegate.run(program, inputs, method.name)
     outputs = {name: _storable(x) for name, x in zip(names, results) if x is not None}
-    if options.output:
-        write_atomically(options.output, [_encoded(outputs, options.output.suffix)])
+    _save(outputs, options.output)
     show(options, {"outputs": [_described(*pair) for pair in outputs.items()]}, _lines)
+
+
+def _run_task(program: delegate.Program, options: argparse.Namespace) -> None:
+    kind = pipeline_class(program)
+    if options.output and kind.task not in answers.ARRAYS:
+        raise delegate.InputError(f"-o saves arrays, and {kind.task} gives none; use --json")
+    inputs = answers.read_inputs(kind, options.inputs)
+    progress("Compiling and running")
+    results = answers.ask(delegate.pipeline(program), inputs)
+    if isinstance(results, np.ndarray):
+        _save({answers.ARRAYS[kind.task]: results}, options.output)
+        results = results.tolist()
+    show(options, {"task": kind.task, "inputs": inputs, "results": results}, answers.lines)
+
+
+def _save(outputs: dict[str, np.ndarray[Any, Any]], path: Path | None) -> None:
+    if path:
+        write_atomically(path, [_encoded(outputs, path.suffix)])
 
 
 def _array_file(text: str) -> Path:

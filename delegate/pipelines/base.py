@@ -50,6 +50,12 @@ class Pipeline:
             raise FormatError(f"the setting {name}: expected {kind.__name__}, found {value!r:.60}")
         return value
 
+    def _count(self, name: str) -> int:
+        count = self._setting(name, int)
+        if not 1 <= count < 2**31:
+            raise FormatError(f"the setting {name}: expected a count, found {count}")
+        return count
+
     def _stored_tokenizer(self) -> Text:
         definition = stored_text(self.program, "get_tokenizer")
         if definition is None:

@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from delegate import loading
 from delegate.pipelines.base import Pipeline, stored_text
+from delegate.pipelines.image_classification import ImageClassification
+from delegate.pipelines.object_detection import ObjectDetection
+from delegate.pipelines.sentence_embedding import SentenceEmbedding
+from delegate.pipelines.text_classification import TextClassification
+from delegate.pipelines.text_ranking import TextRanking
 from delegate.program import Program
 from delegate.runtime.devices import Choice
 from delegate.schema.errors import UnsupportedError
 
-PIPELINES: list[type[Pipeline]] = []
+PIPELINES: list[type[Pipeline]] = [
+    SentenceEmbedding,
+    TextRanking,
+    TextClassification,
+    ImageClassification,
+    ObjectDetection,
+]
 
 
 def pipeline(source: loading.Source | Program, device: Choice = None) -> Pipeline:

@@ -33,8 +33,10 @@ def export_pipeline(
     # These import transformers, which takes seconds and which `export` does without.
     from delegate.export.pipelines.assembly import export_task
     from delegate.export.pipelines.parts import Options
+    from delegate.export.pretrained import opened
 
-    program, why_no_task = export_task(model, task, Options(precision, weights, fallback))
+    with opened(model) as source:
+        program, why_no_task = export_task(source, task, Options(precision, weights, fallback))
     if why_no_task:
         warn(f"the program has only `forward`, and no task: {why_no_task}")
     return program

@@ -1,12 +1,14 @@
 """Finds a model's task, and writes its parts into one program with `forward`."""
 
+import contextlib
 import json
 from typing import Any, NamedTuple
 
 from delegate.export.api import build, check_choice
+from delegate.export.llm.api import export_llm
 from delegate.export.pipelines.parts import Options, Parts
 from delegate.export.pipelines.tasks import TASKS
-from delegate.export.pretrained import Pretrained, opened
+from delegate.export.pretrained import Pretrained
 from delegate.llm.text import Text
 from delegate.program import Program
 from delegate.schema.errors import UnsupportedError
@@ -19,28 +21,44 @@ class Exported(NamedTuple):
     why_no_task: str | None = None
 
 
-def export_task(model: Any, task: str | None, options: Options) -> Exported:
+def guess_task(source: Pretrained) -> str | None:
+    return next((name for name, task in TASKS.items() if task.fits(source)), None)
+
+
+def export_task(source: Pretrained, task: str | None, options: Options, **llm: Any) -> Exported:
+    """`llm` has further arguments of `export_llm`, which makes a language model's `forward`."""
     check_choice("task", task, (None, *TASKS))
-    with opened(model) as source:
-        graphs = {"forward": source.trace_forward()}
-        try:
-            name = task or _guess(source)
-            parts = TASKS[name].parts(source, options)
-            extra = [*parts.methods, *_getters(name, parts)]
-        except UnsupportedError as error:
-            if task:
-                raise
-            return Exported(build(graphs, source.model, *options), str(error))
+    name, generating = task or guess_task(source), None
+    if source.is_language_model:
+        with contextlib.suppress(*[UnsupportedError] if name else []):  # the task needs no cache
+            model = source.given or source.name
+            generating = export_llm(
+                model, weights=options.weights, precision=options.precision, **llm
+            )
+    graphs = {} if generating else {"forward": source.trace_forward()}
+    try:
+        if name is None:
+            raise UnsupportedError(_unknown_task(source))
+        parts = TASKS[name].parts(source, options)
         built = build(graphs | parts.graphs, source.model, *options)
-        content = memoryview(b"".join(write_methods([*built._methods.values(), *extra])))
-        return Exported(Program(content, custom_ops=built._custom_ops))
+    except UnsupportedError as error:
+        if task:
+            raise
+        return Exported(generating or build(graphs, source.model, *options), str(error))
+    methods = (generating._methods if generating else {}) | built._methods
+    methods |= {method.name: method for method in (*parts.methods, *_getters(name, parts))}
+    content = memoryview(b"".join(write_methods([*methods.values()])))
+    return Exported(Program(content, custom_ops=built._custom_ops))
 
 
-def _guess(source: Pretrained) -> str:
-    for name, task in TASKS.items():
-        if task.fits(source):
-            return name
-    raise UnsupportedError(f"none of {', '.join(TASKS)} fits {source.architecture}")
+def _unknown_task(source: Pretrained) -> str:
+    if source.is_language_model:
+        return f"{source.architecture} is a language model, for delegate.llm"
+    is_bare = (
+        source.model.base_model is source.model and source.model.main_input_name == "input_ids"
+    )
+    advice = "; for the mean of its tokens, name the task sentence-embedding" * is_bare
+    return f"no supported task fits {source.architecture}{advice}"
 
 
 def _getters(task: str, parts: Parts) -> list[Method]:

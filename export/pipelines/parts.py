@@ -35,3 +35,10 @@ class Task(NamedTuple):
 def traced(module: torch.nn.Module, args: Sequence[Any], dynamic_shapes: Any = None) -> Prepared:
     """One method, checked against eager mode. fp16 finds its ranges on `args`."""
     return prepare(module.eval(), tuple(args), None, dynamic_shapes, check=True)["forward"]
+
+
+def is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Whether they differ by no more than reordered float32 arithmetic would."""
+    if found.shape != expected.shape:
+        return False
+    return bool((found - expected).abs().max() <= 1e-4 * expected.abs().max())

@@ -1,0 +1,110 @@
+"""Small random models of each task: `scripts/test tests/pipelines/relatives.py`."""
+
+import json
+
+import pytest
+import stand_ins
+import torch
+import transformers as hf
+from references import TEXTS, assert_close, compare
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from stand_ins import SIZES
+from tiny_models import DETECTORS, IMAGE_CLASSIFIERS, RESNET, TEXT_MODELS, save_text_model
+
+import delegate
+from delegate.export import export_pipeline
+
+
+def exported(folder, task=None):
+    return delegate.pipeline(export_pipeline(folder, task, fallback=False))
+
+
+@pytest.mark.parametrize("kind", ["roberta", "mpnet", "modernbert", "t5", "qwen3", "gpt2"])
+def test_embedding_backbones(kind, tmp_path):
+    save_text_model(tmp_path / "base", kind, hf.AutoModel)
+    transformer = modules.Transformer(str(tmp_path / "base"), max_seq_length=40)
+    pooling = modules.Pooling(32, ("lasttoken", "mean"))
+    SentenceTransformer(modules=[transformer, pooling]).save(str(tmp_path / "model"))
+    compare(exported(tmp_path / "model"), tmp_path / "model")
+
+
+def test_a_plain_checkpoint_embeds_when_asked(tmp_path):
+    save_text_model(tmp_path, "bert", hf.AutoModelForMaskedLM)
+    compare(exported(tmp_path, "sentence-embedding"), tmp_path)
+
+
+def test_an_embedder_that_lowers_its_text(tmp_path):
+    stand_ins.save_embedder(tmp_path)
+    stand_ins.word_pieces(do_lower_case=False).save_pretrained(tmp_path)
+    settings = {"max_seq_length": 20, "do_lower_case": True}
+    (tmp_path / "sentence_bert_config.json").write_text(json.dumps(settings))
+    compare(exported(tmp_path), tmp_path)
+
+
+def test_an_embedder_in_memory_with_a_chat_template(tmp_path):
+    stand_ins.save_chat_model(tmp_path / "base")
+    model = SentenceTransformer(str(tmp_path / "base"), prompts={"query": "Find it"})
+    model.tokenizer.pad_token, model.max_seq_length = "!", 50
+    model.save(str(tmp_path / "model"))
+    pipe = exported(model)
+    compare(pipe, tmp_path / "model")
+    compare(pipe, tmp_path / "model", prompt_name="query")
+
+
+def test_a_language_model_ranks_by_yes_and_no(tmp_path):
+    save_text_model(tmp_path / "base", "qwen3", hf.AutoModelForCausalLM)
+    template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}answer:"
+    model = CrossEncoder(str(tmp_path / "base"), processor_kwargs={"chat_template": template})
+    model.save(str(tmp_path / "model"))
+    compare(exported(tmp_path / "model"), tmp_path / "model")
+
+
+@pytest.mark.parametrize("labels", [1, 3])
+def test_a_saved_cross_encoder(labels, tmp_path):
+    save_text_model(tmp_path / "base", "roberta", hf.AutoModelForSequenceClassification, labels)
+    model = CrossEncoder(str(tmp_path / "base"), max_length=30, activation_fn=torch.nn.Tanh())
+    model.save(str(tmp_path / "model"))
+    compare(exported(tmp_path / "model"), tmp_path / "model")
+
+
+@pytest.mark.parametrize("kind", [kind for kind in TEXT_MODELS if kind != "t5"])
+def test_text_classifiers(kind, tmp_path):
+    save_text_model(tmp_path, kind, hf.AutoModelForSequenceClassification, 3)
+    compare(delegate.pipeline(export_pipeline(tmp_path)), tmp_path, top_k=None)
+
+
+@pytest.mark.parametrize("name", IMAGE_CLASSIFIERS)
+def test_image_classifiers(name, tmp_path):
+    IMAGE_CLASSIFIERS[name](tmp_path)
+    compare(exported(tmp_path), tmp_path, function_to_apply="none")
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_detectors(name, tmp_path):
+    DETECTORS[name](tmp_path)
+    compare(exported(tmp_path), tmp_path, threshold=0.05)
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp16"}, {"weights": "int8"}])
+def test_smaller_files(options, tmp_path):
+    stand_ins.save_embedder(tmp_path)
+    pipe = delegate.pipeline(export_pipeline(tmp_path, **options))
+    assert_close(pipe(TEXTS), SentenceTransformer(str(tmp_path)).encode(TEXTS), 3e-2)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        hf.ConvNextConfig(**RESNET, num_stages=2, image_size=32),
+        hf.Dinov2WithRegistersConfig(**SIZES, image_size=32, patch_size=4),
+        hf.SwinConfig(embed_dim=8, depths=[2], num_heads=[2], window_size=4, image_size=32),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_forward_keeps_other_sizes(config):
+    model = hf.AutoModel.from_config(config).eval()
+    with pytest.warns(UserWarning, match="only `forward`"):
+        program = export_pipeline(model)
+    for x in (torch.randn(1, 3, 32, 32), torch.randn(2, 3, 48, 64)):
+        assert_close(program(pixel_values=x).pooler_output, model(x).pooler_output.detach())

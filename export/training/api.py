@@ -19,9 +19,10 @@ from delegate.export.snapshot import Snapshot
 from delegate.export.torch_compat.inference import INFERENCE_PATCHES
 from delegate.export.torch_compat.patches import patched
 from delegate.export.training.graphs import prepared
+from delegate.export.training.loss import loss_module
 from delegate.export.training.optimizers import Optimizer
 from delegate.export.training.rates import rate_setters
-from delegate.export.training.step import all_names, loss_module, trace_step
+from delegate.export.training.step import trace_step
 from delegate.program import Program
 from delegate.schema.errors import InputError, UnsupportedError
 from delegate.schema.native.checkpoint import Checkpoint
@@ -70,9 +71,17 @@ def export_training(
     program = build(methods, model, fallback=fallback)
 
     checkpoint = Checkpoint(program._content)
-    tied = {first: others for first, *others in all_names(model).values()}
-    checkpoint.set_aliases(tied | rules.aliases)
+    checkpoint.set_aliases(_tied_names(model) | rules.aliases)
     return Program(memoryview(b"".join(checkpoint.pieces())), custom_ops=program._custom_ops)
+
+
+def _tied_names(model: nn.Module) -> dict[str, list[str]]:
+    """The further names of each parameter and buffer, by its first."""
+    names: dict[Tensor, list[str]] = {}
+    for listing in (model.named_parameters, model.named_buffers):
+        for name, tensor in listing(remove_duplicate=False):
+            names.setdefault(tensor, []).append(name)
+    return {first: others for first, *others in names.values()}
 
 
 def _as_tuple(args: Any, name: str) -> tuple[Any, ...]:
@@ -104,7 +113,7 @@ def _step(
     with without_caches(model, {}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* is in training mode")
         checked = prepare(loss, batch, None, shapes, check)["forward"]
-        return prepared(trace_step(model, loss, checked, rules), checked.refused)
+        return prepared(trace_step(model, loss, batch, checked, rules), checked.refused)
 
 
 def _declared_dims(loss: nn.Module, batch: tuple[Any, ...], shapes: Any) -> dict[Tensor, Any]:

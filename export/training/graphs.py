@@ -86,9 +86,11 @@ def as_program(
         persistent = True if kind == InputKind.BUFFER else None
         inputs.append(InputSpec(kind, _argument(node), target, persistent))
 
-    # The scheduler computes states in the order of their placeholders.
     by_name = dict(zip(stored, placeholders))
-    for position, name in enumerate(dict.fromkeys([*written, *stored])):
+    returned = pytree.tree_leaves(traced.graph.output_node().args)
+    updates = {name: new for name, new in zip(written, returned) if new is not by_name[name]}
+    # The scheduler computes states in the order of their placeholders.
+    for position, name in enumerate(dict.fromkeys([*updates, *stored])):
         add(by_name[name], f"stored_{position}", None, InputKind.BUFFER, name)
     constants: dict[str, Any] = {}
     for position, node in enumerate(traced.graph.find_nodes(op="get_attr")):
@@ -98,16 +100,15 @@ def as_program(
             add(node, name, found, InputKind.CONSTANT_TENSOR, name)
     for node, (name, value) in zip(placeholders[len(stored) :], interface.inputs.items()):
         add(node, name, value, InputKind.USER_INPUT, None)
-    results = pytree.tree_leaves(graph.graph_copy(traced.graph, copies))
-    graph.output(tuple(results))
+    graph.graph_copy(traced.graph, copies)
+    results = fx.map_arg(returned[len(written) :], copies.__getitem__)
+    graph.output((*map(copies.__getitem__, updates.values()), *results))
     graph.eliminate_dead_code()
     outputs = [
-        *(
-            OutputSpec(OutputKind.BUFFER_MUTATION, _argument(x), n)
-            for x, n in zip(results, written)
-        ),
-        *(OutputSpec(OutputKind.USER_OUTPUT, _argument(x), None) for x in results[len(written) :]),
+        OutputSpec(OutputKind.BUFFER_MUTATION, _argument(copies[new]), name)
+        for name, new in updates.items()
     ]
+    outputs += [OutputSpec(OutputKind.USER_OUTPUT, _argument(x), None) for x in results]
     calls = [ModuleCallEntry("", interface.signature)]
     signature = specs.ExportGraphSignature(inputs, outputs)
     return ExportedProgram(

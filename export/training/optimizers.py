@@ -90,6 +90,8 @@ class Optimizer:
                 f"{name} is {parameter.dtype}, and only float32 parameters are trained; "
                 "convert it with .float(), or freeze it"
             )
+        if parameter._post_accumulate_grad_hooks:
+            raise UnsupportedError(f"{name} has a hook on its .grad, which the program lacks")
         return name
 
     def _add_state(self, name: str, parameter: Tensor, known: Mapping[str, Any]) -> None:

@@ -1,8 +1,7 @@
 """Traces a training step: the loss, torch's own backward pass, and the optimizer's update."""
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,35 +26,7 @@ from delegate.export.training.optimizers import Optimizer, Tensors
 from delegate.export.weights import written_tensors
 from delegate.schema.errors import DelegateError, InputError, UnsupportedError
 
-_PREFIX = "model."  # of the model's names within the modules that hold it
-
-
-def loss_module(model: nn.Module, loss_fn: Callable[..., Any], count: int) -> nn.Module:
-    """A module whose `count` arguments have `loss_fn`'s names. Messages give it the model's."""
-
-    def forward(self: nn.Module, *args: Any) -> Any:
-        return loss_fn(self.model, *args)
-
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind) for name in ("self", *_names(loss_fn, count))]
-    forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    module: nn.Module = type(type(model).__name__, (nn.Module,), {"forward": forward})()
-    module.model = model
-    return module
-
-
-def _names(loss_fn: Callable[..., Any], count: int) -> list[str]:
-    signature = inspect.signature(loss_fn.forward if isinstance(loss_fn, nn.Module) else loss_fn)
-    try:
-        bound = signature.bind(*range(count + 1)).arguments
-    except TypeError as error:
-        raise InputError(
-            f"loss_fn is called as loss_fn(model, *args), here with {count} args: {error}"
-        ) from None
-    names: list[str] = []
-    for name, given in bound.items():
-        names += [f"{name}_{i}" for i in range(len(given))] if type(given) is tuple else [name]
-    return names[1:]
+_PREFIX = "model."  # of the model's names within `_Joint`
 
 
 class _Joint(nn.Module):
@@ -100,35 +71,28 @@ def _checked_loss(results: Sequence[Any]) -> Tensor:
     return loss
 
 
-def all_names(model: nn.Module) -> dict[Tensor, list[str]]:
-    """The names of each parameter and buffer. A tied one has several."""
-    names: dict[Tensor, list[str]] = {}
-    for listing in (model.named_parameters, model.named_buffers):
-        for name, tensor in listing(remove_duplicate=False):
-            names.setdefault(tensor, []).append(name)
-    return names
-
-
 def trace_step(
-    model: nn.Module, loss: nn.Module, checked: Prepared, optimizer: Optimizer
+    model: nn.Module, loss: nn.Module, batch: Any, checked: Prepared, optimizer: Optimizer
 ) -> ExportedProgram:
-    """`checked` is `loss` as exported, which decides the inputs and the buffers that change.
+    """`checked` is `loss` as exported, which decides the inputs and how their sizes vary.
 
     The model is traced again, since that graph lacks its hooks and its own autograd functions.
     """
     exported = checked.functional
     owned = dict([*model.named_parameters(), *model.named_buffers()])
-    written = {name.removeprefix(_PREFIX) for name in written_tensors(exported)}
-    changed = [names[0] for names in all_names(model).values() if written.intersection(names)]
-    _check_tensors(owned, [*changed, *optimizer.group_of], optimizer.state)
+    if clashes := owned.keys() & optimizer.state.keys():
+        raise UnsupportedError(f"the model has a tensor {min(clashes)}, as the optimizer has")
     joint = _Joint(model, loss, list(optimizer.group_of))
 
     def step(stored: Tensors, inputs: list[Any]) -> tuple[Tensors, list[Any]]:
+        for x, example in zip(inputs, pytree.tree_leaves(batch)):
+            if getattr(example, "requires_grad", False):  # the loss may take a gradient by it
+                x.requires_grad_()
         args, _ = pytree.tree_unflatten(inputs, exported.call_spec.in_spec)
         tensors = {_PREFIX + name: stored[name] for name in owned}
         with Assignments(joint, True).tracing(), traceable_forms(), differentiable_forms():
             gradients, results = torch.func.functional_call(joint, tensors, tuple(args))
-        return {name: stored[name] for name in changed} | optimizer.step(stored, gradients), results
+        return {name: stored[name] for name in owned} | optimizer.step(stored, gradients), results
 
     inputs, signature = traced_inputs(exported), exported.module_call_graph[0].signature
     mode = detect_fake_mode([node.meta.get("val") for node in exported.graph.nodes])
@@ -151,32 +115,23 @@ def trace_step(
                 f"{label} cannot vary in training, since torch traces one of the model's layers, "
                 "such as a recurrent one, or its gradient at one size only; make that dim static"
             )
-    _refuse_held_tensors(program, {name: owned[name] for name in (*changed, *optimizer.group_of)})
+    _refuse_other_references(program, owned)
     return program
 
 
-def _check_tensors(owned: Tensors, written: Sequence[str], state: Tensors) -> None:
-    sharing: dict[object, list[str]] = {}
-    for name, tensor in owned.items():
-        if name in state:
-            raise UnsupportedError(f"the model has a tensor {name}, which is the optimizer's name")
-        sharing.setdefault(storage_key(tensor), []).append(name)
-    for name in written:
-        if getattr(owned[name], "_post_accumulate_grad_hooks", None):
-            raise UnsupportedError(f"{name} has a hook on its .grad, which the program lacks")
-        for other in sharing[storage_key(owned[name])]:
-            if other != name and overlap(owned[name], owned[other]):
-                raise UnsupportedError(
-                    f"{name} changes in training, and {other} is another tensor on its memory; "
-                    "to tie them, assign one and the same parameter to both"
-                )
-
-
-def _refuse_held_tensors(program: ExportedProgram, written: Tensors) -> None:
-    """Tracing replaces the model's attributes, and no other reference to their tensors."""
-    for constant in program.constants.values():
-        for name in (name for name, tensor in written.items() if overlap(tensor, constant)):
+def _refuse_other_references(program: ExportedProgram, owned: Tensors) -> None:
+    """Tracing replaces each of the model's attributes, and no other way to their memory."""
+    sharing: dict[object, list[tuple[str, Any]]] = {}
+    for name, tensor in (owned | program.constants).items():
+        sharing.setdefault(storage_key(tensor), []).append((name, tensor))
+    for name in written_tensors(program).keys() & owned.keys():
+        for other, tensor in sharing[storage_key(owned[name])]:
+            if other == name or not overlap(owned[name], tensor):
+                continue
             raise UnsupportedError(
-                f"{name} is read through a list, a closure or a view that was made earlier, where "
-                "training cannot follow it; get it from the model in each call"
+                f"{name} changes in training, and {other} is another tensor on its memory; "
+                "to tie them, assign one and the same parameter to both"
+                if other in owned
+                else f"{name} is read through a list, a closure or a view that was made earlier, "
+                "where training cannot follow it; get it from the model in each call"
             )

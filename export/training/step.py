@@ -92,7 +92,9 @@ def trace_step(
         tensors = {_PREFIX + name: stored[name] for name in owned}
         with Assignments(joint, True).tracing(), traceable_forms(), differentiable_forms():
             gradients, results = torch.func.functional_call(joint, tensors, tuple(args))
-        return {name: stored[name] for name in owned} | optimizer.step(stored, gradients), results
+        # In the gradients' order, so that each layer's activations are freed as early as may be.
+        updates = optimizer.step(stored, gradients)
+        return {name: stored[name] for name in owned if name not in updates} | updates, results
 
     inputs, signature = traced_inputs(exported), exported.module_call_graph[0].signature
     mode = detect_fake_mode([node.meta.get("val") for node in exported.graph.nodes])

@@ -93,6 +93,7 @@ class Convolution(Composite):
             weight = pad(weight, [*[(0, 0)] * (rank + 1), extra])
         elif not patches:
             x = pad(_channels_last(x), [*margins, (0, 0)])
+        weight = with_columns_last(weight, 0)
         windows = self._windows(x, kernel, shape)
         windows = view.reshape(windows, (*windows.shape[:-1], self.groups, weight.shape[-1]))
         windows = view.move(windows, -2, 0)
@@ -116,6 +117,13 @@ class Convolution(Composite):
 
 def _channels_last(x: Tensor) -> Tensor:
     return x if inner_stride(x.layout.dims[-1]) <= 1 else buffered(x, half_storage=True)
+
+
+def with_columns_last(weight: Tensor, dim: int) -> Tensor:
+    """A matmul loads vectors along its columns. It packs a constant, but not a trained weight."""
+    if weight.is_constant:
+        return weight
+    return buffered(weight, [*(other for other in weight.order if other != dim), dim])
 
 
 def convolve(

@@ -39,6 +39,9 @@ class Product(Composite):
         elif _is_column_major(b) and highest(m) <= _FEW_ROWS < highest(n):
             operands = view.move(b, 1, 2), buffered(view.move(a, 1, 2))
             y = view.move(Tensor(kernel, operands, (batches, n, m), DType.FLOAT32), 1, 2)
+        elif _is_column_major(a) and not a.is_constant and highest(n) <= _FEW_ROWS < highest(m):
+            operands = buffered(view.move(b, 1, 2)), view.move(a, 1, 2)  # as in a LoRA's gradient
+            y = view.move(Tensor(kernel, operands, (batches, n, m), DType.FLOAT32), 1, 2)
         else:
             y = Tensor(kernel, (_along_rows(a), _along_rows(b)), result.shape, DType.FLOAT32)
         return binary.add(y, widened(bias[0])) if bias else y

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from delegate.ops.aten.binary import add
 from delegate.ops.aten.casts import cast
-from delegate.ops.aten.convolution import convolve
+from delegate.ops.aten.convolution import convolve, with_columns_last
 from delegate.ops.aten.matmul import matmul
 from delegate.ops.aten.reductions import widened
 from delegate.ops.aten.windows import PerAxis, Window, overlap_add, per_axis, windows
@@ -78,7 +78,7 @@ def _by_patches(
     rank, (groups, inputs, outputs, *kernel) = len(axes), _sizes(weight)
     rows = reshape(widened(x), (x.shape[0], groups, inputs, product(x.shape[2:])))
     rows = merge(permute(rows, [1, 0, 3, 2]), 1, 2, 1)
-    patches = matmul(rows, merge(move(weight, 2, -1), 1, 1, 1 + rank))
+    patches = matmul(rows, merge(move(with_columns_last(weight, 2), 2, -1), 1, 1, 1 + rank))
     patches = reshape(patches, (groups, x.shape[0], *x.shape[2:], *kernel, outputs))
     patches = permute(patches, [1, 0, patches.rank - 1, *range(2, patches.rank - 1)])
     result = merge(overlap_add(patches, axes, sizes), 1, 2, *[1] * rank)

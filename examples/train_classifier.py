@@ -1,103 +1,118 @@
-"""Trains a small classifier on the GPU, and prints its loss beside PyTorch's.
+"""Fine-tunes a pretrained model to sort support messages, on any GPU and without torch.
 
-One call of the exported program is one step: the forward pass, the gradients and AdamW. The
-weights and the optimizer's moments are state, so they never leave the GPU.
+Only the first run needs torch, to export. Training and classifying use the saved files.
 """
 
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
 import numpy as np
-import torch
-from torch import Tensor, nn
+from tokenizers import Tokenizer
 
-from delegate.export import export
+import delegate
 
-BATCH, FEATURES, HIDDEN, CLASSES, STEPS = 64, 2, 32, 3, 60
-RATE, BETAS, EPS, DECAY = 0.03, (0.9, 0.999), 1e-8, 0.01
-
-# ExecuTorch's training operators run on the GPU under these names; export needs only their shapes.
-LIBRARY = torch.library.Library("et_vk", "FRAGMENT")
-LIBRARY.define("fused_ce(Tensor logits, Tensor labels, float count) -> (Tensor, Tensor)")
-LIBRARY.define("linear_dW(Tensor output_gradient, Tensor x) -> Tensor")
-LIBRARY.define(
-    "adamw_step(Tensor parameter, Tensor mean, Tensor mean_square, Tensor gradient, float rate, "
-    "float beta1, float beta2, float eps, float decay, Tensor correction1, Tensor correction2) "
-    "-> (Tensor, Tensor, Tensor)"
-)
-LIBRARY.impl("fused_ce", lambda x, *_: (x.new_empty(()), torch.empty_like(x)), "Meta")
-LIBRARY.impl("linear_dW", lambda dy, x: x.new_empty(dy.shape[-1], x.shape[-1]), "Meta")
-LIBRARY.impl("adamw_step", lambda p, *_: tuple(torch.empty_like(p) for _ in range(3)), "Meta")
-
-
-class Trained(nn.Module):
-    """A parameter with its AdamW moments."""
-
-    value: Tensor
-
-    def __init__(self, initial: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("value", initial.detach().clone())
-        self.register_buffer("mean", torch.zeros_like(self.value))
-        self.register_buffer("mean_square", torch.zeros_like(self.value))
-
-    def forward(self, gradient: Tensor, step: Tensor) -> None:
-        state = list(self.buffers())
-        corrections = [1 - beta**step for beta in BETAS]
-        new = torch.ops.et_vk.adamw_step(*state, gradient, RATE, *BETAS, EPS, DECAY, *corrections)
-        for buffer, value in zip(state, new):
-            buffer.copy_(value)
+MESSAGES = {
+    "billing": [
+        "I was charged twice this month",
+        "Please send me last year's invoices",
+        "Why did the price go up?",
+        "I want my money back",
+    ],
+    "shipping": [
+        "My parcel has not arrived",
+        "Can you deliver on Saturday?",
+        "The tracking number does not work",
+        "The box came to the wrong address",
+    ],
+    "account": [
+        "I forgot my password",
+        "How do I change my email?",
+        "Someone else logged in as me",
+        "Please delete my profile",
+    ],
+}
+UNSEEN = ["Where is my package?", "I cannot sign in", "There is a strange fee on my card"]
+BATCH, LONGEST, RATE = 6, 64, 1e-3
 
 
-class TrainingStep(nn.Module):
-    step: Tensor
+def export(name: str, folder: Path) -> None:
+    """The only part that needs torch. A new head and the last layer will be trained."""
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.trained = nn.ModuleList(map(Trained, model.parameters()))
-        self.register_buffer("step", torch.zeros(()))
+    from delegate.export import export_training
 
-    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        w1, b1, w2, b2 = (parameter.get_buffer("value") for parameter in self.trained)
-        hidden = nn.functional.linear(x, w1, b1).relu()
-        logits = nn.functional.linear(hidden, w2, b2)
-        loss, d_logits = torch.ops.et_vk.fused_ce(logits, labels, float(BATCH))
-        d_hidden = (d_logits @ w2) * (hidden > 0)
-        gradients = [
-            torch.ops.et_vk.linear_dW(d_hidden, x),
-            d_hidden.sum(0),
-            torch.ops.et_vk.linear_dW(d_logits, hidden),
-            d_logits.sum(0),
-        ]
-        self.step.add_(1)
-        for parameter, gradient in zip(self.trained, gradients):
-            parameter(gradient, self.step)
-        return loss
+    def loss_fn(model: Any, ids: torch.Tensor, mask: torch.Tensor, labels: torch.Tensor) -> Any:
+        return model(ids, mask, labels=labels).loss
 
-
-def spirals(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Points on three interleaved spirals, and the spiral that each is on."""
-    labels, radius = random.integers(CLASSES, size=BATCH), random.uniform(0.2, 2, BATCH)
-    angle = 2 * np.pi * labels / CLASSES + 1.5 * radius + random.normal(0, 0.1, BATCH)
-    return (radius * np.array([np.cos(angle), np.sin(angle)])).T.astype(np.float32), labels
-
-
-def main() -> None:
     torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_pretrained(
+        name, num_labels=len(MESSAGES), ignore_mismatched_sizes=True, dtype=torch.float32
+    )
+    model.base_model.requires_grad_(False)
+    layers = next(part for part in model.modules() if isinstance(part, torch.nn.ModuleList))
+    layers[-1].requires_grad_(True)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE)
+
+    ids, labels = torch.ones(2, 8, dtype=torch.int64), torch.zeros(2, dtype=torch.int64)
+    example = (ids, torch.ones_like(ids), labels)
+    batch, length = torch.export.Dim("batch", max=BATCH), torch.export.Dim("length", max=LONGEST)
+    shapes = ({0: batch, 1: length}, {0: batch, 1: length}, {0: batch})
+    program = export_training(model, loss_fn, optimizer, example, shapes, forward_args=example[:2])
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    program.save(folder / "initial.pte")
+
+
+def encode(folder: Path, texts: Sequence[str]) -> list[np.ndarray]:
+    """Token ids and their mask, padded to the longest text."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(LONGEST)
+    rows = tokenizer.encode_batch(texts)
+    return [np.array([row.ids for row in rows]), np.array([row.attention_mask for row in rows])]
+
+
+def train(folder: Path, epochs: int) -> None:
+    ids, mask = encode(folder, [text for texts in MESSAGES.values() for text in texts])
+    labels = np.array([label for label, texts in enumerate(MESSAGES.values()) for _ in texts])
     random = np.random.default_rng(0)
-    model = nn.Sequential(nn.Linear(FEATURES, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, CLASSES))
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, BETAS, EPS, DECAY)
-    example = tuple(torch.tensor(array).contiguous() for array in spirals(random))
+    with delegate.load(folder / "initial.pte") as program:
+        program.seed(0)
+        for epoch in range(epochs):
+            delegate.run(program, [RATE * (1 - epoch / epochs)], method="set_learning_rate")
+            losses = [
+                delegate.run(program, [ids[rows], mask[rows], labels[rows]], method="step")[0]
+                for rows in np.array_split(random.permutation(len(ids)), -(-len(ids) // BATCH))
+            ]
+            print(f"epoch {epoch + 1}: loss {np.mean(losses):.3f}", flush=True)
+        program.save(folder / "trained.pte", state=True)
 
-    print("step   on the GPU   in PyTorch")
-    with export(TrainingStep(model), example, fallback=False) as train:
-        for step in range(STEPS + 1):
-            x, labels = spirals(random)
-            loss = train(x, labels)
 
-            optimizer.zero_grad()
-            reference = nn.functional.cross_entropy(model(torch.tensor(x)), torch.tensor(labels))
-            reference.backward()
-            optimizer.step()
-            if step % 10 == 0:
-                print(f"{step:4}   {float(loss):10.5f}   {reference.item():10.5f}")
+def classify(folder: Path, texts: Sequence[str]) -> None:
+    with delegate.load(folder / "trained.pte") as program:
+        for text in texts:
+            logits = program(*encode(folder, [text])).logits
+            print(f"{list(MESSAGES)[logits.argmax()]}: {text}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("texts", nargs="*", default=UNSEEN, help="the messages to classify")
+    add("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a folder or hub name")
+    add("--folder", type=Path, help="where the files are kept (default: here, by the model's name)")
+    add("--epochs", type=int, default=6)
+    options = parser.parse_args(arguments)
+
+    folder = options.folder or Path(f"{Path(options.model).name}-classifier")
+    if not (folder / "initial.pte").exists():
+        print(f"Exporting to {folder}", flush=True)
+        export(options.model, folder)
+    if not (folder / "trained.pte").exists():
+        train(folder, options.epochs)
+    classify(folder, options.texts)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from delegate.ops.ir.build import compute, fill, require
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.kernel import Access, Kernel, Launch, wgsl_type
 from delegate.ops.ir.layout import Shape
-from delegate.ops.ir.registry import OPS
+from delegate.ops.ir.registry import OPS, TORCHVISION
 from delegate.ops.ir.sizes import Expr, Real, Size, all_of, ceil_div, product
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import need, supported
@@ -107,7 +107,7 @@ def register_op(
     if parts is None:
         raise InputError(f"name must be a string such as 'mylib::op', but it is {name!r:.80}")
     full_name = f"{parts[1]}.{parts[2]}.{parts[3] or 'default'}"
-    if parts[1] == "aten" or full_name in OPS:
+    if parts[1] == "aten" or (full_name in OPS and not full_name.startswith(TORCHVISION)):
         raise InputError(f"{full_name} is not a custom op, so it cannot be registered")
     if not isinstance(wgsl, str) or not callable(shape) or not (loops is None or callable(loops)):
         raise InputError("wgsl must be a string, and shape and loops must be functions")

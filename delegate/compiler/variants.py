@@ -23,6 +23,7 @@ from delegate.ops.ir.primitives import Stored
 from delegate.ops.ir.sizes import LARGEST_SIZE, Size
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.kernels.attention import decode, problem, tiles
+from delegate.ops.kernels.lu import LARGEST_MATRIX
 from delegate.ops.kernels.matmul.tiles import TILES
 from delegate.ops.kernels.tuning.costs import ANY_MATRIX
 from delegate.schema.dtypes import DType
@@ -51,6 +52,7 @@ def every_variant(caps: Caps) -> list[Variant]:
         ),
         (_cached_attention, frozenset[str](), False),
         (_layers, frozenset[str](), False),
+        (_geometry, frozenset[str](), False),
         (_storage, frozenset[str](), False),
         (_tensor_functions, frozenset[str](), False),
     ]
@@ -123,6 +125,17 @@ def _layers(m: Size, n: Size) -> Iterator[Any]:
             (_weight(F32, 8 * gates, 8),) * 2,
         )
         yield _call(f"aten.{cell}.input", x, first, weights, False, 1, 0.0, False, False, False)
+
+
+def _geometry(m: Size, n: Size) -> Iterator[Any]:
+    for size in (3, LARGEST_MATRIX):
+        matrices = _input(F32, m, size, size)
+        for left in (True, False):
+            yield _call("aten.linalg_solve.default", matrices, matrices, left)
+    maps, regions = _input(F32, 2, 8, 16, 16), _input(F32, n, 5)
+    for samples in (0, 2):
+        yield _call("torchvision.roi_align.default", maps, regions, 1.0, 7, 7, samples, True)
+    yield _call("torchvision.nms.default", _input(F32, m, 4), _input(F32, m), 0.5)
 
 
 def _quantized(m: Size, n: Size) -> Iterator[Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from delegate.ops.ir.arguments import Ignored, ResultDType
 from delegate.ops.ir.build import compute, fill, filled_with
 from delegate.ops.ir.kernel import wgsl_type
+from delegate.ops.ir.primitives import Pointwise, View
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import Expr, Real, highest, lowest
 from delegate.ops.ir.tensor import Operand, Scalar, Tensor
@@ -55,6 +56,8 @@ def cast(x: Operand, dtype: DType) -> Tensor:
         return fill(x, dtype)
     if x.dtype is dtype:
         return x
+    if x.dtype is DType.FLOAT64 and dtype is DType.FLOAT32 and (before := _before_widening(x)):
+        return before
     value = constant_value(x)
     if value is not None and (dtype.is_float or _fits(value, dtype)):
         return fill(value, dtype, x.shape)
@@ -64,6 +67,15 @@ def cast(x: Operand, dtype: DType) -> Tensor:
 @op("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default")
 def to_copy(x: Tensor, *ignored: Ignored, dtype: ResultDType) -> Tensor:
     return cast(x, dtype)
+
+
+def _before_widening(x: Tensor) -> Tensor | None:
+    """The float32 tensor that this float64 one was cast from, through the same views."""
+    if isinstance(x.primitive, View):
+        source = _before_widening(x.args[0])
+        return source and Tensor(x.primitive, (source,), x.shape, source.dtype)
+    is_cast = isinstance(x.primitive, Pointwise) and x.primitive.name == "cast"
+    return x.args[0] if is_cast and x.args[0].dtype is DType.FLOAT32 else None
 
 
 def _code(source: DType, target: DType) -> str:

@@ -20,6 +20,8 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+# To torch these are custom ops, so they may also run on the host, or get an application's kernel.
+TORCHVISION = "torchvision."
 
 
 def op(*names: str, mutates: tuple[int, ...] = ()) -> Callable[[Function], Function]:

@@ -48,7 +48,7 @@ def test_each_case_of_a_batch_gets_its_own_verdict():
 
     functions = [
         torch.sin,
-        torch.linalg.det,
+        torch.linalg.svdvals,
         differs_when_exported,
         lambda x: x[9],
         lambda x: torch.rand(2),

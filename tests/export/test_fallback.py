@@ -47,7 +47,7 @@ def test_the_report_names_the_op_the_reason_and_the_line():
     "function",
     [
         singular_values,
-        lambda x: torch.linalg.inv(x.t() @ x + torch.eye(3)) + 1,
+        lambda x: torch.linalg.cholesky(x.t() @ x + torch.eye(3)) + 1,
         lambda x: (x.double() / 3).sin().float() * 2,
         lambda x: torch.cond(x.sum() > 0, singular_values, singular_values, (x,)).sum(),
     ],
@@ -84,8 +84,8 @@ def test_what_no_input_changes_is_worked_out_at_export(tmp_path):
     ids=["state", "random"],
 )
 def test_what_changes_between_calls_is_left_to_them(source):
-    model = Holder(lambda self, x: x + torch.linalg.det(source(self)), matrix=X.clone())
-    with pytest.raises(delegate.UnsupportedError, match="det"):
+    model = Holder(lambda self, x: x + torch.linalg.svdvals(source(self)), matrix=X.clone())
+    with pytest.raises(delegate.UnsupportedError, match="svd"):
         export(model, (X,), fallback=False)
 
 
@@ -105,7 +105,7 @@ def test_a_custom_op_runs_only_where_it_is_allowed(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:these ops will run")
 def test_without_torch_loading_names_the_ops(tmp_path):
-    program = export(module_of(lambda x: torch.linalg.det(x) + singular_values(x)), (X,))
+    program = export(module_of(lambda x: torch.linalg.matrix_exp(x) + singular_values(x)), (X,))
     program.save(tmp_path / "model.pte")
     script = "import sys; sys.modules['torch'] = None; import delegate; delegate.load(sys.argv[1])"
     command = [sys.executable, "-c", script, tmp_path / "model.pte"]

@@ -118,9 +118,10 @@ def normalized(y):
     [
         (lambda y: (normalized(y), y.tanh()), [False, True]),
         (lambda y: (normalized(y).abs().sum().item(),), False),
+        (lambda y: (torch.linalg.slogdet(y[:, :4].double())[1].float(),), False),
         (lambda y: (torch.linalg.slogdet(y[:, :4])[1],), False),
     ],
-    ids=["beside one on the GPU", "a number", "from an op in torch"],
+    ids=["beside one on the GPU", "a number", "from an op in torch", "from a factorization"],
 )
 def test_every_output_on_the_host_is_scanned(step, on_gpu):
     model, x = Heads(step), X.clone()

@@ -21,6 +21,7 @@ from delegate.ops.ir.build import host_call
 from delegate.ops.ir.evaluation import evaluator
 from delegate.ops.ir.layout import Shape
 from delegate.ops.ir.primitives import Stored
+from delegate.ops.ir.registry import TORCHVISION
 from delegate.ops.ir.sizes import (
     INT64_MAX,
     INT64_MIN,
@@ -39,6 +40,7 @@ from delegate.schema.graph import Argument, Block, Method, Node, NumberInfo, Ref
 from delegate.schema.limits import MAX_BYTES
 
 _MOST_RETRACES = 8
+_IN_TORCH = ("aten.", TORCHVISION)
 # What an op raises where it lacks a check of its own. The fuzzers count these as findings.
 _UNCHECKED_ERRORS = (
     ArithmeticError,
@@ -234,7 +236,7 @@ class _Tracer:
                 try:
                     self._run_on_gpu(node)
                 except (UnsupportedError, arguments.SymbolicArgument) as error:
-                    only_ours = node.name in OPS and not node.name.startswith("aten.")
+                    only_ours = node.name in OPS and not node.name.startswith(_IN_TORCH)
                     if not node.kernel_call or only_ours or node.name in ("cond", "while_loop"):
                         raise
                     tracing.undo(mark)

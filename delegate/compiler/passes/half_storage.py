@@ -28,6 +28,7 @@ _PARTIAL_OPS = {
     **dict.fromkeys(("div", "floor_divide", "trunc_divide", "remainder", "fmod"), 1),
     **dict.fromkeys(("reciprocal", "sqrt", "rsqrt", "pow", "log", "log2", "log10", "log1p"), 0),
     **dict.fromkeys(("asin", "acos", "acosh", "atanh", "erfinv", "lgamma", "digamma"), 0),
+    "factorize": 0,  # a singular matrix is a pole of the inverse
 }
 
 

@@ -1,0 +1,1 @@
+"""The ops of torchvision, which is never imported: a graph names them, and that is enough."""

@@ -14,6 +14,7 @@ from delegate.export.prepare import Prepared, prepare
 from delegate.export.weights import Weights
 from delegate.program import Program
 from delegate.schema.errors import FormatError, InputError, UnsupportedError
+from delegate.schema.graph import Method
 from delegate.schema.native.writer import write_methods
 
 
@@ -26,6 +27,7 @@ def export(
     weights: Literal["int8", "int4"] | None = None,
     fallback: bool = True,
     check: bool = True,
+    narrow_float64: bool = False,
 ) -> Program:
     """Export a model as a program that can be saved or run. This needs no GPU.
 
@@ -41,11 +43,13 @@ def export(
             warning. If not, it is an `UnsupportedError`.
         check: Whether to run the model and its captured graph side by side, and to refuse the
             model or the sizes at which they differ.
+        narrow_float64: Whether float64 arithmetic runs on the GPU in float32, and not in torch on
+            the host. Inputs and outputs keep their dtype.
     """
-    check_options(precision, weights, fallback, check)
+    check_options(precision, weights, fallback, check, narrow_float64)
 
     prepared = prepare(model, args, kwargs, dynamic_shapes, check)
-    return build(prepared, model, precision, weights, fallback)
+    return build(prepared, model, precision, weights, fallback, narrow_float64=narrow_float64)
 
 
 def build(
@@ -54,13 +58,18 @@ def build(
     precision: Literal["fp32", "fp16"] = "fp32",
     weights: Literal["int8", "int4"] | None = None,
     fallback: bool = True,
+    extra: Sequence[Method] = (),
+    narrow_float64: bool = False,
 ) -> Program:
-    """Lowers and serializes the methods. `model` gives the order of keyword arguments."""
+    """Lowers and serializes the methods. `model` gives the order of keyword arguments, and `extra`
+    has methods that are lowered already."""
     store = Weights([graphs.functional for graphs in prepared.values()], precision, weights)
     methods, on_host = [], []
     for name, (captured, functional, expansions, refused) in prepared.items():
         ranges = find_ranges(functional, store)
-        method, reports = partition(name, functional, expansions, store, ranges, refused)
+        method, reports = partition(
+            name, functional, expansions, store, ranges, refused, narrow_float64
+        )
         method.arguments = argument_names(captured, model)
         methods.append(method)
         on_host += reports
@@ -70,7 +79,7 @@ def build(
         if not fallback:
             raise UnsupportedError(f"these ops cannot run on the GPU, and fallback=False:{listing}")
         warn(f"these ops will run in torch on the host:{listing}")
-    content = memoryview(b"".join(write_methods(methods)))
+    content = memoryview(b"".join(write_methods([*methods, *extra])))
     try:
         return Program(content, custom_ops={report.op for report in on_host})
     except FormatError as error:  # the reader holds the limits, such as those on rank and nesting
@@ -78,12 +87,17 @@ def build(
 
 
 def check_options(
-    precision: Any = "fp32", weights: Any = None, fallback: Any = True, check: Any = True
+    precision: Any = "fp32",
+    weights: Any = None,
+    fallback: Any = True,
+    check: Any = True,
+    narrow_float64: Any = False,
 ) -> None:
     check_choice("precision", precision, ("fp32", "fp16"))
     check_choice("weights", weights, (None, "int8", "int4"))
     check_choice("fallback", fallback, (True, False))
     check_choice("check", check, (True, False))
+    check_choice("narrow_float64", narrow_float64, (True, False))
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

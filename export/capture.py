@@ -1,6 +1,7 @@
 """Gets one `ExportedProgram` for each method from whatever `export` was given."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -12,16 +13,32 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from delegate.export.fixed_dims import PINS
 from delegate.export.leaks import without_leaks
 from delegate.export.memory import is_writable, strided_copy
 from delegate.export.messages import warn
 from delegate.export.snapshot import Snapshot
+from delegate.export.source_lines import failing_line
 from delegate.export.torch_compat.assignments import Assignments
+from delegate.export.torch_compat.detection import survivors_from
 from delegate.export.torch_compat.forms import traceable_forms
-from delegate.export.torch_compat.guards import NO_LAYOUT_ASSERTIONS, REPEATED_GUARDS
+from delegate.export.torch_compat.gradients import GradientWatch, export_with_gradients
+from delegate.export.torch_compat.guards import (
+    NO_LAYOUT_ASSERTIONS,
+    REPEATED_GUARDS,
+    Pin,
+    pins_recorded,
+)
 from delegate.export.torch_compat.inference import refuse_wrong_dtypes
+from delegate.export.torch_compat.loops import GENERIC_SCAN
 from delegate.export.torch_compat.patches import patched, quietly
 from delegate.export.torch_compat.recurrent import any_length
+from delegate.export.untraceable import (
+    QUIET_FAILURES,
+    is_about_data,
+    refusal,
+    refuse_special_tensors,
+)
 from delegate.schema.errors import InputError, UnsupportedError
 
 
@@ -42,10 +59,11 @@ def capture(
     if isinstance(model, torch.nn.Module):
         args, kwargs = _example(args, kwargs)
         dynamic_shapes = resolve_shapes(model, args, kwargs, dynamic_shapes)
+        flags = [getattr(x, "requires_grad", False) for x in pytree.tree_leaves((args, kwargs))]
         # Copies, because torch would trace a tensor that is given twice as one input.
         copy = strided_copy if keep_strides else lambda x: x.detach().clone()
         args, kwargs = pytree.tree_map_only(torch.Tensor, copy, (args, kwargs))
-        return {"forward": _capture_module(model, args, kwargs, dynamic_shapes, assignments)}
+        return {"forward": _capture_module(model, args, kwargs, dynamic_shapes, assignments, flags)}
 
     programs = {"forward": model} if isinstance(model, ExportedProgram) else model
     if not isinstance(programs, Mapping) or not programs:
@@ -66,6 +84,7 @@ def capture(
         )
     for program in programs.values():
         refuse_wrong_dtypes(program)
+        refuse_special_tensors(program)
         _restore_guards(program)
     return dict(programs)
 
@@ -111,26 +130,41 @@ def resolve_shapes(model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shape
 
 
 def _capture_module(
-    model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, assignments: bool
+    model: torch.nn.Module,
+    args: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    assignments: bool,
+    requires_grad: list[bool],
 ) -> ExportedProgram:
-    def export(**options: Any) -> ExportedProgram:
+    def export_by(tracer: Callable[..., ExportedProgram], **options: Any) -> ExportedProgram:
+        pins.clear()
         # The snapshot undoes what forward leaves in attributes, such as fake tensors.
         with without_leaks(model), Snapshot(model), recorder.tracing(), traceable_forms():
-            return torch.export.export(
+            return tracer(
                 model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False, **options
             )
 
-    recorder = Assignments(model, assignments)
+    def export(**options: Any) -> ExportedProgram:
+        if not gradients.found:
+            with gradients:
+                return export_by(torch.export.export, **options)
+        return export_by(functools.partial(export_with_gradients, requires_grad), **options)
+
+    recorder, gradients = Assignments(model, assignments), GradientWatch()
+    pins: list[Pin] = []
+    patches = [*REPEATED_GUARDS, pins_recorded(pins), GENERIC_SCAN, *QUIET_FAILURES]
     with torch.no_grad(), without_caches(model, kwargs), quietly(), Snapshot(model) as snapshot:
         try:
-            with any_length(), patched(REPEATED_GUARDS):
-                program = _trace(export)
+            with any_length(), patched(patches):
+                program = _trace_any_survivors(export)
                 if _unshare(recorder.recorded, snapshot):
-                    program = _trace(export)
+                    program = _trace_any_survivors(export)
+            refuse_special_tensors(program)
         except Exception as error:
-            raise UnsupportedError(
-                f"torch.export cannot capture {type(model).__name__}: {error}"
-            ) from error
+            refused = refusal(model, args, kwargs, error, pins)
+            raise refused from refused.__cause__
+    program.graph_module.meta[PINS] = pins
     return program
 
 
@@ -142,6 +176,25 @@ def _unshare(buffers: list[tuple[torch.nn.Module, str]], snapshot: Snapshot) -> 
         if snapshot.is_shared(buffer) or not is_writable(buffer):
             module._buffers[name], found = buffer.clone(), True
     return found
+
+
+def _trace_any_survivors(export: Callable[..., ExportedProgram]) -> ExportedProgram:
+    """A model that branches on whether `nms` kept anything is traced for two boxes or more."""
+    counted: list[object] = []
+    try:
+        with patched([survivors_from(0, counted)]):
+            return _trace(export)
+    except Exception as error:
+        if not (counted and is_about_data(error)):
+            raise
+        line = failing_line(error)
+    with patched([survivors_from(2, counted)]):
+        program = _trace(export)
+    warn(
+        "the program will refuse calls in which nms keeps fewer than 2 boxes, because the model "
+        f"depends on that number{line}"
+    )
+    return program
 
 
 def _trace(export: Callable[..., ExportedProgram]) -> ExportedProgram:

@@ -9,6 +9,10 @@ from torch.export import Dim, ExportedProgram
 from torch.utils import _pytree as pytree
 
 from delegate.export.checking.inputs import traced_inputs
+from delegate.export.torch_compat.guards import Pin
+from delegate.export.untraceable import LOOP_REMEDY
+
+PINS = "delegate_pins"  # the key of the `Pin`s in a captured program's metadata
 
 
 def fixed_dims(model: torch.nn.Module, program: ExportedProgram, shapes: Any) -> Iterator[str]:
@@ -18,14 +22,22 @@ def fixed_dims(model: torch.nn.Module, program: ExportedProgram, shapes: Any) ->
     traced = {id(x): item for x, item in zip(pytree.tree_leaves((args, kwargs)), inputs)}
     arguments = inspect.signature(model.forward).bind(*args, **kwargs).arguments
     given = {**kwargs, **arguments} if isinstance(shapes, Mapping) else [*arguments.values()]
+    pins: list[Pin] = program.graph_module.meta.get(PINS, [])
     for example, dim in _declared(given, shapes):
         name, fake = traced[id(example)]
-        size = fake.shape[dim]
+        size, given_size = fake.shape[dim], example.shape[dim]
+        line = next((pin.line for pin in pins if (pin.dim, pin.size) == (dim, given_size)), "")
+        advice = line and f"{line}\n{LOOP_REMEDY}"
         if isinstance(size, int) or size.node.expr.is_number:
             cause = "the model, or one of its ops, is only traced at one size"
-            if example.shape[dim] < 2:
+            if given_size < 2:
                 cause = "torch does that to a size of 0 or 1, so give an example of 2 or more"
-            yield f"dim {dim} of {name} is fixed at {example.shape[dim]}: {cause}"
+            yield f"dim {dim} of {name} is fixed at {given_size}: {cause}{advice}"
+        elif any(pin.symbol in size.node.expr.free_symbols for pin in pins):
+            yield (
+                f"dim {dim} of {name} can only be near {given_size}: Python needs a number that is "
+                f"computed from it{advice}"
+            )
 
 
 def _declared(value: Any, shapes: Any) -> Iterator[tuple[torch.Tensor, int]]:

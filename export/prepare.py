@@ -15,6 +15,7 @@ from delegate.export.lowering.decompose import Expansions, decompose
 from delegate.export.lowering.symbols import Refused
 from delegate.export.memory import overlap
 from delegate.export.messages import warn
+from delegate.export.torch_compat.detection import detection_patches
 from delegate.export.torch_compat.inference import INFERENCE_PATCHES
 from delegate.export.torch_compat.patches import patched
 from delegate.export.weights import identity, read_tensors, written_tensors
@@ -59,7 +60,7 @@ def prepare(
                 warn(message)
         return methods
 
-    with patched(INFERENCE_PATCHES), warnings.catch_warnings():
+    with patched([*INFERENCE_PATCHES, *detection_patches()]), warnings.catch_warnings():
         if check:  # torch objects to every cache; the check finds those that matter
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
         try:

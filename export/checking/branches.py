@@ -1,13 +1,12 @@
 """Finds the line at which two calls of a model take different paths."""
 
 import contextlib
-import linecache
 import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-_NOT_THE_MODEL = {*sys.stdlib_module_names, "delegate", "numpy", "sympy", "torch", "tqdm"}
+from delegate.export.source_lines import is_model_code, source_line
 
 
 def first_branch(usual: Callable[[], Any], other: Callable[[], Any]) -> str:
@@ -15,9 +14,7 @@ def first_branch(usual: Callable[[], Any], other: Callable[[], Any]) -> str:
     shared = None
     for step, other_step in zip(_steps(usual), _steps(other)):
         if step != other_step and shared:
-            file, line = shared[0].co_filename, shared[2]
-            code = linecache.getline(file, line).strip()
-            return f" (it first branches at {file}:{line}{code and ': '}{code})"
+            return f" (it first branches at {source_line(shared[0].co_filename, shared[2])})"
         shared = step
     return ""
 
@@ -33,7 +30,7 @@ def _steps(call: Callable[[], Any]) -> list[tuple[CodeType, int, int]]:
     steps = []
 
     def record(frame: FrameType, event: str, arg: Any) -> Any:
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_MODEL:
+        if not is_model_code(frame):
             return None
         frame.f_trace_opcodes = True
         steps.append((frame.f_code, frame.f_lasti, frame.f_lineno or 0))

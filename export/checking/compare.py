@@ -19,6 +19,8 @@ from delegate.export.checking.runs import Calls, Run, Runner, all_nodes, differe
 from delegate.export.checking.sizes import Point, Sizes, is_inside
 from delegate.export.lowering.symbols import Refused, Region
 from delegate.export.messages import warn
+from delegate.export.torch_compat.loops import WITHOUT_DYNAMO
+from delegate.export.torch_compat.patches import patched
 from delegate.schema.errors import UnsupportedError
 
 # By the least precise dtype in the graph. Eager mode may pick other kernels than tracing did.
@@ -72,7 +74,11 @@ def check_graph(
         return {}
     notes: list[str] = []
     # Otherwise torch.cond and compiled submodules would be compiled for each size.
-    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+    with (
+        torch.compiler.set_stance("force_eager"),
+        patched(WITHOUT_DYNAMO),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")  # about inputs that the caller never gave
         refused = _Check(model, captured, functional).run(other_sizes, notes)
     for note in notes:

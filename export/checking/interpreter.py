@@ -80,6 +80,8 @@ class GraphInterpreter(fx.Interpreter):
             return None
         if op is aten._assert_scalar.default and not args[0]:
             raise Inadmissible("an assertion in the graph fails")
+        if getattr(op, "namespace", "") == "torchvision" and "roi_" in op.__name__:
+            _admit_regions(*args[:2])
         if op is torch.ops.higher_order.cond:
             return self._block(args[1] if args[0] else args[2], args[3])
         if op is torch.ops.higher_order.while_loop:
@@ -113,6 +115,12 @@ class GraphInterpreter(fx.Interpreter):
             if is_outermost:
                 run.iterations_left = None
         return carried
+
+
+def _admit_regions(maps: Tensor, regions: Tensor) -> None:
+    """torchvision reads wherever a region's batch index points, which can end the process."""
+    if not ((regions[:, 0] > -1) & (regions[:, 0] < len(maps))).all():
+        raise Inadmissible("a region's batch index is out of range")
 
 
 def _with_python_warnings(call: Callable[[], Any]) -> Any:

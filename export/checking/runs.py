@@ -18,6 +18,7 @@ from delegate.export.memory import storage_key, strided_copy
 from delegate.export.names import aten
 from delegate.export.snapshot import BACKUP_BYTES, Change, Snapshot
 from delegate.export.torch_compat.forms import Forms
+from delegate.export.torch_compat.gradients import as_traced
 from delegate.export.weights import written_tensors
 
 Calls = Sequence[Sequence[Any]]  # the flat inputs of each call
@@ -122,7 +123,8 @@ class Runner:
     def _call_model(self, inputs: list[Any]) -> list[Any]:
         assert self.model is not None
         args, kwargs = pytree.tree_unflatten(inputs, self._captured.call_spec.in_spec)
-        outputs = pytree.tree_leaves(self.model(*args, **kwargs))
+        with as_traced(self.model, self._captured):
+            outputs = pytree.tree_leaves(self.model(*args, **kwargs))
         if any(isinstance(x, torch._subclasses.FakeTensor) for x in outputs):
             raise RuntimeError("it returns a tensor that it cached outside the module in tracing")
         return pytree.tree_map_only(Tensor, Tensor.clone, outputs)  # `restore` may change them

@@ -30,6 +30,7 @@ from delegate.export.lowering.convert import where
 from delegate.export.lowering.prims import PRIMS
 from delegate.export.memory import storage_key
 from delegate.export.names import aten, is_native
+from delegate.export.torch_compat.loops import AS_WHILE_LOOPS
 from delegate.export.torch_compat.patches import patched, quietly
 from delegate.export.torch_compat.recurrent import RECURRENT, any_length
 from delegate.schema.errors import UnsupportedError
@@ -54,7 +55,13 @@ def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:
     for op in RECURRENT:  # left whole, for our own rules below
         del table[op]
     try:
-        with any_length(), quietly(), aliases_as_views(program.graph), unused_ties_cut(program):
+        with (
+            any_length(),
+            quietly(),
+            aliases_as_views(program.graph),
+            unused_ties_cut(program),
+            patched(AS_WHILE_LOOPS),
+        ):
             program = program.run_decompositions(_without_native(table))
             if program.graph_signature.input_tokens:  # effect tokens only order the assertions
                 program = _remove_effect_tokens(program)
@@ -77,7 +84,7 @@ def expand_further(node: fx.Node) -> fx.Graph | None:
     if not isinstance(op, OpOverload) or node.meta.get("unbacked_bindings"):
         return None
     rule = RECURRENT.get(op) or decomposition_table.get(op) or _composite_rule(op)
-    graph = _trace(node, rule) if rule else None
+    graph = trace_rule(node, rule) if rule else None
     return None if graph is None or graph.find_nodes(op="call_function", target=op) else graph
 
 
@@ -152,7 +159,7 @@ def _expand_to_core(graph: fx.Graph) -> Expansions | None:
             rule = functools.partial(_on_a_copy, op)
         if rule:
             key = _signature(node)
-            expansion = known[key] = known.get(key) or _trace(node, rule)
+            expansion = known[key] = known.get(key) or trace_rule(node, rule)
             if expansion is None:
                 return None
             expansions[node] = expansion
@@ -174,7 +181,9 @@ def _signature(node: fx.Node) -> str:
     return repr((node.target, fx.map_arg((node.args, node.kwargs), describe)))
 
 
-def _trace(node: fx.Node, rule: Rule) -> fx.Graph | None:
+def trace_rule(node: fx.Node, rule: Rule) -> fx.Graph | None:
+    """The graph of `rule` on the node's arguments; None if the rule refuses them."""
+
     def call(*values: Any) -> Any:
         given = dict(zip(node.all_input_nodes, values))
         args, kwargs = fx.map_arg((node.args, node.kwargs), given.__getitem__)

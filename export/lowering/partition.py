@@ -12,6 +12,7 @@ from delegate.export.half_range import Ranges
 from delegate.export.lowering.convert import Converter, where
 from delegate.export.lowering.decompose import Expansions, expand_further
 from delegate.export.lowering.folding import fold
+from delegate.export.lowering.narrowing import HINT, has_float64, narrowed
 from delegate.export.lowering.symbols import Refused
 from delegate.export.torch_compat.patches import patched
 from delegate.export.weights import Weights
@@ -33,6 +34,7 @@ def partition(
     weights: Weights,
     ranges: Ranges,
     refused: Refused | None = None,
+    narrow_float64: bool = False,
 ) -> tuple[Method, list[Report]]:
     """The method, and the nodes of it that are left to the host. It rejects `refused` sizes."""
 
@@ -41,12 +43,23 @@ def partition(
         converter = Converter(name, program, weights, expanded, folded, ranges, refused)
         return converter, {item.node: item.reason for item in trace(converter.method).fallbacks}
 
+    def expand(call: fx.Node) -> fx.Graph | None:
+        return (narrowed(call) if narrow_float64 else None) or expand_further(call)
+
+    def report(node: Node, reason: str) -> Report:
+        calls = converter.origins[node]
+        hint = HINT if not narrow_float64 and has_float64(calls[-1]) else ""
+        return Report(node.name, reason + hint + where(calls[0]))
+
     further: Expansions = {}
     folded: dict[fx.Node, Any] = {}
     converter, on_host = attempt(further)
-    for _ in range(_DEEPEST_EXPANSION):
+    if narrow_float64 and on_host:  # first, so that constants keep all of float64's digits
+        folded = fold(program, weights, {converter.origins[node][0] for node in on_host})
+        converter, on_host = attempt(further) if folded else (converter, on_host)
+    for _ in range(_DEEPEST_EXPANSION + narrow_float64):
         calls = dict.fromkeys(converter.origins[node][-1] for node in on_host)
-        found = {call: graph for call in calls if (graph := expand_further(call))}
+        found = {call: graph for call in calls if (graph := expand(call))}
         if not found:
             break
         further |= found
@@ -55,16 +68,13 @@ def partition(
     # Where an expansion still needs the host, one call of the original op is better.
     futile: set[fx.Node] = {call for node in on_host for call in converter.origins[node]}
     if on_host:
-        folded = fold(program, weights, {converter.origins[node][0] for node in on_host})
+        folded |= fold(program, weights, {converter.origins[node][0] for node in on_host})
     if folded or futile & further.keys():
         converter, on_host = attempt({call: further[call] for call in further.keys() - futile})
 
     method = converter.method
     method.nodes = list(_mark(method.nodes, on_host))
-    return method, [
-        Report(node.name, reason + where(converter.origins[node][0]))
-        for node, reason in on_host.items()
-    ]
+    return method, [report(node, reason) for node, reason in on_host.items()]
 
 
 def _mark(nodes: Iterable[Node], on_host: Collection[Node]) -> Iterator[Node]:

@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from delegate.export.torch_compat.guards import is_about_layout
+from delegate.export.torch_compat.guards import example_sizes, is_about_layout
 from delegate.ops.ir.sizes import INT64_MAX, INT64_MIN, LARGEST_SIZE
 from delegate.schema.graph import Formula, Symbol
 from delegate.schema.limits import MAX_ELEMENTS, MAX_NESTING
@@ -146,7 +146,7 @@ class Symbols:
                 low = 0 if declared.lower <= 0 else 1
             while self._refused.get(((symbol, low),)) == []:
                 low += 1
-            example = int(_examples(self._env).get(symbol, max(low, 2)))
+            example = int(example_sizes(self._env).get(symbol, max(low, 2)))
         name = self._names[symbol] = f"s{len(self._names)}"
         self.table[name] = Symbol(low, high, example)
 
@@ -166,10 +166,6 @@ class Symbols:
             known = self.table[self._names[symbol]]
             ranges[symbol] = ValueRanges(known.low, 2**48 if known.high is None else known.high)
         return bound_sympy(expr, ranges).lower is not sympy.true
-
-
-def _examples(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
-    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
 
 
 def _finite(bound: Any) -> int | None:

@@ -4,19 +4,31 @@ import dataclasses
 import functools
 import sys
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, ShapeGuard, uninteresting_files
 
 from delegate.export.names import TORCH_FOLDER
-from delegate.export.torch_compat import assignments, forms, patches
+from delegate.export.source_lines import running_line
+from delegate.export.torch_compat import assignments, forms, gradients, patches
 
 _SYMBOLIC_SHAPES = "torch.fx.experimental.symbolic_shapes"
-_MODES = (assignments.__file__, forms.__file__)  # every call of torch passes through these
+# Every call of torch passes through these.
+_MODES = (assignments.__file__, forms.__file__, gradients.__file__)
 # Torch attributes a guard to the caller of `forward` when the user's code has no source file.
 _CALLERS = ("_call_impl", "inner", "forward")
+_BOUNDED = ("Mod", "PythonMod", "Min", "Max")  # many sizes give these the same value
+
+
+class Pin(NamedTuple):
+    """A dim that tracing held at or near the example's size, and the model's line that did it."""
+
+    symbol: sympy.Symbol
+    dim: int | None
+    size: int
+    line: str
 
 
 def is_about_layout(expr: sympy.Basic, file: str, function: str) -> bool:
@@ -35,6 +47,10 @@ def is_about_layout(expr: sympy.Basic, file: str, function: str) -> bool:
         ratio = sympy.factor_terms(expr.lhs) / sympy.factor_terms(expr.rhs)
         return 1 in sympy.fraction(ratio)
     return (expr.rel_op, expr.rhs) in ((">", 1), (">=", 2))
+
+
+def example_sizes(env: Any) -> dict[sympy.Symbol, sympy.Integer]:
+    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
 
 
 def _is_kept(guard: ShapeGuard) -> bool:
@@ -71,6 +87,32 @@ def _repeating_guards(evaluate: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return repeat
+
+
+def pins_recorded(pins: list[Pin]) -> patches.Patch:
+    """Adds to `pins` whenever Python takes the value of a size, or a guard leaves it only one."""
+
+    def replace(evaluate: Callable[..., Any]) -> Callable[..., Any]:
+        def record(env: ShapeEnv, expr: Any, *rest: Any, **named: Any) -> Any:
+            before = len(env.guards), env.num_deferred_runtime_asserts
+            result = evaluate(env, expr, *rest, **named)
+            if before != (len(env.guards), env.num_deferred_runtime_asserts):
+                pins.extend(_pins_by(env, expr))
+            return result
+
+        return record
+
+    return patches.Patch(f"{_SYMBOLIC_SHAPES}:ShapeEnv", "evaluate_expr", replace)
+
+
+def _pins_by(env: ShapeEnv, guarded: sympy.Basic) -> Iterator[Pin]:
+    functions = {type(part).__name__ for part in sympy.preorder_traversal(guarded)}
+    is_taken = guarded.is_integer and functions.isdisjoint(_BOUNDED)
+    examples = example_sizes(env)
+    for symbol in guarded.free_symbols & examples.keys():
+        if (is_taken or env.var_to_range[symbol].is_singleton()) and (line := running_line()):
+            for source in env.var_to_sources.get(symbol, ()):
+                yield Pin(symbol, getattr(source, "idx", None), int(examples[symbol]), line)
 
 
 def _skipping_layout_guards(defer: Callable[..., bool]) -> Callable[..., bool]:

@@ -7,6 +7,8 @@ from delegate.pipelines.base import Pipeline, stored_text
 from delegate.pipelines.image_classification import ImageClassification
 from delegate.pipelines.object_detection import ObjectDetection
 from delegate.pipelines.sentence_embedding import SentenceEmbedding
+from delegate.pipelines.speech import SpeechRecognition
+from delegate.pipelines.text2text import Text2Text
 from delegate.pipelines.text_classification import TextClassification
 from delegate.pipelines.text_ranking import TextRanking
 from delegate.program import Program
@@ -19,6 +21,8 @@ PIPELINES: list[type[Pipeline]] = [
     TextClassification,
     ImageClassification,
     ObjectDetection,
+    Text2Text,
+    SpeechRecognition,
 ]
 
 

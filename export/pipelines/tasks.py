@@ -4,6 +4,8 @@ from delegate.export.pipelines import (
     image_classification,
     object_detection,
     sentence_embedding,
+    speech,
+    text2text,
     text_classification,
     text_ranking,
 )
@@ -15,4 +17,6 @@ TASKS: dict[str, Task] = {
     "text-classification": Task(text_classification.fits, text_classification.parts),
     "image-classification": Task(image_classification.fits, image_classification.parts),
     "object-detection": Task(object_detection.fits, object_detection.parts),
+    "text2text-generation": Task(text2text.fits, text2text.parts),
+    "automatic-speech-recognition": Task(speech.fits, speech.parts),
 }

@@ -11,8 +11,12 @@ from torch.export import ExportedProgram
 from delegate.export.memory import storage_key
 from delegate.export.messages import warn
 from delegate.export.weights import read_tensors
+from delegate.schema.errors import UnsupportedError
+from delegate.schema.recognise import is_gguf
 
 ADAPTER_CONFIG = "adapter_config.json"
+_FOREIGN = {"gptq": "GPTQ", "awq": "AWQ", "mlx": "MLX", "exl2": "EXL2", "exl3": "EXL3"}
+_NO_BAR = {"disable": True}
 _LISTED = 5
 # For each encoder: its part of the configuration, and the inputs that reach it.
 _TOWERS = {
@@ -29,14 +33,7 @@ class Checkpoint(NamedTuple):
     @classmethod
     def load(cls, kind: Any, name: str) -> "Checkpoint":
         """With `kind.from_pretrained`, in float32. Code that comes with it is never run."""
-        from transformers import AutoConfig
-
-        model, report = kind.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-        tensors = model.state_dict()
-        missing = {key: tensors[key] for key in sorted(report["missing_keys"]) if key in tensors}
-        return cls(model, AutoConfig.from_pretrained(name, trust_remote_code=False), missing)
+        return _loaded(kind, name, read_config(name))
 
     def warn_of_gaps(self, program: ExportedProgram, inputs: set[str]) -> None:
         """`program` is the model's functional graph, and `inputs` the arguments that it passes."""
@@ -47,7 +44,10 @@ class Checkpoint(NamedTuple):
             for node, _, tensor in read_tensors(program)
             if self.missing and node in live
         }
-        if keys := [key for key, tensor in self.missing.items() if storage_key(tensor) in read]:
+        # What the model no longer holds has been merged or rearranged into weights that it reads.
+        held = {storage_key(tensor) for tensor in self.model.state_dict().values()}
+        unread = held - read
+        if keys := [key for key, x in self.missing.items() if storage_key(x) not in unread]:
             more = f" and {len(keys) - _LISTED} more" if len(keys) > _LISTED else ""
             warn(
                 f"the checkpoint is missing weights that {name} uses, so they are newly "
@@ -63,19 +63,53 @@ class Checkpoint(NamedTuple):
                 )
 
 
+def _loaded(kind: Any, name: str | None, saved: Any, **options: Any) -> Checkpoint:
+    model, report = kind.from_pretrained(
+        name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
+    )
+    tensors = model.state_dict()
+    missing = {key: tensors[key] for key in sorted(report["missing_keys"]) if key in tensors}
+    return Checkpoint(model, saved, missing)
+
+
+def model_with(auto: Any, config: Any, weights: dict[str, torch.Tensor]) -> Checkpoint:
+    """The model that the class `auto` picks for `config`, with these weights of a checkpoint."""
+    from transformers import logging
+
+    kind = auto._model_mapping[type(config)]
+    text = config.get_text_config()
+    own = text if kind.config_class is type(text) else config
+    # The weights are not read yet, so a bar of their loading would mislead.
+    hook = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | _NO_BAR))
+    try:
+        return _loaded(kind, None, config, config=own, state_dict=weights)
+    finally:
+        logging.set_tqdm_hook(hook)
+
+
+def read_config(name: str) -> Any:
+    """Refuses a checkpoint whose weights only another library's kernels can read."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    refuse_foreign_weights(name, PreTrainedConfig.get_config_dict(name)[0])
+    return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def refuse_foreign_weights(name: str, config: dict[str, Any]) -> None:
+    settings = config.get("quantization_config") or config.get("quantization")
+    if not isinstance(settings, dict):
+        return
+    method = settings.get("quant_method") or ("mlx" if "bits" in settings else None)
+    if isinstance(method, str) and (method := method.lower()) in _FOREIGN:
+        raise UnsupportedError(
+            f"{name} is quantized with {_FOREIGN[method]}, which is not read: export the "
+            "unquantized model, or a GGUF file of it, instead"
+        )
+
+
 def is_gguf_or_adapter(name: str) -> bool:
     """These are language models, though they have no config.json to say so."""
     return is_gguf(name) or has_file(name, ADAPTER_CONFIG)
-
-
-def is_gguf(name: str) -> bool:
-    """By its suffix or, since Ollama's files have none, by its first bytes."""
-    if name.lower().endswith(".gguf"):
-        return not os.path.isdir(name)
-    if not os.path.isfile(name):
-        return False
-    with open(name, "rb") as file:
-        return file.read(4) == b"GGUF"
 
 
 def has_file(source: str, name: str) -> bool:

@@ -1,6 +1,5 @@
 """Decides how the parameters, buffers and constants of a set of methods are stored."""
 
-import functools
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Literal
 
@@ -9,8 +8,12 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from delegate.export.lazy import LazyWeight, address, row_chunks
 from delegate.export.names import dtype_of
-from delegate.export.quantization.rounding import GROUP, Quantized, quantize
+from delegate.export.quantization.packed import Packed as Packed
+from delegate.export.quantization.packed import PackedBlocks, PackedRows
+from delegate.export.quantization.rounding import GROUP
+from delegate.export.spool import spooled
 from delegate.schema.dtypes import FAINTEST_HALF
 from delegate.schema.errors import InputError, UnsupportedError
 from delegate.schema.graph import TensorInfo
@@ -50,28 +53,17 @@ def read_tensors(program: ExportedProgram) -> Iterator[tuple[fx.Node, str, torch
 def identity(tensor: torch.Tensor) -> Hashable:
     """A key that is equal for tied weights."""
     lazy_signs = tensor.is_conj(), tensor.is_neg()
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), lazy_signs
+    return address(tensor), tensor.dtype, tensor.shape, tensor.stride(), lazy_signs
 
 
-def constant(tensor: torch.Tensor) -> TensorInfo:
+def constant(tensor: torch.Tensor, stored_as: torch.dtype | None = None) -> TensorInfo:
+    if isinstance(tensor, LazyWeight):
+        tensor = spooled(row_chunks(tensor), tensor.shape, stored_as or tensor.dtype)
+    tensor = tensor.to(stored_as or tensor.dtype)
     dtype = dtype_of(tensor.dtype)
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     data = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
     return TensorInfo(dtype, tuple(tensor.shape), data.data)
-
-
-class Packed:
-    """A quantized matrix [outputs, inputs] in the layouts that the ops take."""
-
-    def __init__(self, quantized: Quantized, bits: int) -> None:
-        self.bits, self.scales = bits, quantized.scales
-        self.group_size = quantized.levels.shape[1] // self.scales.shape[1]
-        self.levels = quantized.nibbles() if bits == 4 else quantized.levels
-
-    @functools.cached_property
-    def scales_by_group(self) -> torch.Tensor:
-        """[groups, outputs rounded up to a multiple of 4]"""
-        return torch.nn.functional.pad(self.scales.t(), (0, -len(self.scales) % 4)).contiguous()
 
 
 class Weights:
@@ -86,6 +78,7 @@ class Weights:
         self.precision = precision
         self._quantization = quantization
         self._packed: dict[Hashable, Packed | None] = {}
+        self._spared: set[Hashable] = set()
         self._halves: dict[Hashable, TensorInfo | None] = {}
         self._state_names: dict[Hashable, str] = {}
         for program in programs:
@@ -109,19 +102,35 @@ class Weights:
         if key not in self._halves:
             low, high = torch.aminmax(tensor.detach())
             fits = FAINTEST_HALF <= torch.maximum(-low, high) <= torch.finfo(torch.half).max
-            self._halves[key] = constant(tensor.half()) if fits else None
+            self._halves[key] = constant(tensor, torch.half) if fits else None
         return self._halves[key]
 
     def packed(self, weight: torch.Tensor, importance: torch.Tensor | None = None) -> Packed | None:
-        """A layer's weight [outputs, inputs] quantized, where that is asked for and possible."""
-        if self._quantization is None or weight.dim() != 2 or weight.numel() < _SMALLEST_QUANTIZED:
-            return None
+        """A layer's weight [outputs, inputs], or its experts', quantized: as a GGUF file has it,
+        or else rounded, where that is asked for and possible."""
         key = identity(weight)
         if key not in self._packed:
-            bits = 4 if self._quantization == "int4" and weight.shape[1] % GROUP == 0 else 8
-            fits = weight.dtype in _QUANTIZABLE and bool(weight.isfinite().all())
-            self._packed[key] = Packed(quantize(weight, bits, importance), bits) if fits else None
+            self._packed[key] = self._pack(weight, importance)
         return self._packed[key]
+
+    def spare(self, weight: torch.Tensor) -> None:
+        """Keeps `packed` from rounding this weight."""
+        self._spared.add(identity(weight))
+
+    def _pack(self, weight: torch.Tensor, importance: torch.Tensor | None) -> Packed | None:
+        if isinstance(weight, LazyWeight) and weight.source.blocks:
+            return PackedBlocks.kept(weight)
+        if self._quantization is None or identity(weight) in self._spared:
+            return None
+        bits = 4 if self._quantization == "int4" else 8
+        if weight.dim() == 3:
+            return PackedBlocks.rounded(weight, bits, importance)
+        if weight.dim() != 2 or weight.numel() < _SMALLEST_QUANTIZED:
+            return None
+        is_finite = (rows.isfinite().all() for rows in row_chunks(weight))
+        if weight.dtype not in _QUANTIZABLE or not all(is_finite):
+            return None
+        return PackedRows.rounded(weight, 8 if weight.shape[1] % GROUP else bits, importance)
 
     def adopted(self, levels: torch.Tensor, scales: torch.Tensor | None, bits: int) -> Packed:
         """A weight that is quantized already, as it is. Without scales, they are all 1."""
@@ -129,8 +138,9 @@ class Weights:
         scales = torch.ones(len(levels), 1) if scales is None else scales.detach().cpu()
         if bits == 8 or scales.dtype != torch.half:
             scales = scales.float()
-        quantized = Quantized(levels.detach().cpu(), scales.reshape(len(levels), -1))
-        packed = self._packed[key] = self._packed.get(key) or Packed(quantized, bits)
+        packed = self._packed[key] = self._packed.get(key) or PackedRows(
+            [levels.detach().cpu()], scales.reshape(len(levels), -1), bits, levels.shape[1]
+        )
         return packed
 
     def _add_state(self, name: str, tensor: torch.Tensor) -> None:

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
 
@@ -109,14 +109,19 @@ Bytes: TypeAlias = memoryview | FileRange
 
 def open_file(path: str | os.PathLike[str]) -> Bytes:
     with open(path, "rb") as file:
-        before = os.fstat(file.fileno())
-        if before.st_size >= _SMALLEST_KEPT_OPEN:
-            opened = _OpenFile(path, file.fileno())
-            return FileRange(opened, 0, opened.size)
-        content, after = file.read(), os.fstat(file.fileno())
-        if before.st_size and after.st_mtime_ns != before.st_mtime_ns:  # a pipe has no size
-            raise _overwritten(path)
-        return memoryview(content)
+        return content_of(file, path)
+
+
+def content_of(file: IO[bytes], path: str | os.PathLike[str]) -> Bytes:
+    """Of a file that is open at its start, and may then be closed."""
+    before = os.fstat(file.fileno())
+    if before.st_size >= _SMALLEST_KEPT_OPEN:
+        opened = _OpenFile(path, file.fileno())
+        return FileRange(opened, 0, opened.size)
+    content, after = file.read(), os.fstat(file.fileno())
+    if before.st_size and after.st_mtime_ns != before.st_mtime_ns:  # a pipe has no size
+        raise _overwritten(path)
+    return memoryview(content)
 
 
 def read(data: Bytes) -> memoryview:

@@ -1,5 +1,7 @@
 """Names the files that people pass by mistake."""
 
+import os
+
 HEAD_BYTES = 512  # enough to tell any of them
 _EXPORT = "load the model in PyTorch, then write a .pte with delegate.export.export(...).save(path)"
 
@@ -30,7 +32,7 @@ def explain_foreign_file(head: bytes) -> str:
     if head.startswith(b"PK\x03\x04"):
         return f"this is a zip archive, such as a PyTorch .pt or .pt2 file: {_EXPORT}"
     if head.startswith(b"GGUF"):
-        return f"this is a GGUF file: {_EXPORT}"
+        return "this is a GGUF file: write a .pte with delegate.export.export_llm(path).save(...)"
     if head[8:9] == b"{" and head[4:8] == bytes(4):
         return f"this is a safetensors file, which holds only weights: {_EXPORT}"
     if head[4:8] == b"TFL3":
@@ -46,3 +48,13 @@ def explain_foreign_file(head: bytes) -> str:
     if head.startswith(b"\x1f\x8b"):
         return "this is a gzip file: unpack it first"
     return f"this is not a .pte file or a VK00 graph: it starts with {head[:12]!r}"
+
+
+def is_gguf(name: str) -> bool:
+    """By its suffix or, since Ollama's files have none, by its first bytes."""
+    if name.lower().endswith(".gguf"):
+        return not os.path.isdir(name)
+    if not os.path.isfile(name):
+        return False
+    with open(name, "rb") as file:
+        return file.read(4) == b"GGUF"

@@ -49,6 +49,7 @@ LAYERS = {
     "export.checking": [""],
     "export.dynamo": [""],
     "export.training": [""],
+    "export.gguf": [""],
     "export.llm": ["llm"],
     "export.pipelines": ["pipelines"],
     "export": [""],

@@ -1,6 +1,7 @@
 """Talk to a language model. A .pte file needs no torch; any other model is exported once and kept.
 
   delegate chat HuggingFaceTB/SmolLM2-360M-Instruct
+  delegate chat model.Q4_K_M.gguf
   delegate chat model.pte --prompt "Why is the sky blue?"
 
 Each line is a message. /clear forgets the conversation, Ctrl-C stops a reply, and /exit or Ctrl-D
@@ -11,6 +12,7 @@ import argparse
 import contextlib
 import hashlib
 import io
+import json
 import os
 import re
 import sys
@@ -22,14 +24,20 @@ from delegate import llm
 from delegate.cli import files
 from delegate.cli.terminal import duration, note, one_line, plain, progress
 from delegate.program import Program
+from delegate.runtime.cache import cache_folder
 from delegate.schema.errors import FormatError, InputError
+from delegate.schema.recognise import is_gguf
 
 REPORTS = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a .pte file, or a transformers model's folder or hub name")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a .pte or .gguf file, or a model's or adapter's folder or hub name",
+    )
     add("--prompt", type=_unmarked, help="answer this one message, and leave")
     add("--system", type=_unmarked, help="the system message")
     add("--tokenizer", type=Path, help="a tokenizer.json or its folder, for a file that has none")
@@ -41,7 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     files.add_device_argument(parser)
     add = parser.add_argument_group("when MODEL is exported").add_argument
     add("--max-context", type=int, default=2048, metavar="N", help="in tokens (default: 2048)")
-    add("--weights", choices=("int4", "int8", "float"), default="int4", help="default: int4")
+    add(
+        "--weights",
+        choices=("int4", "int8", "float"),
+        default="int4",
+        help="default: int4; a GGUF file keeps its own",
+    )
     add("--precision", choices=("fp16", "fp32"), default="fp16", help="default: fp16")
 
 
@@ -126,11 +139,15 @@ def _program(options: argparse.Namespace) -> Program:
 
     source = Path(options.model)
     is_path = source.suffix == ".pte" or options.model.startswith(".") or source.is_absolute()
-    if source.is_file() or (is_path and not source.is_dir()):
+    is_file = source.is_file() or (is_path and not source.is_dir())
+    if is_file and not is_gguf(options.model):
         return read(source)
-    kept = _cache_file(options)
-    with contextlib.suppress(FileNotFoundError, FormatError):  # a damaged file is made again
-        return read(kept)
+    kept = cache_folder() / "models" / _export_name(options)
+    # Earlier versions kept their exports in ~/.cache on every system.
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    for file in (kept, home / "delegate" / "models" / kept.name):
+        with contextlib.suppress(FileNotFoundError, FormatError):  # a damaged file is made again
+            return read(file)
     from delegate.export import export_llm  # says what to install, if torch is missing
 
     kept.parent.mkdir(parents=True, exist_ok=True)
@@ -140,15 +157,26 @@ def _program(options: argparse.Namespace) -> Program:
     return read(kept)
 
 
-def _cache_file(options: argparse.Namespace) -> Path:
+def _export_name(options: argparse.Namespace) -> str:
+    """Differs for other options, and once a local model's files have changed."""
     source = Path(options.model)
     identity: list[object] = [options.model]
-    if source.is_dir():
-        source = source.resolve()
-        stats = {path.name: path.stat() for path in sorted(source.iterdir()) if path.is_file()}
-        identity = [source, *((name, s.st_size, s.st_mtime_ns) for name, s in stats.items())]
+    if source.exists() or is_gguf(options.model):
+        identity = _stamps(source := source.resolve())
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            adapter = json.loads((source / "adapter_config.json").read_bytes())
+            identity += _stamps(Path(adapter["base_model_name_or_path"]).resolve())
     identity += [options.max_context, options.weights, options.precision]
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     name = re.sub(r"[^\w.-]", "_", source.name)[:64]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "delegate" / "models" / f"{name}-{options.weights}-{digest}.pte"
+    return f"{name}-{'gguf' if source.is_file() else options.weights}-{digest}.pte"
+
+
+def _stamps(source: Path) -> list[object]:
+    """A file or a folder, with each file's size and time."""
+    paths = (
+        [path for path in sorted(source.iterdir()) if path.is_file()]
+        if source.is_dir()
+        else [source]
+    )
+    return [source, *((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths)]

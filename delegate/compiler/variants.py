@@ -24,6 +24,7 @@ from delegate.ops.ir.sizes import LARGEST_SIZE, Size
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.kernels.attention import decode, problem, tiles
 from delegate.ops.kernels.lu import LARGEST_MATRIX
+from delegate.ops.kernels.matmul.block_types import BLOCK_TYPES
 from delegate.ops.kernels.matmul.tiles import TILES
 from delegate.ops.kernels.tuning.costs import ANY_MATRIX
 from delegate.schema.dtypes import DType
@@ -51,6 +52,7 @@ def every_variant(caps: Caps) -> list[Variant]:
             if caps.matrix
         ),
         (_cached_attention, frozenset[str](), False),
+        (_blocks, frozenset[str](), True),
         (_layers, frozenset[str](), False),
         (_geometry, frozenset[str](), False),
         (_storage, frozenset[str](), False),
@@ -152,6 +154,20 @@ def _quantized(m: Size, n: Size) -> Iterator[Any]:
     yield _call("aten.mul.Tensor", _call("aten.silu.default", layer(normed)), layer(normed))
     codes, scales = _weight(DType.INT8, 64, 256), _weight(F32, 64)
     yield _call("aten._weight_int8pack_mm.default", _input(F32, m, 256), codes, scales)
+
+
+def _blocks(m: Size, n: Size) -> Iterator[Any]:
+    """Between them, these two types have all that a decoder of GGUF's blocks can."""
+
+    def words(kind: str, rows: int) -> Tensor:
+        return _weight(DType.INT32, rows // 4, BLOCK_TYPES[kind].words(8))
+
+    x = _input(F32, m, 256)
+    for kind in ("Q5_K", "Q6_K"):
+        yield _call("delegate.linear_blocks.default", x, words(kind, 64), kind, 64)
+    yield _call("delegate.embedding_blocks.default", words(kind, 64), kind, 64, 256, _input(I64, m))
+    _, ids = _call("delegate.top_experts.default", _input(F32, m, 4), 2, "chosen")
+    yield _call("delegate.linear_experts.default", x, words("Q4_K", 256), "Q4_K", 64, 4, ids, True)
 
 
 def _products(m: Size, n: Size) -> Iterator[Any]:

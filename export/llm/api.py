@@ -12,10 +12,13 @@ import torch
 from delegate.export.api import check_choice
 from delegate.export.capture import capture
 from delegate.export.half_range import find_wide_calls
+from delegate.export.lazy import LazyWeight, address
+from delegate.export.llm.routing import fuse_routing, router_weights
 from delegate.export.lowering.decompose import decompose
 from delegate.export.lowering.partition import partition
 from delegate.export.quantization.layers import as_layer
-from delegate.export.weights import Weights, stored_tensor
+from delegate.export.spool import check_room, spooled_file
+from delegate.export.weights import Weights, read_tensors
 from delegate.llm.text import Text
 from delegate.program import Program
 from delegate.schema.errors import InputError, UnsupportedError
@@ -37,9 +40,11 @@ def export_llm(
     """Export a causal language model with its cache, for `delegate.llm`. This needs no GPU.
 
     Args:
-        model: A transformers model, which is left as it is, or its folder or hub name.
+        model: A transformers model, which is left as it is, or its folder or hub name; a
+            `PeftModel`, or an adapter's folder; or a GGUF file.
         max_context: How many tokens the cache holds.
         weights: How linear and embedding weights are quantized; None leaves them as floats.
+            A GGUF file keeps its own quantization.
         precision: "fp16" stores the cache, activations and float weights in half the space.
         tokenizer: A transformers tokenizer, or its folder or hub name, to put in the file.
             By default it is the one beside the model, if there is one.
@@ -59,16 +64,15 @@ def export_llm(
 
     from delegate.export.llm.attention import STAND_INS, with_caches
     from delegate.export.llm.calibration import sample_prompt
-    from delegate.export.llm.sources import (
-        generation_settings,
-        load_model,
-        load_tokenizer,
-        stop_ids,
-    )
+    from delegate.export.llm.experts import make_experts_quantizable
+    from delegate.export.llm.sources import generation_settings, load, stop_ids
 
-    checkpoint = load_model(model)
-    loaded = checkpoint.model
-    tokenizer = load_tokenizer(tokenizer, loaded)
+    checkpoint, tokenizer, is_gguf = load(model, tokenizer)
+    loaded, weights = checkpoint.model, None if is_gguf else weights
+    make_experts_quantizable(loaded, may_round=weights is not None)
+    spools = any(isinstance(weight, LazyWeight) for weight in loaded.parameters())
+    if spools:  # the weights are on disk twice while the file is put together
+        check_room(2 * _expected_bytes(loaded, weights, precision))
     text = None if tokenizer is None else Text.of(tokenizer)
     shown = sys.stderr.isatty() if progress is None else progress
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
@@ -80,12 +84,7 @@ def export_llm(
         store = Weights([program], precision, weights)
         prompt = sample_prompt(loaded, tokenizer, min(_TOKENS_PER_CALL, capacity))
         ranges = find_wide_calls(program, store, [prompt, torch.zeros(1, dtype=torch.long)])
-        matrices = _matrices(program) if weights else []
-        bar.set_description_str("Quantizing")
-        bar.reset(total=sum(matrix.numel() for matrix in matrices) or 1)
-        for matrix in matrices:
-            store.packed(matrix, importance.get(matrix.data_ptr()))
-            bar.update(matrix.numel())
+        _quantize(program, store, importance, bar)
         bar.set_description_str("Writing")
         forward, reports = partition("forward", program, expansions, store, ranges)
         on_host = [f"\n  {op}: {why}" for op, why in dict.fromkeys(reports) if op not in STAND_INS]
@@ -102,7 +101,9 @@ def export_llm(
             getters["get_tokenizer"] = [text.definition]
             getters["get_tokenizer_config"] = [text.config]
         constants = [Method(name, [], [], [], value) for name, value in getters.items() if value]
-        return Program(memoryview(b"".join(write_methods([with_caches(forward), *constants]))))
+        pieces = write_methods([with_caches(forward), *constants])
+        bar.reset(total=sum(map(len, pieces)))
+        return Program(spooled_file(pieces, bar.update) if spools else memoryview(b"".join(pieces)))
 
 
 def _trace(
@@ -126,6 +127,7 @@ def _trace(
     example = torch.zeros((1, 3), dtype=torch.long), torch.zeros(1, dtype=torch.long)
     program = capture(decoder, example, None, ({1: length}, None))["forward"]
     join_rotations(program.graph)
+    fuse_routing(program.graph)
     return program, capacity, decoder.importance
 
 
@@ -142,12 +144,33 @@ def _fix_position_checks(graph: torch.fx.Graph, capacity: int) -> None:
             node.update_arg(1, capacity - 1)
 
 
-def _matrices(program: torch.export.ExportedProgram) -> list[torch.Tensor]:
-    """The weights [outputs, inputs] of the linear layers, whose quantization takes the time."""
+def _expected_bytes(model: torch.nn.Module, weights: str | None, precision: str) -> int:
+    """About the size of the file."""
+    bits = {"int4": 5, "int8": 9, None: 16 if precision == "fp16" else 32}[weights]
+
+    def size(weight: torch.Tensor) -> int:
+        blocks = weight.source.blocks if isinstance(weight, LazyWeight) else None
+        return blocks.data.nbytes * 21 // 20 if blocks else weight.numel() * bits // 8
+
+    return sum(map(size, model.parameters()))
+
+
+def _quantize(
+    program: torch.export.ExportedProgram,
+    store: Weights,
+    importance: dict[int, torch.Tensor],
+    bar: Any,
+) -> None:
+    """Packs the layers' weights one after another, which is what takes the time."""
     names = program.graph_signature.inputs_to_parameters
-    matrices = []
-    for layer in filter(None, map(as_layer, program.graph.nodes)):
-        if not layer.is_embedding and layer.weight.name in names:
-            weight = stored_tensor(program, names[layer.weight.name])
-            matrices.append(weight.t() if layer.is_transposed else weight)
-    return matrices
+    stored = {node: tensor for node, _, tensor in read_tensors(program) if node.name in names}
+    for node in stored.keys() & router_weights(program.graph):
+        store.spare(stored[node])
+    layers = [x for x in map(as_layer, program.graph.nodes) if x and x.weight in stored]
+    layers.sort(key=lambda layer: layer.is_embedding)  # a tied one is rounded as the last layer
+    bar.set_description_str("Quantizing")
+    bar.reset(total=sum(stored[layer.weight].numel() for layer in layers) or 1)
+    for layer in layers:
+        weight = stored[layer.weight]
+        store.packed(weight.t() if layer.is_transposed else weight, importance.get(address(weight)))
+        bar.update(weight.numel())

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from delegate.export.lazy import LazyWeight, address
+
 _TOKENS = 128
 _FLOOR = 0.05  # the least importance of a column, relative to the mean
 _TEXT = (
@@ -34,14 +36,17 @@ def column_importance(model: Any, most_tokens: int = _TOKENS) -> dict[int, Tenso
     found = {}
 
     def record(layer: Any, args: tuple[Any, ...]) -> None:
-        if args and args[0].is_floating_point() and args[0].dim() == 3:
-            squares = args[0][0, 1:].square().mean(0)  # the first token's activations are outliers
+        if args and args[0].is_floating_point() and args[0].dim() + layer.weight.dim() == 5:
+            # [1, tokens, inputs] for a linear layer, and [tokens, inputs] for experts.
+            rows = args[0].flatten(0, -2)[1:]  # the first token's activations are outliers
+            squares = rows.square().mean(0)
             relative = squares / squares.mean()
             if relative.isfinite().all():
-                found[layer.weight.data_ptr()] = relative + _FLOOR
+                found[address(layer.weight)] = relative + _FLOOR
 
-    layers = [m for m in model.modules() if type(getattr(m, "weight", None)) is nn.Parameter]
-    hooks = [layer.register_forward_pre_hook(record) for layer in layers if layer.weight.dim() == 2]
+    kinds = nn.Parameter, LazyWeight
+    layers = [m for m in model.modules() if type(getattr(m, "weight", None)) in kinds]
+    hooks = [layer.register_forward_pre_hook(record) for layer in layers if layer.weight.dim() > 1]
     vocabulary = model.get_input_embeddings().weight.shape[0]
     shape, generator = (1, min(_TOKENS, most_tokens)), torch.Generator().manual_seed(0)
     try:

@@ -1,38 +1,72 @@
 """Gets a model and its tokenizer from transformers, and what generation needs to know of them."""
 
 import contextlib
+import errno
 import json
 import os
 import tempfile
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedModel
 
-from delegate.export.checkpoints import Checkpoint, has_file
-from delegate.schema.errors import InputError
+from delegate.export.checkpoints import Checkpoint, has_file, refuse_foreign_weights
+from delegate.export.llm.adapters import is_adapted, merged
+from delegate.export.llm.copying import lazy_copy
+from delegate.export.llm.folders import load_folder
+from delegate.schema.errors import DelegateError, InputError
+from delegate.schema.recognise import is_gguf
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
 
 
-def load_model(source: Any) -> Checkpoint:
-    if isinstance(source, str | os.PathLike):
-        try:
-            return Checkpoint.load(AutoModelForCausalLM, os.fspath(source))
-        except (OSError, ValueError) as error:
-            raise InputError(f"model: cannot load {os.fspath(source)!r}: {error}") from error
-    is_model = isinstance(source, PreTrainedModel)
-    if not (is_model and source.can_generate()) or source.config.is_encoder_decoder:
+class Origin(NamedTuple):
+    checkpoint: Checkpoint  # its model is our own copy
+    tokenizer: Any
+    is_gguf: bool = False
+
+
+def load(source: Any, tokenizer: Any) -> Origin:
+    """The model that `export_llm` was given, and the given tokenizer, or its own, or None."""
+    if not isinstance(source, str | os.PathLike):
+        model = _copy_of(source)
+        return Origin(Checkpoint(model, model.config, {}), load_tokenizer(tokenizer, model))
+    if is_gguf(name := os.fspath(source)):
+        from delegate.export.gguf.file import GgufFile
+        from delegate.export.gguf.model import model_of
+        from delegate.export.gguf.tokenizer import tokenizer_of
+
+        model = model_of(file := GgufFile(name))
+        tokenizer = tokenizer_of(file) if tokenizer is None else load_tokenizer(tokenizer, model)
+        return Origin(Checkpoint(model, model.config, {}), tokenizer, is_gguf=True)
+    try:
+        checkpoint = load_folder(name)
+    except (DelegateError, ImportError, MemoryError, Warning):
+        raise
+    except Exception as error:  # files, networks and formats each have exceptions of their own
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise
+        raise InputError(f"model: cannot load {name!r}: {error}") from error
+    if _has_tokenizer(name):  # an adapter's goes before its base model's
+        checkpoint.model.name_or_path = name
+    return Origin(checkpoint, load_tokenizer(tokenizer, checkpoint.model))
+
+
+def _copy_of(given: Any) -> Any:
+    model = given.get_base_model() if is_adapted(given) else given
+    is_model = isinstance(model, PreTrainedModel)
+    if not (is_model and model.can_generate()) or model.config.is_encoder_decoder:
         raise InputError(
             "model: expected a causal language model of transformers, or its folder or hub name, "
-            f"found {type(source).__name__}"
+            f"or a GGUF file, found {type(model).__name__}"
         )
-    if any(weight.is_meta for weight in source.parameters()):
+    if any(weight.is_meta for weight in given.parameters()):
         raise InputError("model: some weights are on the meta device and have no data")
-    return Checkpoint(source, source.config, {})
+    refuse_foreign_weights(type(model).__name__, model.config.to_dict())
+    return lazy_copy(model) if given is model else merged(given)
 
 
 def load_tokenizer(given: Any, model: Any) -> Any:

@@ -9,13 +9,15 @@ import torch
 from torch import fx
 
 from delegate.export.names import ANNOTATIONS, aten
-from delegate.export.weights import Packed, Weights
+from delegate.export.quantization.experts import LINEAR_EXPERTS
+from delegate.export.quantization.packed import Packed, PackedBlocks, PackedRows
+from delegate.export.weights import Weights
 from delegate.schema.graph import Ref
 
 
 class Layer(NamedTuple):
     weight: Any
-    operand: Any  # the activations, or an embedding's indices
+    operand: Any  # the activations, or an embedding's indices; for experts, see `as_layer`
     bias: Any = None
     is_embedding: bool = False
     is_transposed: bool = False  # the weight is [inputs, outputs], as in GPT-2
@@ -28,6 +30,8 @@ def as_layer(node: fx.Node) -> Layer | None:
         bias: Any = args[2] if len(args) > 2 else node.kwargs.get("bias")
         is_plain = bias is not None and bias.meta["val"].shape == node.meta["val"].shape[-1:]
         return Layer(args[1], args[0], bias, has_plain_bias=is_plain)
+    if node.target is LINEAR_EXPERTS:
+        return Layer(args[1], (args[0], *args[2:]))  # x, the ids, and whether to sum
     if node.target is aten.embedding.default:
         return Layer(args[0], args[1], is_embedding=True)
     if node.target is aten.addmm.default and not node.kwargs:
@@ -89,6 +93,9 @@ def emit_layer(
     emit: Callable[[str, tuple[Any, ...], torch.Tensor], Ref],
 ) -> Ref:
     """Emits a quantized layer. `emit(name, args, like)` adds a node typed as the tensor `like`."""
+    if isinstance(packed, PackedBlocks):
+        return _emit_blocks(layer, packed, result, store(packed.words), emit)
+    assert isinstance(packed, PackedRows)
     x, weight = layer.operand, store(packed.levels)
     if layer.is_embedding and packed.bits == 4:
         scales = store(packed.scales)
@@ -116,3 +123,23 @@ def emit_layer(
     if layer.bias is None:
         return product
     return emit("aten.add.Tensor", (product, layer.bias, 1), result)
+
+
+def _emit_blocks(
+    layer: Layer,
+    packed: PackedBlocks,
+    result: torch.Tensor,
+    words: Ref,
+    emit: Callable[[str, tuple[Any, ...], torch.Tensor], Ref],
+) -> Ref:
+    x, matrix = layer.operand, (words, packed.type_name, packed.rows)
+    if layer.is_embedding:
+        return emit("delegate.embedding_blocks.default", (*matrix, packed.columns, x), result)
+    if isinstance(x, tuple):
+        return emit(
+            "delegate.linear_experts.default", (x[0], *matrix, packed.count, *x[1:]), result
+        )
+    is_fused = layer.bias is None or layer.has_plain_bias
+    bias = layer.bias if is_fused else None
+    product = emit("delegate.linear_blocks.default", (x, *matrix, bias), result)
+    return product if is_fused else emit("aten.add.Tensor", (product, layer.bias, 1), result)

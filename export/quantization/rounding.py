@@ -1,9 +1,14 @@
 """Rounds a weight matrix to 8 or 4 bits, symmetrically, with the scales of least error."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from delegate.export.lazy import row_chunks
+from delegate.schema.errors import UnsupportedError
 
 GROUP = 32  # how many 4-bit weights of a row share a scale
 _CHUNK = 2**18  # elements rounded at a time, which keeps the search in the cache
@@ -34,19 +39,51 @@ def quantize(weight: Tensor, bits: int, importance: Tensor | None = None) -> Qua
 
     `importance` weighs each column's squared error.
     """
-    rows, columns = weight.shape
-    groups = weight.detach().cpu().reshape(-1, GROUP if bits == 4 else columns)
-    chunks = groups.split(max(1, _CHUNK // columns) * columns // groups.shape[1])  # whole rows
-    costs = torch.ones(columns) if importance is None else importance
-    scales = torch.cat([_best_scales(chunk.float(), bits, costs) for chunk in chunks])
+    parts, scales = quantize_in_parts(weight, bits, importance)
+    return Quantized(torch.cat(list(parts)), scales)
+
+
+def quantize_in_parts(
+    weight: Tensor, bits: int, importance: Tensor | None
+) -> tuple[Iterator[Tensor], Tensor]:
+    """As `quantize`, with the levels a few rows at a time."""
+    scales = _scales(weight, bits, GROUP if bits == 4 else weight.shape[1], importance)
     halved = scales.half()
     if bits == 4 and (halved - scales).abs().max() <= scales.abs().max() * 2**-9:
         scales = halved
-    levels = [
-        _round(chunk.float(), part.float(), bits).to(torch.int8)
-        for chunk, part in zip(chunks, scales.split(len(chunks[0])))
-    ]
-    return Quantized(torch.cat(levels).reshape(rows, columns), scales.reshape(rows, -1))
+    return _levels(weight, scales, bits), scales
+
+
+def round_blocks(weight: Tensor, bits: int, importance: Tensor | None) -> Quantized:
+    """In groups of `GROUP` with float16 scales, as Q4_0 and Q8_0 are. Zeros fill the last group."""
+    margin = 0, -weight.shape[1] % GROUP
+    weight = pad(weight, margin)
+    scales = _scales(weight, bits, GROUP, None if importance is None else pad(importance, margin))
+    if not (weight.isfinite().all() and (scales := scales.half()).isfinite().all()):
+        raise UnsupportedError("an expert's weights are too large to quantize; pass weights=None")
+    return Quantized(torch.cat(list(_levels(weight, scales, bits))), scales)
+
+
+def _float_rows(weight: Tensor) -> Iterator[Tensor]:
+    return (rows.to("cpu", torch.float32) for rows in row_chunks(weight.detach(), _CHUNK))
+
+
+def _scales(weight: Tensor, bits: int, group: int, importance: Tensor | None) -> Tensor:
+    costs = torch.ones(weight.shape[1]) if importance is None else importance
+    scales, start = torch.empty(weight.numel() // group, 1), 0
+    for rows in _float_rows(weight):
+        groups = rows.reshape(-1, group)
+        scales[start : start + len(groups)] = _best_scales(groups, bits, costs)
+        start += len(groups)
+    return scales.view(len(weight), -1)
+
+
+def _levels(weight: Tensor, scales: Tensor, bits: int) -> Iterator[Tensor]:
+    start = 0
+    for rows in _float_rows(weight):
+        own = scales[start : start + len(rows), :, None].float()
+        yield _round(rows.reshape(*own.shape[:2], -1), own, bits).to(torch.int8).flatten(1)
+        start += len(rows)
 
 
 def _best_scales(groups: Tensor, bits: int, costs: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from delegate.ops.ir.primitives import Composite
 from delegate.ops.ir.sizes import divides, product
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import current
+from delegate.ops.kernels.matmul.decoders import Decoder
 from delegate.ops.kernels.matmul.quantized import QuantizedMatmul
 from delegate.ops.kernels.matmul.quantized_tiles import BLOCK
 from delegate.schema.dtypes import DType
@@ -31,6 +32,12 @@ class QuantizedProduct(Composite):
         return binary.add(y, args[-1]) if self.biased else y
 
 
+def kernel_for(decoder: Decoder) -> QuantizedMatmul:
+    """The kernel that rounds as much as the op being traced allows."""
+    rounds = current().half_precision
+    return QuantizedMatmul((decoder,), rounds, rounds and not current().wide)
+
+
 def fits_kernel(x: Tensor, group_size: int) -> bool:
     """Whether the quantized kernels apply: rows and groups must be multiples of `BLOCK`."""
     lengths = (x.shape[-1], group_size)
@@ -47,9 +54,7 @@ def quantized_product(
 ) -> Tensor:
     """x @ weight.T + bias in float32, for bytes [N, K or K / 2] and scales [groups, at least N]."""
     (count, width), length = packed.shape, x.shape[-1]
-    bits, rounds = 8 if width == length else 4, current().half_precision
-    is_half = rounds and not current().wide
-    kernel = QuantizedMatmul(bits, group_size // BLOCK, high_first, rounds, is_half)
+    kernel = kernel_for(Decoder(8 if width == length else 4, group_size // BLOCK, high_first))
     rows = view.reshape(x, (product(x.shape[:-1]), length))
     args = (
         rows,

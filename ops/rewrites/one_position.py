@@ -19,7 +19,8 @@ _MOST_TENSORS = 200  # the most that one search visits; a transformer layer has 
 def _row_arguments(x: Tensor) -> tuple[Tensor, ...]:
     """The arguments on which `x` works row by row, along the last dim. Empty if it mixes rows."""
     step = x.primitive
-    if isinstance(step, QuantizedProduct) or (isinstance(step, Product) and x.shape[0] == 1):
+    is_layer = isinstance(step, QuantizedProduct) and not step.kernel.experts
+    if is_layer or (isinstance(step, Product) and x.shape[0] == 1):
         return x.args[:1]
     keeps_rows = isinstance(step, Reshape) and x.args[0].shape[-1:] == x.shape[-1:]
     is_by_rows = isinstance(step, Normalized) and step.dims == (x.rank - 1,)

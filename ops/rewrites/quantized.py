@@ -1,5 +1,6 @@
 """Rules that fuse a transformer's gate and norm into a product by quantized weights."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,22 +13,51 @@ from delegate.ops.ir.primitives import Expand, Pointwise, Reshape, Restride
 from delegate.ops.ir.sizes import divides
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import current
+from delegate.ops.kernels.matmul.decoders import Decoder
 from delegate.ops.kernels.matmul.quantized import Gate, QuantizedMatmul
 from delegate.ops.rewrites.rules import Uses, operands_of, rule
 from delegate.schema.dtypes import DType
 
 _LONGEST_GATE = 4  # pointwise steps
+_MOST_DECODERS = 3  # with x, a gain, a bias, the result and the failure flag: eight bindings
 
 
 def joinable_kernel(y: Tensor) -> QuantizedMatmul | None:
     """The kernel of a quantized product whose weights can be concatenated with others at load."""
     if not isinstance(y.primitive, QuantizedProduct) or y.primitive.kernel.gate or y.is_constant:
         return None
-    joins = divides(4, y.shape[1]) and all(arg.is_constant for arg in y.args[1:])
-    return y.primitive.kernel if joins else None
+    kernel = y.primitive.kernel
+    weights = y.args[1:2] if kernel.experts else y.args[1:]
+    joins = divides(4, y.shape[1]) and all(arg.is_constant for arg in weights)
+    return kernel if joins and len(kernel.decoders) == 1 else None
 
 
-def joined_scales(layers: Sequence[Tensor]) -> list[Tensor]:
+def sibling_kind(y: Tensor) -> QuantizedMatmul | None:
+    """Equal for the quantized products that can become one. Block types may differ."""
+    kernel = joinable_kernel(y)
+    if kernel is None or kernel.experts:
+        return None
+    return replace(kernel, decoders=()) if kernel.has_blocks else kernel
+
+
+def joined_weights(layers: Sequence[Tensor]) -> tuple[QuantizedMatmul, list[Tensor]] | None:
+    """The kernel and the weights of one product with all the siblings' rows, if it can be bound."""
+    kernels = [kernel for layer in layers if (kernel := joinable_kernel(layer))]
+    if not kernels[0].has_blocks:
+        codes = concatenate([layer.args[1] for layer in layers], 0)
+        return kernels[0], [codes, concatenate(_joined_scales(layers), 1)]
+    decoders: list[Decoder] = []
+    tables = []
+    matrices = [(kernel.decoders[0], layer.args[1]) for kernel, layer in zip(kernels, layers)]
+    for _, run in itertools.groupby(matrices, lambda matrix: matrix[0].kind):
+        alike, words = zip(*run)
+        decoders.append(replace(alike[0], rows=sum(decoder.rows for decoder in alike)))
+        tables.append(concatenate(words, 0) if len(words) > 1 else words[0])
+    fits = len(decoders) <= _MOST_DECODERS
+    return (replace(kernels[0], decoders=tuple(decoders)), tables) if fits else None
+
+
+def _joined_scales(layers: Sequence[Tensor]) -> list[Tensor]:
     scales = [view.narrow(layer.args[2], 1, 0, layer.shape[1]) for layer in layers]
     same = all(table.dtype is scales[0].dtype for table in scales)
     return scales if same else [cast(table, DType.FLOAT32) for table in scales]
@@ -64,21 +94,38 @@ def fuse_gate(y: Tensor, uses: Uses) -> Tensor | None:
     factors = operands_of(y, "mul") if y.dtype is DType.FLOAT32 else ()
     for activated, other in (factors, factors[::-1]) if len(factors) == 2 else ():
         up = _layer(other, uses)
-        kernel = joinable_kernel(up) if uses.is_single(other) and len(up.args) == 3 else None
-        found = kernel and _activation(activated, uses)
+        kernel = joinable_kernel(up) if uses.is_single(other) else None
+        found = kernel and len(up.args) == kernel.operands and _activation(activated, uses)
         if not kernel or not found:
             continue
         gate = _layer(found[0], uses)
-        if joinable_kernel(gate) != kernel or len(gate.args) > 3 or gate.args[0] is not up.args[0]:
+        if (
+            joinable_kernel(gate) != kernel
+            or gate.shape != up.shape
+            or len(gate.args) > len(up.args)
+        ):
+            continue
+        routing = up.args[2:] if kernel.experts else ()
+        if gate.args[0] is not up.args[0] or (routing and gate.args[2:] != routing):
             continue
         current().source = f"{gate.source}+{activated.source}+{y.source}"
-        fours, groups = up.shape[1] // 4, up.args[2].shape[0]
-        codes = [view.reshape(z.args[1], (fours, 4, z.args[1].shape[1])) for z in (gate, up)]
-        scales = [view.reshape(table, (groups, fours, 4)) for table in joined_scales([gate, up])]
-        args = view.merge(concatenate(codes, 1), 2, 1), view.merge(concatenate(scales, 2), 1, 2)
-        joined = QuantizedProduct(replace(kernel, gate=found[1]))
-        return view.reshape(Tensor(joined, (up.args[0], *args), up.shape, y.dtype), y.shape)
+        doubled = tuple(replace(decoder, rows=2 * decoder.rows) for decoder in kernel.decoders)
+        joined = QuantizedProduct(replace(kernel, decoders=doubled, gate=found[1]))
+        args = up.args[0], *_interleaved(gate, up, kernel), *routing
+        return view.reshape(Tensor(joined, args, up.shape, y.dtype), y.shape)
     return None
+
+
+def _interleaved(gate: Tensor, up: Tensor, kernel: QuantizedMatmul) -> list[Tensor]:
+    """The weights of both, in turns of four rows."""
+    if kernel.has_blocks:
+        return [
+            view.merge(concatenate([view.unsqueeze(z.args[1], 1) for z in (gate, up)], 1), 2, 1)
+        ]
+    fours, groups = up.shape[1] // 4, up.args[2].shape[0]
+    codes = [view.reshape(z.args[1], (fours, 4, z.args[1].shape[1])) for z in (gate, up)]
+    scales = [view.reshape(table, (groups, fours, 4)) for table in _joined_scales([gate, up])]
+    return [view.merge(concatenate(codes, 1), 2, 1), view.merge(concatenate(scales, 2), 1, 2)]
 
 
 def _before_norm(x: Tensor, uses: Uses) -> tuple[Tensor, Tensor, float] | None:
@@ -107,9 +154,10 @@ def _before_norm(x: Tensor, uses: Uses) -> tuple[Tensor, Tensor, float] | None:
 def fuse_rms_norm(y: Tensor, uses: Uses) -> Tensor | None:
     """An RMS norm that only this product reads becomes its prologue."""
     assert isinstance(y.primitive, QuantizedProduct)
-    found = _before_norm(y.args[0], uses)
+    count = y.primitive.kernel.operands
+    found = None if y.primitive.kernel.experts else _before_norm(y.args[0], uses)
     if found is None:
         return None
     rows, gain, epsilon = found
     normed = replace(y.primitive, kernel=replace(y.primitive.kernel, epsilon=epsilon))
-    return Tensor(normed, (rows, *y.args[1:3], gain, *y.args[3:]), y.shape, y.dtype)
+    return Tensor(normed, (rows, *y.args[1:count], gain, *y.args[count:]), y.shape, y.dtype)

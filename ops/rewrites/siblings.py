@@ -13,7 +13,7 @@ from delegate.ops.ir.layout import Shape
 from delegate.ops.ir.primitives import Stored
 from delegate.ops.ir.sizes import divides
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.rewrites.quantized import joinable_kernel, joined_scales
+from delegate.ops.rewrites.quantized import joined_weights, sibling_kind
 from delegate.ops.rewrites.rules import Uses, rule
 from delegate.schema.dtypes import DType
 
@@ -30,13 +30,14 @@ def join_sibling_layers(y: Tensor, uses: Uses) -> Tensor | None:
     if len(layers) < 2 or not any(is_mine):
         return None
     start = sum(layer.shape[-1] for layer in layers[: is_mine.index(True)])
-    return view.narrow(_joined(y, layers), y.rank - 1, start, y.shape[-1])
+    joined = _joined(y, layers)
+    return joined and view.narrow(joined, y.rank - 1, start, y.shape[-1])
 
 
 def _kind(y: Tensor) -> Hashable | None:
     """Equal for products that can be joined, and None for one that cannot."""
     if not isinstance(y.primitive, Product):
-        kernel = joinable_kernel(y)
+        kernel = sibling_kind(y)
         return kernel and (kernel, y.is_wide)
     has_weights = not y.is_constant and all(arg.is_constant for arg in y.args[1:])
     kind = y.args[1].dtype, y.args[1].is_roundable, y.is_wide  # these decide the storage dtype
@@ -49,14 +50,16 @@ def _weight_serial(x: Tensor) -> int:
     return x.primitive.serial if isinstance(x.primitive, Stored) else -1
 
 
-def _joined(y: Tensor, layers: Sequence[Tensor]) -> Tensor:
+def _joined(y: Tensor, layers: Sequence[Tensor]) -> Tensor | None:
     x, weights = y.args[0], [layer.args[1] for layer in layers]
     if not isinstance(y.primitive, QuantizedProduct):
         return product_of(x, concatenate(weights, 2), *_joined_bias(layers, 2, (y.shape[0], 1)))
-    codes, bias = concatenate(weights, 0), _joined_bias(layers, 3, ())
-    args = x, codes, concatenate(joined_scales(layers), 1), *bias
-    shape = y.shape[0], codes.shape[0]
-    return Tensor(replace(y.primitive, biased=bool(bias)), args, shape, y.dtype)
+    if (found := joined_weights(layers)) is None:
+        return None
+    bias = _joined_bias(layers, y.primitive.kernel.operands, ())
+    shape = y.shape[0], sum(layer.shape[1] for layer in layers)
+    joined = replace(y.primitive, kernel=found[0], biased=bool(bias))
+    return Tensor(joined, (x, *found[1], *bias), shape, y.dtype)
 
 
 def _joined_bias(layers: Sequence[Tensor], position: int, leading: Shape) -> list[Tensor]:

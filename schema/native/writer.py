@@ -8,13 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from delegate.schema.binary.container import (
-    ALIGNMENT,
     NAMED,
     SCALAR_TYPES,
     VK_DATATYPES,
     byte_size,
     pack_graph,
-    pack_program,
 )
 from delegate.schema.binary.flat import PTE, VK, Schema, Table
 from delegate.schema.content import is_zero, read
@@ -22,6 +20,7 @@ from delegate.schema.dtypes import DType
 from delegate.schema.errors import UnsupportedError
 from delegate.schema.graph import Argument, Block, Method, Node, NumberInfo, Ref, TensorInfo
 from delegate.schema.native import record
+from delegate.schema.native.layout import lay_out
 from delegate.schema.walk import leaves, refs
 
 _SCALAR_TYPE_CODES = {dtype: code for code, dtype in SCALAR_TYPES.items()}
@@ -35,29 +34,9 @@ def write_methods(methods: Sequence[Method]) -> list[bytes | memoryview]:
     plans = [writer.write() for writer in writers]
     entries = record.dump_record([writer.record_entry() for writer in writers])
 
-    checksum_index = len(store.blobs) + 1
-    contents: list[bytes | memoryview] = [*store.blobs, entries, bytes(32), *store.weights.values()]
-    keys = [record.RECORD_KEY, record.CHECKSUM_KEY, *store.weights]
-    segments, end = [], 0
-    for content in contents:
-        segments.append(PTE.Segment(end + -end % ALIGNMENT, len(content)))
-        end = segments[-1].offset + len(content)
-    program = PTE.Program(
-        plans=plans,
-        segments=segments,
-        constants=PTE.Offsets(),
-        named_data=[PTE.Named(key, index) for index, key in enumerate(keys, len(store.blobs))],
-    )
-
-    pieces: list[bytes | memoryview] = [pack_program(program, end)]
-    written = 0
-    for index, (segment, content) in enumerate(zip(segments, contents)):
-        pieces.append(bytes(segment.offset - written))
-        if index == checksum_index:
-            content = hashlib.sha256(b"".join(pieces)).digest()
-        pieces.append(content)
-        written = segment.offset + segment.size
-    return [piece for piece in pieces if len(piece)]
+    named = {record.RECORD_KEY: memoryview(entries), record.CHECKSUM_KEY: memoryview(bytes(32))}
+    graphs = [memoryview(blob) for blob in store.blobs]
+    return [piece for piece in lay_out(plans, graphs, named | store.weights) if len(piece)]
 
 
 class _Store:

@@ -15,3 +15,17 @@ fn byte_levels(word: u32, zero: u32) -> vec4f {
   let bits = (vec2u(word, word >> 16u).xxyy & vec2u(0xffu, 0xff00u).xyxy) ^ powers;
   return bitcast<vec4f>(bits) - vec2f(8388736.0, 32896.0).xyxy;
 }
+
+// The eight codes of a word of nibbles that have `extra` more bits in `high`, as bytes: the even
+// weights', then the odd ones'.
+fn wide_codes(word: u32, high: u32, extra: u32) -> vec2u {
+  let upper = vec2u(high << 4u, high << (4u - extra)) & vec2u(((1u << extra) - 1u) * 0x10101010u);
+  return (vec2u(word, word >> 4u) & vec2u(0x0f0f0f0fu)) | upper;
+}
+
+// The four weights in the low halves of such `codes`, each less `middle`.
+fn wide_levels(codes: vec2u, middle: f32, zero: u32) -> vec4f {
+  let powers = zero + vec2u(0x4b000000u, 0x47000000u).xxyy;
+  let bits = (codes.xyxy & vec2u(0xffu, 0xff00u).xxyy) | powers;
+  return bitcast<vec4f>(bits) - (vec2f(8388608.0, 32768.0).xxyy + middle);
+}

@@ -3,11 +3,12 @@
    being fetched. With `quantized`, b is rows of codes [N, K], which are decoded on the way.
    A matrix's elements cannot be addressed, so the sums leave through workgroup memory too.
    Sizes below count vectors of 16 bytes. A spare one in each row avoids bank conflicts. #}
+{% from "parts/experts.wgsl" import declare_tile_decoder, enter_tile, source_row, target with context %}
 {% from "parts/matmul.wgsl" import tile_position, declare_epilogue with context %}
 {% from "parts/matrix.wgsl" import declare_matrices, load_matrix, store_matrix, multiply_add_matrices with context %}
 {% from "parts/quantized.wgsl" import levels, scaled_halves with context %}
 {% from "parts/tiles.wgsl" import each_vector, registers, repeat %}
-{% set per = unit.per_vector %}
+{% set per, d, bits = unit.per_vector, decoder if quantized, decoder.bits if quantized %}
 {% set depth, width = BK // per, BN // per %}
 {% set a_pitch, b_pitch = depth + 1, (depth if quantized else width) + 1 %}
 {% set b_start = BM * a_pitch %}
@@ -17,7 +18,9 @@
 {{ declare_matrices() }}
 var<workgroup> tile: array<vec4u, {{ vectors }}>;
 {{ declare_epilogue(gate) }}
+{{ declare_tile_decoder(d, by_words=False) if quantized }}
 
+{% set own_row = "min(top + tile_row, last_row)" %}
 {# Rows and columns past the edge repeat the last ones. Past the end of K, the stash puts zeros. #}
 {% macro within(k, step) %}{{ "min(%s, (end - 1u) / %du * %du)" % (k, step, step) if ragged else k }}{% endmacro %}
 {# The branch keeps the loads ahead of the products. Nothing fetched outlives a step, as the driver
@@ -28,7 +31,7 @@ var<workgroup> tile: array<vec4u, {{ vectors }}>;
 {{ registers("next_scale", "Fetched_scales", b_rows, b_width, threads) if quantized }}
   if ({{ condition }}) {
   {% call(i) each_vector(BM, depth, threads) %}
-      next_a{{ i }} = fetch_a({{ "batch, " if not quantized }}min(top + tile_row, last_row), {{ within("k + tile_column * %du" % per, per) }});
+      next_a{{ i }} = fetch_a({{ source_row(own_row) if quantized else "batch, " ~ own_row }}, {{ within("k + tile_column * %du" % per, per) }});
   {% endcall %}
   {% call(i) each_vector(b_rows, b_width, threads) %}
     {% if quantized %}
@@ -50,15 +53,21 @@ var<workgroup> tile: array<vec4u, {{ vectors }}>;
   {% call(i) each_vector(b_rows, b_width, threads) %}
     {% if quantized %}
       {% set count = 128 // bits // per %}
+      {% if d.kind %}
+      let pair = factors(next_scale{{ i }}, tile_row % 4u);
+      let scale = pair.x;
+      {{ "watch_range(abs(scale) * %d.0 + abs(pair.y) * %d.0);" % (2 ** (d.kind.bits - 1), 32 if d.has_halves else 1) if per == 8 }}
+      {% else %}
       let scale = finish_scales(next_scale{{ i }});
       {{ "watch_range(scale * %d.0);" % 2 ** (bits - 1) if per == 8 }}
-      {% macro four(n) %}{{ levels("next_b%d[%d]" % (i, n * bits // 8), n % (8 // bits)) }} * scale{% endmacro %}
+      {% endif %}
+      {% macro four(n) %}{{ levels(d, "next_b%d[%d]" % (i, n * bits // 8), n % (8 // bits), "high_bits(next_scale%d, %du)[tile_row %% 4u]" % (i, n // 2)) }} * {{ "pair.y" if d.has_halves and n >= 4 else "scale" }}{{ " + pair.y" if d.has_offsets }}{% endmacro %}
       {% for j in range(count) %}
       tile[{{ b_start }}u + tile_row * {{ b_pitch }}u + tile_column * {{ count }}u + {{ j }}u] =
         {% if per == 4 %}
         bitcast<vec4u>({{ four(j) }});
         {% elif bits == 4 and half_scales %}
-        {{ scaled_halves("next_b%d[%d]" % (i, j), "f16(scale)") }};
+        {{ scaled_halves(d, "next_b%d[%d]" % (i, j), "f16(scale)") }};
         {% else %}
         pack_halves({{ four(2 * j) }}, {{ four(2 * j + 1) }});
         {% endif %}
@@ -71,6 +80,7 @@ var<workgroup> tile: array<vec4u, {{ vectors }}>;
 
 fn body(group: u32, thread: u32) {
 {{ tile_position(BM, BN) }}
+{{ enter_tile(d) if quantized }}
   let last_row = {{ M }} - 1u;
   // A subgroup has every `down`-th row of matrices, and neighbouring columns.
   let down = subgroup / {{ grid.across }}u % {{ grid.down }}u;
@@ -128,7 +138,8 @@ fn body(group: u32, thread: u32) {
      loads of an epilogue overlap. #}
   if (left + thread % {{ BN // 4 // parts }}u * {{ 4 * parts }}u < {{ N }}) {
   {% call(i) each_vector(height, BN // 4 // parts, threads) %}
-      store_sums(layer, min(top + {{ some[0] * band }}u + tile_row, last_row), left + tile_column * {{ 4 * parts }}u
+      {% set row = "min(top + %du + tile_row, last_row)" % (some[0] * band) %}
+      store_sums({{ target("layer", row) if quantized else "layer, " ~ row }}, {{ "%du + " % start if quantized and start }}left + tile_column * {{ 4 * parts }}u
       {%- for part in range(parts) %}, {% for z in range(grid.slices) %}{{ " + " if z }}bitcast<vec4f>(tile[tile_row * {{ pitch }}u + tile_column * {{ parts }}u + {{ z * height * pitch + part }}u]){% endfor %}{% endfor %});
   {% endcall %}
   }

@@ -4,13 +4,14 @@
    scale. Language models have a few activations far larger than the rest, which would leave those
    only a few levels. So the word with the largest value has a second digit, worth 32 of the
    first, and the scale's lowest bits say which word that is. #}
+{% from "parts/experts.wgsl" import source_row with context %}
 {% from "parts/fold.wgsl" import declare_fold, fold_in_place %}
-{% set lanes = threads // 4 %}
+{% set lanes, bits, high_first = threads // 4, decoder.bits, decoder.high_first %}
 {{ declare_fold("squares", along_k, "f32", "plus") if norm }}
 
 fn body(group: u32, thread: u32) {
   let place = 4u * group + thread % 4u;
-  let row = min(place, {{ M }} - 1u);
+  let row = {{ source_row("min(place, %s - 1u)" % M) }};
 {% if norm %}
   var square = 0.0;
   for (var block = thread / 4u; block < {{ blocks }}; block += {{ lanes }}u) {

@@ -2,13 +2,15 @@
    A workgroup takes BM rows of x and BN of the weights, KB blocks of K at a time, and a thread
    TM by 8 of those. `slices` copies of the thread grid share each step, and are summed at the end.
    A line of the tile holds one word for each row: a float, or with `int8` four int8 values. #}
+{% from "parts/experts.wgsl" import declare_tile_decoder, enter_tile, target with context %}
 {% from "parts/matmul.wgsl" import declare_epilogue with context %}
 {% from "parts/quantized.wgsl" import levels with context %}
 {% from "parts/tiles.wgsl" import each_vector, registers, multiply_add %}
+{% set d, bits = decoder, decoder.bits %}
 {% set TX, TY = BN // 8, BM // TM %}
 {% set plane, a_pitch, b_pitch = TX * TY, BM // 4, BN // 4 + 1 %}
 {% set threads = plane * slices %}
-{% set a_lines, b_lines = (10, 9) if int8 else (32, 32) %}
+{% set a_lines, b_lines = (10, 9 + d.has_offsets) if int8 else (32, 32) %}
 {% set words = KB * bits %}
 {# The lines that one pass of a slice reads form a page, within which its indices are constants. #}
 {% set pages, a_page, b_page = (KB, a_lines, b_lines) if int8 else (4 * KB, 8, 8) %}
@@ -19,6 +21,7 @@ var<workgroup> b_tile: array<array<array<vec4u, {{ b_pitch }}>, {{ b_page }}>, {
   {{ name }}_tile[{{ i }} / {{ pitch * page }}u][{{ i }} / {{ pitch }}u % {{ page }}u][{{ i }} % {{ pitch }}u]
 {%- endmacro %}
 {{ declare_epilogue(gate) }}
+{{ declare_tile_decoder(d, by_words=True) }}
 {# Blocks and rows past the end repeat the last ones. #}
 {% macro fetch() %}
   {% call(i) each_vector(KB * a_lines, a_pitch, threads) %}
@@ -41,13 +44,14 @@ var<workgroup> b_tile: array<array<array<vec4u, {{ b_pitch }}>, {{ b_page }}>, {
   {% endfor %}
 {% endmacro %}
 
+{% set at = target("0u", "row") ~ ", column" ~ (" + %du" % start if start else "") %}
 fn finish(row: u32, column: u32, low: vec4f, high: vec4f) {
   if (row < {{ M }} && column < {{ N }}) {
 {% if gate %}
-    store_sums(0u, row, column, low, high);
+    store_sums({{ at }}, low, high);
 {% else %}
-    store_sums(0u, row, column, low);
-    if (column + 4u < {{ N }}) { store_sums(0u, row, column + 4u, high); }
+    store_sums({{ at }}, low);
+    if (column + 4u < {{ N }}) { store_sums({{ at }} + 4u, high); }
 {% endif %}
   }
 }
@@ -55,6 +59,7 @@ fn finish(row: u32, column: u32, low: vec4f, high: vec4f) {
 fn body(group: u32, thread: u32) {
   let top = group % {{ tiles_m }} * {{ BM }}u;
   let left = group / {{ tiles_m }} * {{ BN }}u;
+{{ enter_tile(d) }}
   let last = {{ N }} - 1u;
   let tx = thread % {{ TX }}u;
   let ty = thread % {{ plane }}u / {{ TX }}u;
@@ -74,19 +79,34 @@ fn body(group: u32, thread: u32) {
       let page = tile_column / {{ bits }}u * {{ pages // KB }}u;
       let line = tile_column % {{ bits }}u;
       let place = tile_row;
+  {% if d.has_halves %}
+      let scales = select(finish_scales(next_scales{{ i }}), finish_second(next_scales{{ i }}), line >= 2u);
+  {% else %}
       let scales = finish_scales(next_scales{{ i }});
-  {% if int8 %}
+  {% endif %}
+      {{ "let offsets = finish_second(next_scales%d);" % i if d.has_offsets }}
+      {{ "let high = high_bits(next_scales%d, line);" % i if d.high_bits }}
+  {% if int8 and d.high_bits %}
+    {# A byte holds 8 times the level, and not the 16 that the activations' scales allow for. #}
+    {% for r in range(4) %}
+      let codes{{ r }} = (wide_codes(next_b{{ i }}[{{ r }}], high[{{ r }}], 1u) << vec2u(3u)) ^ vec2u(0x80808080u);
+    {% endfor %}
+      b_tile[page][line][place] = vec4u(codes0.x, codes1.x, codes2.x, codes3.x);
+      b_tile[page][line + 4u][place] = vec4u(codes0.y, codes1.y, codes2.y, codes3.y);
+      if (line == 0u) { b_tile[page][8][place] = bitcast<vec4u>(2.0 * scales); }
+  {% elif int8 %}
       b_tile[page][line][place] = ((next_b{{ i }} << vec4u(4u)) & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
       b_tile[page][line + 4u][place] = (next_b{{ i }} & vec4u(0xf0f0f0f0u)) ^ vec4u(0x80808080u);
       if (line == 0u) { b_tile[page][8][place] = bitcast<vec4u>(scales); }
   {% else %}
     {% for half in range(8 // bits) %}
-      let four{{ half }} = transpose(mat4x4f({% for r in range(4) %}{{ levels("next_b%d[%d]" % (i, r), half) }}, {% endfor %}));
+      let four{{ half }} = transpose(mat4x4f({% for r in range(4) %}{{ levels(d, "next_b%d[%d]" % (i, r), half, "high[%d]" % r) }}, {% endfor %}));
       {% for e in range(4) %}
-      b_tile[page + {{ (4 * half + e) * bits // 8 }}u][line + {{ (4 * half + e) * bits % 8 }}u][place] = bitcast<vec4u>(four{{ half }}[{{ e }}] * scales);
+      b_tile[page + {{ (4 * half + e) * bits // 8 }}u][line + {{ (4 * half + e) * bits % 8 }}u][place] = bitcast<vec4u>(four{{ half }}[{{ e }}] * scales{{ " + offsets" if d.has_offsets }});
       {% endfor %}
     {% endfor %}
   {% endif %}
+      {{ "if (line == 1u) { b_tile[page][9][place] = bitcast<vec4u>(16.0 * offsets); }" if int8 and d.has_offsets }}
 {% endcall %}
     workgroupBarrier();
     first += {{ KB }}u;
@@ -107,6 +127,14 @@ fn body(group: u32, thread: u32) {
       let b{{ line }} = {{ b_line(line) }};
       {% call(n, row, column, r) results() %}dots{{ n }} += dot4I8Packed(a{{ line }}{{ row }}, b{{ line }}{{ column }});{% endcall %}
     {% endfor %}
+    {% if d.has_offsets %}
+      // An offset multiplies the sum of the block's activations.
+      {% for r in range(TM) %}
+        {% set row = "[%d][%d]" % (r // 4, r % 4) %}
+      let total{{ r }} = bitcast<f32>(a_scales{{ row }}) * f32(dot4I8Packed(upper{{ row }}, 0x20202020u){% for line in range(8) %} + dot4I8Packed(a{{ line }}{{ row }}, 0x01010101u){% endfor %});
+{{ multiply_add(numbered("sum%d_%%d" % r, 2), "total%d" % r, ["bitcast<vec4f>(b_tile[page][9][tx])", "bitcast<vec4f>(b_tile[page][9][tx + %du])" % TX]) }}
+      {% endfor %}
+    {% endif %}
       let b_scales = {{ b_line(8) }};
     {% call(n, row, column, r) results() %}{ let scale = bitcast<f32>(b_scales{{ column }}); {% set sum = "sum%d_%s" % (r, column[1] ~ column[3:]) %}{{ sum }} = fma(fma(bitcast<f32>(dots{{ n }}), scale, scale * -12582912.0), bitcast<f32>(a_scales{{ row }}), {{ sum }}); }{% endcall %}
     }

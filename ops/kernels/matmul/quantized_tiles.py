@@ -46,6 +46,11 @@ class Tile:
         a_lines, b_lines = (10, 9) if self.int8 else (32, 32)
         return 4 * self.KB * (a_lines * self.BM + b_lines * (self.BN + 4))
 
+    def fits(self, available: int, has_offsets: bool) -> bool:
+        """Whether that many bytes hold it. With `int8`, the weights' offsets take another line."""
+        extra = 4 * self.KB * (self.BN + 4) if self.int8 and has_offsets else 0
+        return self.workgroup_bytes + extra <= available
+
 
 STRIPS = tuple(map(Strip, (4, 8, 16, 32, 64)))
 TILES = (

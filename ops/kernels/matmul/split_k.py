@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.kernel import Access, Launch, Scratch
-from delegate.ops.ir.sizes import Size, ceil_div, clamp, last_symbol, round_up
+from delegate.ops.ir.sizes import Condition, Size, ceil_div, clamp, last_symbol, round_up
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.kernels.tuning.costs import (
     Candidate,
@@ -99,14 +99,20 @@ def tiled_launches(
             )
             yield replace(complete(tile, base, chunk), work=choice.work)
     if (splits > 1) is not False:
-        yield Launch(
-            _SUM,
-            _SUM,
-            {"x": Access(partial, 2)},
-            {"y": Access(out, 2)},
-            groups=ceil_div(batches * m * width, 128),
-            threads=128,
-            options={"unrolled": splits if isinstance(splits, int) else 8},
-            sizes={"batches": batches, "M": m, "width": width, "splits": splits},
-            when=splits > 1,
-        )
+        yield sum_of_layers(partial, out, splits, splits > 1)
+
+
+def sum_of_layers(partial: Scratch, out: Tensor, splits: Size, when: Condition) -> Launch:
+    """Adds up `partial` [splits * batches, M, N rounded up to a multiple of 4]."""
+    (batches, m, _), width = out.shape, partial.shape[2] // 4
+    return Launch(
+        _SUM,
+        _SUM,
+        {"x": Access(partial, 2)},
+        {"y": Access(out, 2)},
+        groups=ceil_div(batches * m * width, 128),
+        threads=128,
+        options={"unrolled": splits if isinstance(splits, int) else 8},
+        sizes={"batches": batches, "M": m, "width": width, "splits": splits},
+        when=when,
+    )

@@ -1,0 +1,124 @@
+"""The tokenizer that a GGUF file describes, as llama.cpp would run it."""
+
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+from tokenizers.processors import TemplateProcessing
+from transformers import PreTrainedTokenizerFast
+from transformers.tokenization_utils_base import generate_merges
+
+from delegate.export.gguf.file import GgufFile, gguf
+from delegate.export.messages import warn
+from delegate.schema.errors import UnsupportedError
+
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# llama.cpp stops at these too, since many files name only one of a model's stop tokens.
+_TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
+_TURN_ENDS |= {"<|endoftext|>", "<|end_of_text|>"}
+# Values of `tokenizer.ggml.pre`: those that split as GPT-2, and those that first split off digits.
+_LIKE_GPT2 = {"default", "gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion", "granite-docling"}
+_BY_DIGITS = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"}
+# These take a word that is a token whole, without merging, and start a text with the BOS token.
+_LIKE_LLAMA3 = {"llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2", "tekken"}
+
+
+def _get(file: GgufFile, key: str, default: Any = None) -> Any:
+    return file.metadata.get(f"tokenizer.ggml.{key}", default)
+
+
+def stop_ids(file: GgufFile) -> list[int]:
+    named = [_get(file, f"{name}_token_id") for name in ("eos", "eot", "eom")]
+    tokens = _get(file, "tokens")
+    tokens = tokens if isinstance(tokens, list) else []
+    spelled = [number for number, token in enumerate(tokens) if token in _TURN_ENDS]
+    return sorted({*spelled, *(token for token in named if isinstance(token, int))})
+
+
+def tokenizer_of(file: GgufFile) -> Any:
+    """A transformers tokenizer with the file's chat template, or None if it has no vocabulary."""
+    kind = _get(file, "model", "none")
+    if kind in ("none", "no_vocab") or not _get(file, "tokens"):
+        return None
+    if kind not in ("gpt2", "llama"):
+        raise UnsupportedError(
+            f"{file.path} has a tokenizer of the kind {kind!r:.60}; pass the model's `tokenizer`"
+        )
+    try:
+        return _assembled(file, _byte_level(file) if kind == "gpt2" else _sentencepiece(file))
+    except (ImportError, Warning):
+        raise
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise file.damaged(f"its tokenizer cannot be built: {error}") from error
+
+
+def _vocabulary(file: GgufFile) -> dict[str, int]:
+    return {token: number for number, token in enumerate(_get(file, "tokens"))}
+
+
+def _byte_level(file: GgufFile) -> Tokenizer:
+    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+    splitter = _get(file, "pre", "default")
+    merges = [tuple(merge.split(" ")) for merge in _get(file, "merges", [])]
+    tokenizer = Tokenizer(BPE(_vocabulary(file), merges, ignore_merges=splitter in _LIKE_LLAMA3))
+    steps: list[Any] = []
+    if pattern := GGUF_PRE_TOKENIZER_SPLITS.get(splitter):
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
+    elif splitter in _BY_DIGITS:
+        steps = [pre_tokenizers.Digits(individual_digits=True)]
+    elif splitter not in _LIKE_GPT2:
+        warn(
+            f"{file.path} splits text by the unknown rule {splitter!r:.60}, so GPT-2's is used; "
+            "for the same tokens as in training, pass the model's own `tokenizer`"
+        )
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern))
+    tokenizer.pre_tokenizer, tokenizer.decoder = (
+        pre_tokenizers.Sequence(steps),
+        decoders.ByteLevel(),
+    )
+    return tokenizer
+
+
+def _sentencepiece(file: GgufFile) -> Tokenizer:
+    tokens, vocabulary = _get(file, "tokens"), _vocabulary(file)
+    kinds = _get(file, "token_type", [gguf.TokenType.NORMAL] * len(tokens))
+    scored = zip(tokens, _get(file, "scores", [0.0] * len(tokens)), kinds)
+    scores = {token: score for token, score, kind in scored if kind == gguf.TokenType.NORMAL}
+    unknown = tokens[_get(file, "unknown_token_id", 0)]
+    merges = generate_merges(vocabulary, scores)
+    tokenizer = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
+    prefixes = bool(_get(file, "add_space_prefix", True))
+    spelling = [*[normalizers.Prepend(_SPACE)] * prefixes, normalizers.Replace(" ", _SPACE)]
+    reading = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.normalizer = normalizers.Sequence(spelling)
+    tokenizer.decoder = decoders.Sequence([*reading, *[decoders.Strip(" ", 1, 0)] * prefixes])
+    return tokenizer
+
+
+def _assembled(file: GgufFile, tokenizer: Tokenizer) -> Any:
+    """Adds the tokens that are matched whole, those around a text, and the chat template."""
+    tokens, types = _get(file, "tokens"), gguf.TokenType
+    whole = (types.CONTROL, types.UNKNOWN, types.USER_DEFINED)
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, special=kind != types.USER_DEFINED, normalized=False)
+            for token, kind in zip(tokens, _get(file, "token_type", []))
+            if kind in whole
+        ]
+    )
+    ids = {name: _get(file, f"{key}_token_id") for name, key in _NAMED.items()}
+    is_pieces = _get(file, "model") == "llama"
+    ids |= {name: n for name, n in (("bos", 1), ("eos", 2)) if is_pieces and ids[name] is None}
+    named = {name: tokens[n] for name, n in ids.items() if n is not None and n < len(tokens)}
+    adds_bos = _get(file, "add_bos_token", is_pieces or _get(file, "pre") in _LIKE_LLAMA3)
+    before = ["bos"] * bool(adds_bos and "bos" in named)
+    after = ["eos"] * bool(_get(file, "add_eos_token") and "eos" in named)
+    special = [{"id": name, "ids": [ids[name]], "tokens": [named[name]]} for name in before + after]
+    tokenizer.post_processor = TemplateProcessing([*before, "$A", *after], special_tokens=special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        chat_template=file.metadata.get("tokenizer.chat_template"),
+        **{f"{name}_token": token for name, token in named.items()},
+    )

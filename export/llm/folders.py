@@ -1,0 +1,95 @@
+"""Loads a language model from a folder or hub name, and leaves its matrices in their files."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file
+
+from delegate.export.checkpoints import (
+    ADAPTER_CONFIG,
+    Checkpoint,
+    has_file,
+    model_with,
+    read_config,
+)
+from delegate.export.lazy import READ_ONLY, LazyWeight
+from delegate.export.llm.adapters import import_peft, merged
+from delegate.schema.errors import InputError
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def load_folder(name: str) -> Checkpoint:
+    """With its adapter merged, if it is one's folder."""
+    try:
+        return _with_adapter(name, lazily=True)
+    except Exception as error:  # torch and transformers wrap the errors that they meet
+        if READ_ONLY not in str(error):
+            raise
+    # Loading writes to the weights, as it does for an adapter that replaces whole layers.
+    return _with_adapter(name, lazily=False)
+
+
+def _with_adapter(name: str, lazily: bool) -> Checkpoint:
+    if not has_file(name, ADAPTER_CONFIG):
+        return _base(name, lazily)
+    peft = import_peft()
+    base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+    if has_file(name, "config.json") and _weight_files(name):
+        base = name
+    elif not base or not has_file(base, "config.json"):
+        raise InputError(
+            f"the adapter {name} is for the model {base!r}, which cannot be found; correct "
+            f"base_model_name_or_path in its {ADAPTER_CONFIG}"
+        )
+    checkpoint = _base(base, lazily)
+    adapted = peft.PeftModel.from_pretrained(checkpoint.model, name, torch_device="cpu")
+    return checkpoint._replace(model=merged(adapted))
+
+
+def _base(name: str, lazily: bool) -> Checkpoint:
+    config = read_config(name)
+    auto = AutoModelForCausalLM
+    if type(config) not in auto._model_mapping:
+        is_multimodal = type(config) in AutoModelForImageTextToText._model_mapping
+        if config.is_encoder_decoder or not is_multimodal:
+            raise InputError(f"model: {name} is a {config.model_type}, not a causal language model")
+        auto = AutoModelForImageTextToText
+    files = _weight_files(name)
+    if not files or getattr(config, "quantization_config", None):
+        return Checkpoint.load(auto, name)
+    weights = {key: x for file in files for key, x in load_state_dict(file).items()}
+    for key, x in weights.items():
+        is_lazy = lazily and x.is_floating_point() and x.dim() > 1
+        weights[key] = LazyWeight.of(x) if is_lazy else x
+    checkpoint = model_with(auto, config, weights)
+    _name_after(checkpoint.model, name)
+    return checkpoint
+
+
+def _weight_files(name: str) -> list[str]:
+    """Downloads them, for a hub name."""
+    for single in _WEIGHT_FILES:
+        if has_file(name, single):
+            return [str(cached_file(name, single))]
+        if has_file(name, index := f"{single}.index.json"):
+            listed = json.loads(Path(str(cached_file(name, index))).read_text("utf-8-sig"))
+            return [str(cached_file(name, f)) for f in sorted({*listed["weight_map"].values()})]
+    return []
+
+
+def _name_after(model: Any, name: str) -> None:
+    """What `from_pretrained` does only where it reads the weights itself."""
+    model.name_or_path = name
+    if has_file(name, "generation_config.json"):
+        with contextlib.suppress(OSError):  # as transformers does, for one that is not JSON
+            model.generation_config = GenerationConfig.from_pretrained(name)
+    for key, buffer in list(model.named_buffers()):
+        if isinstance(buffer, LazyWeight):  # a model may write to its buffers
+            owner, _, attribute = key.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, torch.clone(buffer))

@@ -127,6 +127,12 @@ def _layers(m: Size, n: Size) -> Iterator[Any]:
             (_weight(F32, 8 * gates, 8),) * 2,
         )
         yield _call(f"aten.{cell}.input", x, first, weights, False, 1, 0.0, False, False, False)
+    keys, beta = _input(F32, m, 2, 128), _input(F32, m, 2, 1)
+    scanned = _input(F32, 2, 128, 128), n, keys, keys, keys
+    yield _call("delegate.gated_delta_rule.default", *scanned, _input(F32, m, 2, 1, 1), beta, 1e-6)
+    yield _call("delegate.selective_scan.default", *scanned, keys, _weight(F32, 2, 128, 128))
+    rows, taps = _input(F32, m, 8), _weight(F32, 8, 4)
+    yield _call("delegate.causal_conv.default", _input(F32, 3, 8), n, rows, taps, 1)
 
 
 def _geometry(m: Size, n: Size) -> Iterator[Any]:

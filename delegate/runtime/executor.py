@@ -12,6 +12,7 @@ from delegate.compiler.ir.host import Branch, HostOp, Loop
 from delegate.compiler.ir.plan import Plan
 from delegate.compiler.ir.trace import Trace
 from delegate.compiler.pipeline import make_plan
+from delegate.ops.ir.tracing import Advance
 from delegate.runtime import fallback
 from delegate.runtime.inputs import Binder
 from delegate.runtime.io_binding import IoBinding, OnGpu
@@ -115,6 +116,8 @@ class Executor:
         return binders
 
     def _host_function(self, function: Any) -> Callable[..., Sequence[Any]]:
+        if isinstance(function, Advance):
+            return partial(function.run, self._shared.persistent)
         if isinstance(function, Branch | Loop):
             children = [Executor(block, self._shared) for block in function.blocks]
             self._children += children

@@ -73,6 +73,7 @@ class PersistentMemory:
         self.device = device
         self._allocations: dict[object, Allocation] = {}
         self._states: list[Storage] = []
+        self.position: int | None = None  # of the recurrent states, once a call has moved them
 
     def __contains__(self, storage: object) -> bool:
         return isinstance(storage, Storage) and storage.key in self._allocations
@@ -98,6 +99,7 @@ class PersistentMemory:
             self._allocations.pop(storage.key).destroy()
 
     def reset_states(self) -> None:
+        self.position = None
         for state in self._states:
             assert isinstance(state.nbytes, int)
             data = memoryview(bytes(state.nbytes)) if state.data is None else state.data
@@ -113,9 +115,11 @@ class PersistentMemory:
         gpu.submit(
             gpu.record([c for state, saved in pairs for c in state.copies_to(saved)], [], [])
         )
+        position = self.position
         try:
             yield
         finally:
+            self.position = position
             copies = [c for state, saved in pairs for c in saved.copies_to(state)]
             gpu.submit(gpu.record(copies, [], []))
 

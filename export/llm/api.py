@@ -65,6 +65,7 @@ def export_llm(
     from delegate.export.llm.attention import STAND_INS, with_caches
     from delegate.export.llm.calibration import sample_prompt
     from delegate.export.llm.experts import make_experts_quantizable
+    from delegate.export.llm.recurrent_ops import with_recurrent_states
     from delegate.export.llm.sources import generation_settings, load, stop_ids
 
     checkpoint, tokenizer, is_gguf = load(model, tokenizer)
@@ -101,7 +102,7 @@ def export_llm(
             getters["get_tokenizer"] = [text.definition]
             getters["get_tokenizer_config"] = [text.config]
         constants = [Method(name, [], [], [], value) for name, value in getters.items() if value]
-        pieces = write_methods([with_caches(forward), *constants])
+        pieces = write_methods([with_recurrent_states(with_caches(forward)), *constants])
         bar.reset(total=sum(map(len, pieces)))
         return Program(spooled_file(pieces, bar.update) if spools else memoryview(b"".join(pieces)))
 
@@ -126,6 +127,7 @@ def _trace(
     length = torch.export.Dim("tokens", min=1, max=min(_TOKENS_PER_CALL, capacity))
     example = torch.zeros((1, 3), dtype=torch.long), torch.zeros(1, dtype=torch.long)
     program = capture(decoder, example, None, ({1: length}, None))["forward"]
+    decoder.check_graph(program.graph)
     join_rotations(program.graph)
     fuse_routing(program.graph)
     return program, capacity, decoder.importance

@@ -1,17 +1,27 @@
 """A transformers model behind ExecuTorch's convention: tokens and a position in, logits out."""
 
+import inspect
+import traceback
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from delegate.export.llm.attention import IMPLEMENTATION, STEP, Step
+from delegate.export.llm.attention import IMPLEMENTATION, STEP, DropsQueries, Step
+from delegate.export.llm.caches import EmptyCache, FilledCache
 from delegate.export.llm.calibration import column_importance
+from delegate.export.llm.comparison import LastRows, check_layers, check_logits, last_rows
 from delegate.export.llm.copying import float32_copy
+from delegate.export.llm.positions import check_positions
+from delegate.export.llm.recurrent import RecurrentLayers
 from delegate.export.llm.rotary import RotaryTables, is_rotary
+from delegate.export.torch_compat.patches import patched
 from delegate.schema.errors import UnsupportedError
 
-_PROBE_CHUNKS = (4, 2, 1)  # tokens
+_PROBE_TOKENS = 7
+_LAST_CHUNK = 2  # of those, which go in a second call
 
 
 class Decoder(nn.Module):
@@ -22,17 +32,20 @@ class Decoder(nn.Module):
         self.model = float32_copy(model)
         rotary = [name for name, module in self.model.named_modules() if is_rotary(module)]
         self.capacity = min([max_context, *_position_limits(model.config, bool(rotary))])
+        parameters = inspect.signature(self.model.forward).parameters
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
+        self._kept_logits = 1
 
-        count = min(sum(_PROBE_CHUNKS), self.capacity)
+        count = min(_PROBE_TOKENS, self.capacity)
         vocabulary = self.model.get_input_embeddings().weight.shape[0]
         tokens = torch.randint(vocabulary, (1, count), generator=torch.Generator().manual_seed(0))
         self._use("eager")
-        expected = self.model(input_ids=tokens, use_cache=False).logits[:, -1]
+        with last_rows(self.model, count) as rows:
+            expected = self.model(input_ids=tokens, use_cache=False).logits[:, -1]
         self.importance = column_importance(self.model, self.capacity) if calibrate else {}
-        self._use(IMPLEMENTATION)
         for name in rotary:
             self.model.set_submodule(name, RotaryTables(self.model.get_submodule(name)))
-        self._check(tokens, expected)
+        self._choose_attention(partial(self._check, tokens, rows, expected))
         self.eval()
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
@@ -41,39 +54,77 @@ class Decoder(nn.Module):
         torch._check(start + length <= self.capacity)
         return self._logits(tokens, Step(start, length, self.capacity))
 
-    def _logits(self, tokens: Tensor, step: Step) -> Tensor:
+    def check_graph(self, graph: fx.Graph) -> None:
+        """Refuses a traced model whose results would depend on how a prompt is cut into calls."""
+        try:
+            check_positions(graph)
+        except UnsupportedError as error:
+            name = type(self.model).__name__
+            raise UnsupportedError(f"{name} cannot be exported with a cache: {error}") from None
+
+    def _logits(
+        self, tokens: Tensor, step: Step, states: dict[int, Tensor] | None = None
+    ) -> Tensor:
         previous = STEP.set(step)
         try:
-            output = self.model(
-                input_ids=tokens,
-                attention_mask=torch.ones_like(tokens),  # or it looks for packed sequences
-                position_ids=torch.arange(step.length)[None] + step.start,
-                use_cache=False,
-                logits_to_keep=1,
-            )
+            with patched(RecurrentLayers(step.start, states).patches(self.model)):
+                output = self.model(
+                    input_ids=tokens,
+                    position_ids=torch.arange(step.length)[None] + step.start,
+                    use_cache=False,
+                    logits_to_keep=self._kept_logits,
+                    **{self._cache_argument: self._cache(step)},
+                )
         finally:
             STEP.reset(previous)
-        if not step.caches:
-            raise UnsupportedError("its attention is not one that transformers lets us replace")
         return output.logits[:, -1].float()
 
+    def _choose_attention(self, check: Callable[[], None]) -> None:
+        """Our fused attention where it is right, and else the model's own code."""
+        self._use(IMPLEMENTATION)
+        try:
+            try:
+                check()
+            except DropsQueries:  # the compiler still computes only the last row of the logits
+                self._kept_logits = 0
+                check()
+        except UnsupportedError:
+            self._use("eager")
+            check()
+
     def _use(self, implementation: str) -> None:
+        self._cache = EmptyCache if implementation == IMPLEMENTATION else FilledCache
         for module in self.model.modules():
             if hasattr(module, "config"):
                 module.config._attn_implementation = implementation
 
-    def _check(self, tokens: Tensor, expected: Tensor) -> None:
-        """Refuses a model with state besides keys and values, by running a prompt in chunks."""
+    def _check(self, tokens: Tensor, rows: LastRows, expected: Tensor) -> None:
+        """Runs the tokens in two calls over our caches, and compares with the model's own run."""
         history: list[Tensor] = []
-        start = 0
-        for length in _PROBE_CHUNKS:
-            chunk = tokens[:, start : start + length]
-            if chunk.numel():
-                step = Step(start, chunk.shape[1], self.capacity, history)
-                found = self._logits(chunk, step)
-            start += length
-        if not (found - expected).abs().max() <= 1e-3 * expected.abs().max():
-            raise UnsupportedError("a cache of keys and values does not reproduce its logits")
+        states: dict[int, Tensor] = {}
+        cut = tokens.shape[1] - _LAST_CHUNK
+        try:
+            self._logits(tokens[:, :cut], Step(0, cut, self.capacity, history), states)
+            with last_rows(self.model, _LAST_CHUNK) as found:
+                step = Step(cut, _LAST_CHUNK, self.capacity, history)
+                logits = self._logits(tokens[:, cut:], step, states)
+        except UnsupportedError:
+            raise
+        except Exception as error:  # the model has run on its own, so one of our stand-ins is why
+            raise UnsupportedError(_cause(error)) from error
+        check_layers(self.model, found, rows)
+        check_logits(logits, expected)
+        if not history and not states:
+            raise UnsupportedError("it has no attention or recurrent layer that we can replace")
+
+
+def _cause(error: Exception) -> str:
+    """Names the innermost module of those that were running."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    *_, module = (type(owner).__name__ for owner in owners if isinstance(owner, nn.Module))
+    if isinstance(error, AttributeError) and isinstance(error.obj, EmptyCache):
+        return f"{module} needs a cache of its own kind, with `{error.name}`"
+    return f"{module} cannot continue from a cache: {error}"
 
 
 def _position_limits(config: Any, rotates: bool) -> list[int]:

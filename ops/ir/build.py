@@ -123,6 +123,12 @@ def reinterpret(x: Tensor, dtype: DType, shape: Sequence[Size]) -> Tensor:
     return Tensor(primitives.Reinterpret(), (buffered(x),), tuple(shape), dtype)
 
 
+def final_state(result: Tensor) -> Tensor:
+    """The new value of the first argument of the kernel that gives `result`."""
+    state = result.args[0]
+    return Tensor(primitives.FinalState(), (result,), state.shape, state.dtype)
+
+
 def in_memory_order(x: Tensor, body: Callable[[Tensor], Tensor]) -> Tensor:
     """Applies `body` to `x` with its dims sorted as they lie in memory, and sorts them back."""
     order = x.order

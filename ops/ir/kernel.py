@@ -91,6 +91,12 @@ class Kernel(Primitive):
     updates_first: ClassVar[bool] = False
     # Whether its one launch is a part of `pointwise.wgsl`, which it shares with the jobs beside it.
     joins_pointwise: ClassVar[bool] = False
+    # Whether its first argument is a state, which it loads and overwrites besides storing its
+    # result. It works on a copy, which `build.final_state` gives.
+    carries_first: ClassVar[bool] = False
+
+    def is_fixed(self) -> bool:
+        return not self.carries_first
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterable[Launch]:
         raise NotImplementedError

@@ -185,6 +185,11 @@ class Assemble(Primitive):
 
 
 @dataclass(frozen=True)
+class FinalState(Primitive):
+    """The state as a kernel that `carries_first` leaves it. Its argument is the kernel's result."""
+
+
+@dataclass(frozen=True)
 class Composite(Primitive):
     """A high-level op that rewrite rules can match. After the rules, `expand` lowers it."""
 

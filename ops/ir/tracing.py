@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 from delegate.ops.ir.provenance import Provenance, active
 from delegate.ops.ir.sizes import Condition, Expr, Number, Real, Size, equal, symbol
 from delegate.ops.ir.tensor import Tensor
-from delegate.schema.errors import FormatError, UnsupportedError
+from delegate.schema.errors import FormatError, InputError, UnsupportedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +34,23 @@ class HostCall:
     source: str
     results: tuple[Tensor | Number, ...] = ()
     symbols_after: int = 0  # how many symbols are bound once it has run
+
+
+@dataclass(frozen=True)
+class Advance:
+    """A host call that follows the position of recurrent states, since they cannot go back."""
+
+    initial: int  # in the file
+
+    def run(self, memory: Any, start: int, length: int) -> list[Any]:
+        position = self.initial if memory.position is None else memory.position
+        if start not in (0, position):
+            raise InputError(
+                f"input_pos: the model's recurrent layers cannot go to position {start}; continue "
+                f"at {position}, where the last call ended, or start again at 0"
+            )
+        memory.position = start + length
+        return []
 
 
 class Mark(NamedTuple):

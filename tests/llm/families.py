@@ -95,7 +95,7 @@ def greedy(model, prompt, count):
 def check_logits(model, program, tolerance, calls=CALLS):
     tokens = np.random.default_rng(0).integers(VOCABULARY, size=(1, max(map(sum, calls))))
     with torch.no_grad():
-        expected = model(torch.from_numpy(tokens)).logits.numpy()
+        expected = model(torch.from_numpy(tokens), use_cache=False).logits.numpy()
     for start, count in calls:
         (found,) = delegate.run(program, [tokens[:, start : start + count], np.array([start])])
         wanted = expected[:, start + count - 1]

@@ -283,8 +283,10 @@ def test_a_file_with_no_cache_generates_until_its_logits_break():
 
 
 def test_what_is_not_reproduced_is_refused():
-    with pytest.raises(UnsupportedError, match="BloomForCausalLM cannot be exported with a cache"):
-        export_llm(hf.BloomForCausalLM(hf.BloomConfig(vocab_size=20, hidden_size=16, n_layer=1)))
+    with pytest.raises(UnsupportedError, match="RwkvForCausalLM cannot be exported with a cache"):
+        export_llm(
+            hf.RwkvForCausalLM(hf.RwkvConfig(vocab_size=20, hidden_size=16, num_hidden_layers=2))
+        )
     with pytest.raises(InputError, match="causal language model"):
         export_llm(torch.nn.Linear(2, 2))
     with pytest.raises(UnsupportedError, match="no language model"):

@@ -21,7 +21,11 @@ def fuse_epilogues(schedule: Schedule, caps: Caps) -> None:
     fused: set[Step] = set()
     # A kernel that reads an old state cannot move past that state's update.
     overwritten: set[Storage] = set()
+    # Nor can a kernel that carries a state move past a reader of the new one.
+    carriers: dict[Storage, Job] = {}
     for position, step in enumerate(schedule.steps):
+        for storage in carriers.keys() & step.reads:
+            producers.pop(carriers[storage].written, None)
         if not isinstance(step, Job):
             continue
         if step.written.is_updated:
@@ -30,6 +34,8 @@ def fuse_epilogues(schedule: Schedule, caps: Caps) -> None:
             kernel = step.node.primitive
             if isinstance(kernel, Kernel) and kernel.stores_once and not kernel.updates_first:
                 producers[step.written] = step
+                if kernel.carries_first:
+                    carriers[expressions.storages(step.operands[0])[0]] = step
             continue
         if step.is_in_place:  # a kernel may store a result twice, which would update it twice
             continue

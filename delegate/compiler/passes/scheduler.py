@@ -70,6 +70,7 @@ class _Scheduler:
         self.result = Schedule()
         self.exprs: dict[Tensor, FusedExpr] = {}
         self.copies: dict[tuple[Tensor, Layout], Load] = {}
+        self.final_states: dict[Tensor, Load] = {}  # by the result of the kernel that carries each
         # A tensor's readers, where a connected run of pointwise ops counts as one.
         self.readers: dict[Tensor, set[Tensor | None]] = {root: {None} for root in roots}
         for node in reversed(in_order(roots, ())):
@@ -233,6 +234,8 @@ class _Scheduler:
                 return Load(storage, dense(node.shape), node.dtype, reinterpreted=True)
             case primitives.Assemble():
                 return self._assemble(node, primitive)
+            case primitives.FinalState():
+                return replace(self.final_states[node.args[0]])
         assert isinstance(primitive, Kernel), primitive
         return self._kernel(node, primitive)
 
@@ -325,6 +328,12 @@ class _Scheduler:
                 node, Job(None, operands[:1], node.shape, replace(target), source=node.source)
             )
             operands[0] = Uniform(0, node.dtype)
+        if kernel.carries_first:
+            state = node.args[0]
+            storage = Storage("temporary", state.dtype, state.numel, node.source, exact=True)
+            copy = Load(storage, dense(state.shape), state.dtype)
+            job = Job(None, operands[:1], state.shape, copy, source=node.source)
+            operands[0] = self.final_states[node] = self._add(node, job)
         job = Job(
             node, operands, node.shape, target, half_storage=kernel.half_storage, source=node.source
         )

@@ -138,7 +138,6 @@ def _capture_module(
     requires_grad: list[bool],
 ) -> ExportedProgram:
     def export_by(tracer: Callable[..., ExportedProgram], **options: Any) -> ExportedProgram:
-        pins.clear()
         # The snapshot undoes what forward leaves in attributes, such as fake tensors.
         with without_leaks(model), Snapshot(model), recorder.tracing(), traceable_forms():
             return tracer(

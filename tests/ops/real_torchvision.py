@@ -50,4 +50,4 @@ def test_the_layers():
         def forward(self, x, boxes):
             return self.pool(self.deform(x, self.offsets(x)), [boxes + 0.3, boxes * 0.7])
 
-    check(Head(), rand(2, 4, 12, 14), boxes(Dyn(1, 9)), unfused=False)
+    check(Head(), rand(2, 4, 12, 14), boxes(Dyn(1, 9)), wide=False, unfused=False)

@@ -73,16 +73,16 @@ def _rewritten(root: Tensor, change: Callable[[Tensor], Tensor | None]) -> Tenso
 
 
 def _starts(x: Tensor) -> list[int]:
-    """Where each piece starts, if `x` is a short concatenation along its last dim."""
+    """Where each piece starts, if `x` is assembled from a few slices of its last dim."""
     if not isinstance(x.primitive, Assemble) or not x.rank or len(x.args) > _MOST_PIECES:
         return []
-    starts = [0]
-    for piece, place in zip(x.args, x.primitive.places):
-        length, in_turn = piece.shape[-1], (*[(0, 1)] * (x.rank - 1), (starts[-1], 1))
-        if not isinstance(length, int) or piece.shape[:-1] != x.shape[:-1] or place != in_turn:
+    starts = []
+    for piece, (*others, (start, step)) in zip(x.args, x.primitive.places):
+        is_slice = step == 1 and piece.shape[:-1] == x.shape[:-1] and set(others) <= {(0, 1)}
+        if not is_slice or not isinstance(start, int):
             return []
-        starts.append(starts[-1] + length)
-    return starts[:-1]
+        starts.append(start)
+    return starts
 
 
 def _concatenation_as_choice(x: Tensor) -> Tensor | None:
@@ -97,9 +97,10 @@ def _concatenation_as_choice(x: Tensor) -> Tensor | None:
         view.restride(inline(piece), x.rank - 1, -start, (width, 1), overreads=True)
         for piece, start in zip(pieces, starts)
     )
-    for piece, start in zip(later, starts[1:]):
-        result = compute("select(a, b, c >= d)", result, piece, count_up(width), start)
-    return inline(result)
+    for spread, start, piece in zip(later, starts[1:], pieces[1:]):
+        code = "select(a, b, u32(c - d) < u32(e))"
+        result = compute(code, result, spread, count_up(width), start, piece.shape[-1])
+    return result
 
 
 class _Linear(NamedTuple):

@@ -88,17 +88,38 @@ def _layer(x: Tensor, uses: Uses) -> Tensor:
     return x.args[0] if isinstance(x.primitive, Reshape) and uses.is_single(x.args[0]) else x
 
 
+def _half_layer(x: Tensor, uses: Uses) -> Tensor | None:
+    """The product by half of the weights, if `x` is half of the columns of one that is only split,
+    as Phi-3's layer for both the gate and what it multiplies is."""
+    part, half = x.primitive, x.shape[-1] if x.rank else 0
+    if not isinstance(part, Restride) or (part.dim, part.axes) != (x.rank - 1, ((half, 1),)):
+        return None
+    whole = _layer(x.args[0], uses)
+    kernel = joinable_kernel(whole) if uses.count(x.args[0]) == 2 else None
+    if not kernel or kernel.experts or len(whole.args) > kernel.operands or not divides(4, half):
+        return None
+    if not whole.shape[1] == x.args[0].shape[-1] == 2 * half or part.start not in (0, half):
+        return None
+    rows, codes, *scales = whole.args
+    per_row = 4 if kernel.has_blocks else 1
+    weights = [view.narrow(codes, 0, part.start // per_row, half // per_row)]
+    weights += [view.narrow(table, 1, part.start, half) for table in scales]
+    halved = tuple(replace(decoder, rows=decoder.rows // 2) for decoder in kernel.decoders)
+    product = QuantizedProduct(replace(kernel, decoders=halved))
+    return Tensor(product, (rows, *weights), (whole.shape[0], half), whole.dtype)
+
+
 @rule(Pointwise)
 def fuse_gate(y: Tensor, uses: Uses) -> Tensor | None:
     """activation(x @ gate) * (x @ up), as in SwiGLU, becomes one product."""
     factors = operands_of(y, "mul") if y.dtype is DType.FLOAT32 else ()
     for activated, other in (factors, factors[::-1]) if len(factors) == 2 else ():
-        up = _layer(other, uses)
+        up = _half_layer(other, uses) or _layer(other, uses)
         kernel = joinable_kernel(up) if uses.is_single(other) else None
         found = kernel and len(up.args) == kernel.operands and _activation(activated, uses)
         if not kernel or not found:
             continue
-        gate = _layer(found[0], uses)
+        gate = _half_layer(found[0], uses) or _layer(found[0], uses)
         if (
             joinable_kernel(gate) != kernel
             or gate.shape != up.shape

@@ -44,7 +44,7 @@ def routes(program, method, tokens):
     [
         ("qwen3", PLAIN),  # norms on Q and K
         ("gemma3", NORMS_AFTER),  # also a window, and norms after attention and the MLP
-        ("ernie4_5", PLAIN),  # a rotation of neighbours, by way of a concatenation
+        ("glm4", NORMS_AFTER),  # biases, a partial rotation, and gate and up in one layer
     ],
 )
 def test_the_dispatches_of_a_layer(name, layer):
@@ -54,7 +54,7 @@ def test_the_dispatches_of_a_layer(name, layer):
     assert routes(program, batched(program, 4).step, 2)[-len(with_head) :] == with_head
 
 
-@pytest.mark.parametrize("name", ["qwen3", "ernie4_5"])
+@pytest.mark.parametrize("name", ["qwen3", "glm4"])
 def test_fused_heads_match(name):
     check_logits(*exported(name), 1e-3, calls=[(0, 2), (2, 1)])
 

@@ -51,6 +51,20 @@ def test_siblings_of_several_types_share_a_dispatch_with_their_norm(kinds, width
     assert [route for route in taken if route != "pointwise"] == ["quantized/vector"]
 
 
+def test_one_layer_for_gate_and_up_is_fused_with_its_gate():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.both = with_blocks(nn.Linear(256, 72, bias=False), "Q4_K")
+
+        def forward(self, x):
+            up, gate = self.both(x).chunk(2, -1)
+            return nn.functional.silu(gate) * up
+
+    routes = ["quantized/vector"]
+    assert check_blocks(Gated(), [rand(3, 256)], routes) == [routes]
+
+
 def test_int8_activations_meet_offsets_and_five_bits():
     module, specs = Siblings(("Q4_K", "Q5_0", "Q5_K"), 256), [rand(ROWS, 256)]
     routes = ["quantized/32x32-128-int8"]

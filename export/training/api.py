@@ -58,10 +58,10 @@ def export_training(
     if not callable(loss_fn):
         raise InputError(f"loss_fn: expected a function, found {type(loss_fn).__name__}")
     batch = _as_tuple(args, "args")
-    rules, loss = Optimizer(optimizer, model), loss_module(model, loss_fn, len(batch))
 
     inputs = batch[:1] if forward_args is None else forward_args
-    with patched(INFERENCE_PATCHES):
+    with torch.inference_mode(False), patched(INFERENCE_PATCHES):
+        rules, loss = Optimizer(optimizer, model), loss_module(model, loss_fn, len(batch))
         with _in_mode(model, training=True):
             step = _step(model, loss, rules, batch, dynamic_shapes, check)
         with _in_mode(model, training=False):

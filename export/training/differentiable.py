@@ -86,6 +86,11 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "") -> Te
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
+def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+    """A dense gradient gives the update that a sparse one does."""
+    return functional.embedding(input, weight, **options | {"sparse": False})
+
+
 def _embedding_bag(
     input: Tensor,
     weight: Tensor,
@@ -99,7 +104,7 @@ def _embedding_bag(
     if options.get("scale_grad_by_freq"):
         raise UnsupportedError("an EmbeddingBag with scale_grad_by_freq cannot be trained")
     words = input.flatten()
-    rows = functional.embedding(words, weight, **options)
+    rows = _embedding(words, weight, **options)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights.reshape(-1, 1)
     places = torch.arange(words.shape[0], device=words.device)
@@ -119,6 +124,7 @@ def _embedding_bag(
 
 _FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.view: _view,
+    functional.embedding: _embedding,
     functional.embedding_bag: _embedding_bag,
     functional.grid_sample: _grid_sample,
     functional.interpolate: _interpolate,

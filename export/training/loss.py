@@ -14,15 +14,15 @@ from delegate.schema.errors import InputError
 def loss_module(model: nn.Module, loss_fn: Callable[..., Any], count: int) -> nn.Module:
     """A module whose `count` arguments have `loss_fn`'s names. Messages give it the model's."""
 
-    def forward(self: nn.Module, *args: Any) -> Any:
+    def forward(*args: Any) -> Any:
         with _TrainingIdioms():
-            return loss_fn(self.model, *args)
+            return loss_fn(model, *args)
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind) for name in ("self", *_names(loss_fn, count))]
+    parameters = [inspect.Parameter(name, kind) for name in _names(loss_fn, count)]
     forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    module: nn.Module = type(type(model).__name__, (nn.Module,), {"forward": forward})()
-    module.model = model
+    module: nn.Module = type(type(model).__name__, (nn.Module,), {})()
+    module.model, module.forward = model, forward
     return module
 
 

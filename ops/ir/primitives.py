@@ -67,6 +67,14 @@ class Require(Pointwise):
 
 
 @dataclass(frozen=True)
+class UnlessFailed(Pointwise):
+    """Its first argument, or its second if an earlier dispatch has failed the call."""
+
+    code: str = "select(a, b, failure.z != 0u)"
+    name: str = "unless_failed"
+
+
+@dataclass(frozen=True)
 class Take(Primitive):
     """A gather: indexes the leading dims of its first argument with the others."""
 

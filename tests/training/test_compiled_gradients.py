@@ -34,13 +34,13 @@ def loss_fn(model, x, labels):
 
 
 def test_a_compiled_part_trains_and_is_exported_once(built):
-    body = nn.Sequential(nn.Conv1d(2, 4, 3, bias=False), nn.BatchNorm1d(4), nn.ReLU(), nn.Flatten())
-    eager = nn.Sequential(nn.Linear(3, 5), body, nn.Linear(12, 3))
+    body = nn.Sequential(nn.BatchNorm1d(5), nn.ReLU(), nn.Linear(5, 4))
+    eager = nn.Sequential(nn.Linear(3, 5, bias=False), body, nn.Linear(4, 3))
     ours = copy.deepcopy(eager)
     ours[1] = torch.compile(ours[1], backend=backend, options=OPTIONS, dynamic=True)
     optimizers = [torch.optim.SGD(model.parameters(), 0.1, 0.9) for model in (ours, eager)]
     for size in (6, 6, 7, 9):
-        batch = torch.randn(size, 2, 3), torch.randint(3, (size,))
+        batch = torch.randn(size, 3), torch.randint(3, (size,))
         found, expected = (
             torch_step(m, loss_fn, o, batch) for m, o in zip((ours, eager), optimizers)
         )

@@ -149,3 +149,30 @@ def test_refusals(message):
     model = nn.Linear(4, 4)
     with pytest.raises((InputError, UnsupportedError), match=message):
         export_training(model, *REFUSED[message](model), X, check=False)
+
+
+class Rotation(nn.Module):
+    """Updates that read each other's old and new values, and their own elements out of place."""
+
+    def __init__(self):
+        super().__init__()
+        for name in "abcde":
+            self.register_buffer(name, torch.randn(6, 6))
+
+    def forward(self, x):
+        a, b = self.a * 0.5 + self.b, self.b * 0.25 - self.a
+        self.d = self.d * 0.5 + self.c
+        self.c = self.c.sin() + x
+        self.a, self.b, self.e = a, b, self.e.T * 0.5 + self.e * self.c
+        return x + 1
+
+
+def test_updates_in_place_read_the_right_values():
+    model, x = Rotation().eval(), torch.randn(6, 6)
+    program = export(model, (x,), check=False)
+    for _ in range(3):
+        program(x), model(x)
+    for name, values in program.state().items():
+        np.testing.assert_allclose(values, model.get_buffer(name), atol=1e-4, err_msg=name)
+    dispatches = program._executor("forward").plan.segments[0].dispatches
+    assert any(set(dispatch.reads) & set(dispatch.writes) for dispatch in dispatches)

@@ -1,5 +1,6 @@
 """Twenty steps of each kind of model follow PyTorch's, across a save and a load."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -51,8 +52,8 @@ def test_an_mlp_with_groups_that_have_stepped_already(tmp_path):
     torch_step(model, loss_fn, optimizer, batch(3))
     model[0].bias.requires_grad_(True)
 
-    program = train_across_a_save(tmp_path, model, loss_fn, optimizer, batch, ({0: BATCH},) * 2)
-    assert_same_forward(program, model, batch(1)[0])
+    program = train_across_a_save(tmp_path, model, loss_fn, optimizer, batch)
+    assert_same_forward(program, model, batch(4)[0])
     state = program.state()
     assert not any("unused" in name for name in state)
     assert (state["optimizer.0.weight.step"], state["optimizer.0.bias.step"]) == (21, 20)
@@ -77,7 +78,12 @@ def test_a_cnn_with_batch_norm(tmp_path):
     optimizer = torch.optim.SGD(groups, 0.05, momentum=0.9)
     program = train_across_a_save(tmp_path, model, loss_fn, optimizer, batch, ({0: BATCH},) * 2)
     assert_same_forward(program, model, batch(2)[0])
-    assert "1.running_var" in program.state() and "5.running_var" not in program.state()
+    before = program.state()
+    assert "1.running_var" in before and "5.running_var" not in before
+    with pytest.raises(delegate.InputError, match="index 3 is out of range"):
+        delegate.run(program, [batch(2)[0], [0, 3]], method="step")
+    np.testing.assert_equal(program.state(), before)
+    train_both(program, model, loss_fn, optimizer, [batch(2)])
 
 
 class Decoder(nn.Module):

@@ -10,7 +10,7 @@ from delegate.compiler.codegen.parameters import Parameter, words_of
 from delegate.compiler.ir import expressions
 from delegate.compiler.ir.expressions import Apply, Load, Storage
 from delegate.ops.ir.kernel import wgsl_type
-from delegate.ops.ir.primitives import Require
+from delegate.ops.ir.primitives import Require, UnlessFailed
 from delegate.ops.ir.sizes import Expr, Real, Size
 from delegate.ops.ir.tensor import Scalar
 from delegate.schema.dtypes import DType
@@ -68,6 +68,7 @@ class ShaderWriter:
         return self.bindings[key]
 
     def function(self, expr: Apply) -> str:
+        self.can_fail |= isinstance(expr.primitive, UnlessFailed)  # which binds the failure flag
         typed = (f"{n}: {wgsl_type(x.dtype)}" for n, x in zip(ascii_lowercase, expr.children))
         rest = (
             f"({', '.join(typed)}) -> {wgsl_type(expr.dtype)} {{ return {expr.primitive.code}; }}"

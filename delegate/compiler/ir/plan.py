@@ -11,6 +11,7 @@ from delegate.compiler.ir.schedule import HostStep, LoopStep
 from delegate.compiler.ir.trace import Trace
 from delegate.ops.ir.kernel import Access, Launch
 from delegate.ops.ir.layout import Shape
+from delegate.ops.ir.primitives import UnlessFailed
 from delegate.ops.ir.sizes import Condition
 from delegate.ops.ir.tracing import Check
 
@@ -64,3 +65,11 @@ class Plan:
     trace: Trace
     at_load: list[Dispatch]
     segments: list[Segment]
+
+    @property
+    def spares_state(self) -> bool:
+        """Whether a call that sets the failure flag writes no state. That holds for all or none."""
+        ports = (port for d in self.segments[-1].dispatches for port in d.ports.values())
+        return any(
+            isinstance(getattr(port.expr, "primitive", None), UnlessFailed) for port in ports
+        )

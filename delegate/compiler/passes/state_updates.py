@@ -1,15 +1,18 @@
 """Pointwise updates of a state, such as an optimizer's, overwrite it with no temporary and no copy.
 
-They move to the end of the call, where nothing else needs the old values.
+They move to the end of the call, where nothing else needs the old values. By then every check
+has run, so a call that fails one, as by a label out of range, can leave the state as it was.
 """
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from delegate.compiler.ir import expressions
-from delegate.compiler.ir.expressions import Load, Storage
+from delegate.compiler.ir.expressions import Apply, Load, Storage
 from delegate.compiler.ir.schedule import Job, Schedule, Step
 from delegate.compiler.passes.in_place import copied
 from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.primitives import UnlessFailed
 
 
 def update_states_directly(schedule: Schedule, caps: Caps) -> None:
@@ -37,6 +40,20 @@ def update_states_directly(schedule: Schedule, caps: Caps) -> None:
     kept = [step for step in schedule.steps if step not in moved]
     end = next((i for i, step in enumerate(kept) if _writes_state(step)), len(kept))
     schedule.steps = [*kept[:end], *sorted(copies, key=levels.__getitem__), *kept[end:]]
+    _skip_after_a_failure(schedule)
+
+
+def _skip_after_a_failure(schedule: Schedule) -> None:
+    """For all of the state or for none: not if `update_in_place` may write some of it earlier."""
+    jobs = list(schedule.jobs())
+    writes = [job for job in jobs if _writes_state(job)]
+    failing = [job for job in jobs if any(map(expressions.can_fail, job.exprs))]
+    is_copied = any(source.role == "state" for source in filter(None, map(copied, jobs)))
+    is_packed = any(job.written.dtype.bits < 32 for job in writes)
+    if failing and not (is_copied or is_packed or any(map(_writes_state, failing))):
+        for job in writes:
+            operands = job.operands[0], replace(job.target)
+            job.operands = [Apply(UnlessFailed(), operands, job.target.dtype, job.source)]
 
 
 def _movable(schedule: Schedule, readers: dict[Storage, list[Step]]) -> dict[Job, Job]:

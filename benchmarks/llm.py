@@ -35,11 +35,11 @@ SAMPLING: dict[str, dict[str, Any]] = {
 }
 
 
-def random_llama(shape: str, layers: int | None) -> Any:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def llama_config(shape: str, layers: int | None) -> Any:
+    from transformers import LlamaConfig
 
     hidden, mlp, depth, heads, key_heads, vocabulary, tied = SHAPES[shape]
-    config = LlamaConfig(
+    return LlamaConfig(
         hidden_size=hidden,
         intermediate_size=mlp,
         num_hidden_layers=layers or depth,
@@ -49,6 +49,12 @@ def random_llama(shape: str, layers: int | None) -> Any:
         tie_word_embeddings=tied,
         max_position_embeddings=131072,
     )
+
+
+def random_llama(shape: str, layers: int | None) -> Any:
+    from transformers import LlamaForCausalLM
+
+    config = llama_config(shape, layers)
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
     model.to_empty(device="cpu").requires_grad_(False).tie_weights()

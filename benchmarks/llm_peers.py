@@ -75,18 +75,19 @@ def _write_gguf(path: Path, shape: Shape, context: int) -> None:
     file.close()
 
 
+def llama_bench(path: Path, **flags: object) -> list[float]:
+    """Tokens a second in each of its tests: the median repetition, since the first one compiles."""
+    flags |= {"m": path, "ngl": 99, "fa": 1, "r": 7, "o": "json"}
+    command = [word for flag, value in flags.items() for word in (f"-{flag}", str(value))]
+    done = subprocess.run(["llama-bench", *command], capture_output=True, check=True)
+    return [float(np.median(row["samples_ts"])) for row in json.loads(done.stdout)]
+
+
 def llama_cpp(shape: Shape, contexts: Sequence[int], tokens: int, prompt: int) -> dict[str, float]:
-    """Tokens a second, to decode at each context and to prefill. Each is the median repetition,
-    since the first one compiles."""
+    """Tokens a second, to decode at each context and to prefill."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "llama.gguf")
         _write_gguf(path, shape, max(*contexts, prompt) + tokens)
-
-        def rates(**flags: object) -> list[float]:
-            flags |= {"m": path, "ngl": 99, "fa": 1, "r": 7, "o": "json"}
-            command = [word for flag, value in flags.items() for word in (f"-{flag}", str(value))]
-            done = subprocess.run(["llama-bench", *command], capture_output=True, check=True)
-            return [float(np.median(row["samples_ts"])) for row in json.loads(done.stdout)]
-
-        found = rates(p=0, n=tokens, d=",".join(map(str, contexts))) + rates(p=prompt, n=0)
+        found = llama_bench(path, p=0, n=tokens, d=",".join(map(str, contexts)))
+        found += llama_bench(path, p=prompt, n=0)
     return dict(zip([*(f"decode-{context}" for context in contexts), f"prefill-{prompt}"], found))

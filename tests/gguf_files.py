@@ -42,7 +42,8 @@ def write_gguf(path, model, type_of, tokenizer=None, pre="gpt-2", **metadata):
         if name in _PERMUTED and re.search(r"attn_[qk]\.", key):
             rows = rows.view(-1, 2, _head_size(config) // 2).mT.flatten()
         offset = float(name.startswith("gemma") and key.endswith("norm.weight"))
-        kind = type_of(key) if weight.dim() > 1 and "gate_inp" not in key else "F32"
+        is_matrix = weight.dim() > 1 and not re.search(r"gate_inp|\.conv\.", key)
+        kind = type_of(key) if is_matrix else "F32"
         data = quantized((weight[rows] + offset).numpy(), kind)
         weight[rows] = torch.from_numpy(gguf.dequantize(data, Type[kind])) - offset
         writer.add_tensor(key, data, raw_dtype=Type[kind])
@@ -66,6 +67,9 @@ def _head_size(config):
 def _settings(config):
     get = config.to_dict().get
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    heads = config.num_key_value_heads
+    if config.model_type == "lfm2":
+        heads = [heads * (kind != "conv") for kind in config.layer_types]
     is_scaled = rope["rope_type"] in ("linear", "yarn")
     return {
         "block_count": config.num_hidden_layers,
@@ -73,7 +77,7 @@ def _settings(config):
         "embedding_length": config.hidden_size,
         "feed_forward_length": config.intermediate_size,
         "attention__head_count": config.num_attention_heads,
-        "attention__head_count_kv": config.num_key_value_heads,
+        "attention__head_count_kv": heads,
         "attention__key_length": _head_size(config),
         "attention__value_length": _head_size(config),
         "attention__layer_norm_rms_epsilon": get("rms_norm_eps") or get("norm_eps"),
@@ -88,6 +92,7 @@ def _settings(config):
         "rope__scaling__type": rope["rope_type"] if is_scaled else None,
         "rope__scaling__factor": rope["factor"] if is_scaled else None,
         "rope__scaling__original_context_length": rope.get("original_max_position_embeddings"),
+        "shortconv__l_cache": get("conv_L_cache"),
         "expert_count": get("num_local_experts") or get("num_experts"),
         "expert_used_count": get("num_experts_per_tok"),
         "expert_feed_forward_length": get("moe_intermediate_size"),

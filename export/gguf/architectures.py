@@ -16,6 +16,7 @@ from delegate.schema.errors import DelegateError, UnsupportedError
 _REQUIRED = object()
 # What the tensors' shapes say as well, or what has no bearing on the results.
 _REDUNDANT = {"vocab_size", "attention.value_length", "rope.scaling.finetuned"}
+_REDUNDANT |= {"expert_feed_forward_length", "expert_shared_feed_forward_length"}
 
 
 class _Settings:
@@ -33,10 +34,10 @@ class _Settings:
             raise self.file.damaged(f"its metadata lacks {self._prefix}{key}")
         return value
 
-    def rows(self, tensor: str) -> int:
+    def shape(self, tensor: str) -> tuple[int, ...]:
         if tensor not in self.file.tensors:
             raise self.file.damaged(f"it lacks the tensor {tensor}")
-        return self.file.tensors[tensor].shape[0]
+        return self.file.tensors[tensor].shape
 
     def has(self, tensor: str) -> bool:
         return tensor in self.file.tensors
@@ -48,7 +49,7 @@ def _common(get: _Settings) -> dict[str, Any]:
     if layers > len(get.file.tensors):
         raise get.file.damaged(f"it has too few tensors for {layers} layers")
     return {
-        "vocab_size": get.rows("token_embd.weight"),
+        "vocab_size": get.shape("token_embd.weight")[0],
         "hidden_size": hidden,
         "num_hidden_layers": layers,
         "intermediate_size": get("feed_forward_length", 0),
@@ -115,10 +116,9 @@ def _granite(get: _Settings) -> dict[str, Any]:
 
 
 def _qwen_moe(get: _Settings) -> dict[str, Any]:
-    widths = {"moe_intermediate_size": get("expert_feed_forward_length")}
+    widths = {"moe_intermediate_size": get.shape("blk.0.ffn_down_exps.weight")[-1]}
     if is_qwen2 := get.has("blk.0.ffn_up_shexp.weight"):
-        widths["shared_expert_intermediate_size"] = get.rows("blk.0.ffn_up_shexp.weight")
-    get("expert_shared_feed_forward_length", 0)
+        widths["shared_expert_intermediate_size"] = get.shape("blk.0.ffn_up_shexp.weight")[0]
     return widths | _experts(get, "num_experts") | {"norm_topk_prob": not is_qwen2}
 
 

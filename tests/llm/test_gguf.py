@@ -1,0 +1,172 @@
+"""GGUF files become the models that they were made of, or are refused clearly."""
+
+import struct
+
+import gguf
+import pytest
+import torch
+import transformers as hf
+from families import tiny
+from gguf_files import write_gguf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import delegate.llm
+from delegate.cli import main
+from delegate.export import export_llm
+from delegate.export.gguf.file import GgufFile
+from delegate.export.gguf.model import model_of
+from delegate.export.gguf.tokenizer import tokenizer_of
+
+GROUPED = {"num_key_value_heads": 2}
+EXPERTS = GROUPED | {"num_experts_per_tok": 2}
+QWEN = EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}
+GEMMA = {"query_pre_attn_scalar": 16, "tie_word_embeddings": True}
+GRANITE = {"attention_multiplier": 0.3, "embedding_multiplier": 2.0, "residual_multiplier": 0.5}
+GRANITE |= {"logits_scaling": 3.0}
+ARCHITECTURES = {
+    "llama": {"attention_bias": True},
+    "mixtral": {},
+    "smollm3": GROUPED | {"num_hidden_layers": 4},
+    "granite": GROUPED | GRANITE,
+    "granitemoe": EXPERTS | GRANITE | {"num_local_experts": 4},
+    "qwen2": {"use_sliding_window": False, "layer_types": None},
+    "qwen3": {"head_dim": 32},
+    "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 64},
+    "qwen3_moe": QWEN | {"norm_topk_prob": True},
+    "gemma": {"tie_word_embeddings": True},
+    "gemma2": GEMMA,
+    "gemma3": GEMMA | {"num_hidden_layers": 6, "layer_types": None},
+    "phi3": {"partial_rotary_factor": 1.0},
+    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "olmo2": GROUPED,
+    "olmoe": EXPERTS | {"num_experts": 4},
+}
+TEXT = "Ça va? 1889 naïve words,  and\n\n<think> 你好 <｜end｜>"  # noqa: RUF001
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_each_architecture_is_the_model_that_was_written(family, tmp_path):
+    model, tokens = tiny(family, **ARCHITECTURES[family]), torch.randint(300, (1, 24))
+    path = write_gguf(tmp_path / "model.gguf", model, lambda name: "Q5_0")
+    with torch.no_grad():
+        found, expected = model_of(GgufFile(str(path)))(tokens).logits, model(tokens).logits
+    torch.testing.assert_close(found, expected, atol=1e-4 * expected.abs().max(), rtol=0)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    words = Tokenizer(models.BPE())
+    steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    words.pre_tokenizer, words.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    words.train_from_iterator(
+        [TEXT], trainers.BpeTrainer(vocab_size=298, initial_alphabet=alphabet)
+    )
+    words.add_tokens(["<think>"])
+    template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}<think>"
+    end = TEXT.rpartition(" ")[2]
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end, chat_template=template)
+
+
+@pytest.fixture(scope="module")
+def written(tokenizer, tmp_path_factory):
+    """A mixture, in the types of Q4_K_M."""
+    settings = QWEN | {"hidden_size": 256, "norm_topk_prob": True, "vocab_size": len(tokenizer)}
+    model = tiny("qwen3_moe", **settings, num_hidden_layers=2, tie_word_embeddings=True)
+
+    def type_of(name):
+        return "Q8_0" if "down" in name else "Q6_K" if "attn_v" in name else "Q4_K"
+
+    path = tmp_path_factory.mktemp("gguf") / "model.gguf"
+    return model, write_gguf(path, model, type_of, tokenizer, "smollm")
+
+
+def test_the_command_chats_as_the_dequantized_model(
+    written, tokenizer, tmp_path, monkeypatch, capsys
+):
+    model, path = written
+    monkeypatch.setattr("delegate.cli.chat.cache_folder", lambda: tmp_path / "delegate")
+    command = ["chat", str(path), "--precision", "fp32", "--max-context", "32"]
+    assert main([*command, "--prompt", "va", "--max-new-tokens", "3"]) == 0
+    prompt = torch.tensor([tokenizer.encode(f"va{tokenizer.eos_token}<think>")])
+    reply = model.generate(prompt, max_new_tokens=3, do_sample=False)[0, prompt.shape[1] :]
+    assert capsys.readouterr().out.strip() == tokenizer.decode(reply).strip()
+
+    (kept,) = (tmp_path / "delegate" / "models").iterdir()
+    with delegate.load(kept) as program:
+        call = [prompt.numpy()[:, :1], torch.zeros(1).long().numpy()]
+        expected = model(prompt[:, :1]).logits[0].detach()
+        found = torch.from_numpy(delegate.run(program, call)[0])
+        torch.testing.assert_close(found, expected, atol=1e-3 * expected.abs().max(), rtol=0)
+        routes = [dispatch.route for dispatch in program.profile(call).dispatches]
+    assert routes.count("quantized/vector") == 2 * 4 + 1 and len(routes) <= 2 * 10 + 3
+
+    # An export in the folder of earlier versions is found, and needs no exporter.
+    monkeypatch.setattr("delegate.cli.chat.cache_folder", lambda: tmp_path / "elsewhere")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("delegate.export.export_llm", None)
+    monkeypatch.setattr("sys.stdin", None)
+    assert main(command) == 0
+
+
+def test_a_byte_level_tokenizer_gives_the_same_tokens(written, tokenizer):
+    ours = tokenizer_of(GgufFile(str(written[1])))
+    assert (ids := ours.encode(TEXT)) == tokenizer.encode(TEXT)
+    assert ours.decode(ids, skip_special_tokens=True) == TEXT.removesuffix(tokenizer.eos_token)
+
+
+def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(written):
+    file, pieces = GgufFile(str(written[1])), ["▁", "a", "b", "▁a", "ab"]
+    tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *pieces]
+    described = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 6, 6, *[1] * 5]}
+    described["scores"] = [*[0.0] * 5, -9.0, -9.0, -9.0, -2.0, -1.0]
+    file.metadata = {f"tokenizer.ggml.{key}": value for key, value in described.items()}
+    tokenizer = tokenizer_of(file)
+    assert (ids := tokenizer.encode("ab aé")) == [1, 5, 9, 8, 3, 4]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "ab aé"
+
+
+def _with_nan_scale(content, path):
+    start = gguf.GGUFReader(path).tensors[0].data_offset
+    return content[:start] + b"\xff\x7f" + content[start + 2 :]
+
+
+def _with_endless_array(content, path):
+    start = content.index(b"ggml.token_type") + len("ggml.token_type") + 8
+    return content[:start] + struct.pack("<Q", 2**60) + content[start + 8 :]
+
+
+DAMAGES = {
+    "is empty": lambda content, path: b"",
+    "Git LFS": lambda content, path: b"version https://git-lfs.github.com/spec/v1",
+    "cut short": lambda content, path: content[:900],
+    "should have at least": lambda content, path: content[:-100],
+    "not finite": _with_nan_scale,
+    "an array": _with_endless_array,
+    "lacks the tensor blk.1.attn_k": lambda content, path: content.replace(
+        b"1.attn_k.", b"1.attn_x."
+    ),
+    "lacks qwen3moe.block_count": lambda content, path: content.replace(
+        b"block_count", b"block_xxxxx"
+    ),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGES)
+def test_a_damaged_file_is_a_clear_error(cause, written, tmp_path):
+    path = written[1]
+    (tmp_path / "bad.gguf").write_bytes(DAMAGES[cause](path.read_bytes(), path))
+    with pytest.raises(delegate.FormatError, match=f"bad.gguf .*{cause}"):
+        export_llm(tmp_path / "bad.gguf")
+
+
+def test_what_is_not_read_is_named(tmp_path):
+    model, path = tiny("llama", num_hidden_layers=1), tmp_path / "model.gguf"
+    with pytest.raises(delegate.UnsupportedError, match=r"Q5_1 \(as in blk.0.ffn_up.weight\)"):
+        export_llm(write_gguf(path, model, lambda name: "Q5_1" if "up" in name else "F16"))
+    write_gguf(path, model, lambda name: "BF16", attention__max_alibi_bias=8.0)
+    with pytest.warns(UserWarning, match="not applied: llama.attention.max_alibi_bias"):
+        model_of(GgufFile(str(path)))
+    path.write_bytes(path.read_bytes().replace(b"llama", b"bloom"))
+    with pytest.raises(delegate.UnsupportedError, match="the architecture 'bloom'"):
+        export_llm(path)

@@ -1,5 +1,7 @@
 """Where tensors lie in memory."""
 
+import ctypes
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +20,12 @@ def storage_key(x: torch.Tensor) -> StorageWeakRef:
 def storage_bytes(x: torch.Tensor) -> torch.Tensor:
     """A view of the whole storage of `x`."""
     return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage())
+
+
+def release_free_memory() -> None:
+    """glibc reuses little of what torch's aligned tensors have freed, and keeps it all."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def is_expanded(x: torch.Tensor) -> bool:

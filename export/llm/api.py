@@ -16,6 +16,7 @@ from delegate.export.lazy import LazyWeight, address
 from delegate.export.llm.routing import fuse_routing, router_weights
 from delegate.export.lowering.decompose import decompose
 from delegate.export.lowering.partition import partition
+from delegate.export.memory import release_free_memory
 from delegate.export.quantization.layers import as_layer
 from delegate.export.spool import check_room, spooled_file
 from delegate.export.weights import Weights, read_tensors
@@ -175,4 +176,5 @@ def _quantize(
     for layer in layers:
         weight = stored[layer.weight]
         store.packed(weight.t() if layer.is_transposed else weight, importance.get(address(weight)))
+        release_free_memory()
         bar.update(weight.numel())

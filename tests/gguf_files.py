@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Type
 # Which of a block's 16-bit words are floats, and a size for those that gives weights of about 0.15.
 _RANDOM = {"Q4_K": ([0, 1], [4e-4, 3e-3]), "Q5_K": ([0, 1], [2e-4, 3e-3]), "Q6_K": ([104], [1e-4])}
 _NAMES = {"gemma3_text": "gemma3", "mixtral": "llama", "mistral": "llama"}
+_NAMES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
 _PERMUTED = ("llama", "granite", "granitemoe", "smollm3")
 
 
@@ -32,20 +33,21 @@ def write_gguf(path, model, type_of, tokenizer=None, pre="gpt-2", **metadata):
     config = model.config
     name = _NAMES.get(config.model_type, config.model_type.replace("_", ""))
     writer = gguf.GGUFWriter(path, name)
-    for key, value in (_settings(config) | metadata).items():
+    for key, value in (_settings(config) | _delta_rule(config) | metadata).items():
         if value is not None:
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
             key = f"{name}.{key.replace('__', '.')}"
             writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value))
     for key, weight in _tensors(model, name):
-        rows = torch.arange(len(weight))
-        if name in _PERMUTED and re.search(r"attn_[qk]\.", key):
-            rows = rows.view(-1, 2, _head_size(config) // 2).mT.flatten()
-        offset = float(name.startswith("gemma") and key.endswith("norm.weight"))
-        is_matrix = weight.dim() > 1 and not re.search(r"gate_inp|\.conv\.", key)
+        rows = _order(key, len(weight), name, config)
+        place = (slice(None), _tiled(weight.shape[1], config)) if "ssm_out" in key else rows
+        is_offset = name.startswith(("gemma", "qwen35")) and re.search(r"(?<!ssm_)norm\.", key)
+        values = -weight[place].exp() if key.endswith("ssm_a") else weight[place] + bool(is_offset)
+        is_matrix = weight.dim() > 1 and not re.search(r"gate_inp|\.conv\.|conv1d", key)
         kind = type_of(key) if is_matrix else "F32"
-        data = quantized((weight[rows] + offset).numpy(), kind)
-        weight[rows] = torch.from_numpy(gguf.dequantize(data, Type[kind])) - offset
+        data = quantized(values.numpy(), kind)
+        if is_matrix:
+            weight[place] = torch.from_numpy(gguf.dequantize(data, Type[kind]))
         writer.add_tensor(key, data, raw_dtype=Type[kind])
     if config.rope_parameters.get("rope_type") == "llama3":
         size = _head_size(config)
@@ -58,6 +60,23 @@ def write_gguf(path, model, type_of, tokenizer=None, pre="gpt-2", **metadata):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def _order(key, count, name, config):
+    """The rows of a tensor, in the file's order."""
+    if name in _PERMUTED and re.search(r"attn_[qk]\.", key):
+        return torch.arange(count).view(-1, 2, _head_size(config) // 2).mT.flatten()
+    if name.startswith("qwen35") and re.search(r"ssm_(a|beta|dt|conv)|attn_(qkv|gate)", key):
+        return _tiled(count, config)
+    return torch.arange(count)
+
+
+def _tiled(count, config):
+    """The last value heads or their channels, with every key head's first one first."""
+    heads, rows = config.linear_num_value_heads, torch.arange(count)
+    width = 1 if count == heads else config.linear_value_head_dim
+    values = rows[-heads * width :].view(config.linear_num_key_heads, -1, width)
+    return torch.cat([rows[: -heads * width], values.transpose(0, 1).flatten()])
 
 
 def _head_size(config):
@@ -75,7 +94,7 @@ def _settings(config):
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": get("intermediate_size"),
         "attention__head_count": config.num_attention_heads,
         "attention__head_count_kv": heads,
         "attention__key_length": _head_size(config),
@@ -88,6 +107,7 @@ def _settings(config):
         "logit_scale": get("logits_scaling"),
         "attn_logit_softcapping": get("attn_logit_softcapping"),
         "final_logit_softcapping": get("final_logit_softcapping"),
+        "rope__dimension_count": int(rope.get("partial_rotary_factor", 1) * _head_size(config)),
         "rope__freq_base": float(rope["rope_theta"]),
         "rope__scaling__type": rope["rope_type"] if is_scaled else None,
         "rope__scaling__factor": rope["factor"] if is_scaled else None,
@@ -95,7 +115,23 @@ def _settings(config):
         "shortconv__l_cache": get("conv_L_cache"),
         "expert_count": get("num_local_experts") or get("num_experts"),
         "expert_used_count": get("num_experts_per_tok"),
+        "expert_shared_feed_forward_length": get("shared_expert_intermediate_size"),
         "expert_feed_forward_length": get("moe_intermediate_size"),
+    }
+
+
+def _delta_rule(config):
+    if not hasattr(config, "linear_num_value_heads"):
+        return {}
+    rope = config.rope_parameters
+    return {
+        "rope__dimension_sections": [*rope["mrope_section"], 0],
+        "full_attention_interval": config.layer_types.index("full_attention") + 1,
+        "ssm__conv_kernel": config.linear_conv_kernel_dim,
+        "ssm__group_count": config.linear_num_key_heads,
+        "ssm__state_size": config.linear_key_head_dim,
+        "ssm__time_step_rank": config.linear_num_value_heads,
+        "ssm__inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
     }
 
 
@@ -112,6 +148,7 @@ def _tensors(model, name):
         elif key.endswith((".gate.weight", ".router.weight")):
             yield f"{block}.ffn_gate_inp.weight", weight.data
         else:
+            key = key.replace("dt_bias", "dt_proj.bias")
             yield names.get_name(key, (".weight", ".bias")), weight.data.squeeze()
 
 

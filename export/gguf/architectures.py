@@ -163,11 +163,28 @@ def _lfm2(get: _Settings) -> dict[str, Any]:
     }
 
 
+def _qwen35(get: _Settings) -> dict[str, Any]:
+    sections = [section for section in get("rope.dimension_sections") if section]
+    rope = {"partial_rotary_factor": 1.0, "mrope_section": sections, "mrope_interleaved": True}
+    return {
+        # Layers that predict further tokens come last, and are not run.
+        "num_hidden_layers": get("block_count") - get("nextn_predict_layers", 0),
+        "rope_parameters": rope | _common(get)["rope_parameters"],
+        "full_attention_interval": get("full_attention_interval", 4),
+        "linear_conv_kernel_dim": get("ssm.conv_kernel"),
+        "linear_num_key_heads": get("ssm.group_count"),
+        "linear_key_head_dim": get("ssm.state_size"),
+        "linear_num_value_heads": get("ssm.time_step_rank"),
+        "linear_value_head_dim": get("ssm.inner_size") // get("ssm.time_step_rank"),
+    } | (_qwen_moe(get) if get("expert_count", 0) else {})
+
+
 class Architecture(NamedTuple):
     model_type: str
     settings: Callable[[_Settings], dict[str, Any]] = lambda get: {}
     pairs_rotary: bool = False  # whether Q's and K's rows are shuffled, to rotate as neighbours
     norm_offset: float = 0.0  # what has been added to the norms' weights
+    rotates_a_part: bool = False  # whether it can rotate only part of each head
 
 
 ARCHITECTURES = {
@@ -179,10 +196,12 @@ ARCHITECTURES = {
     "qwen3": Architecture("qwen3", _biases),
     "qwen2moe": Architecture("qwen2_moe", _qwen_moe),
     "qwen3moe": Architecture("qwen3_moe", _qwen_moe),
+    "qwen35": Architecture("qwen3_5_text", _qwen35, norm_offset=1, rotates_a_part=True),
+    "qwen35moe": Architecture("qwen3_5_moe_text", _qwen35, norm_offset=1, rotates_a_part=True),
     "gemma": Architecture("gemma", norm_offset=1),
     "gemma2": Architecture("gemma2", lambda get: _gemma(get, 46), norm_offset=1),
     "gemma3": Architecture("gemma3_text", _gemma3, norm_offset=1),
-    "phi3": Architecture("phi3", _phi3),
+    "phi3": Architecture("phi3", _phi3, rotates_a_part=True),
     "olmo2": Architecture("olmo2"),
     "olmoe": Architecture("olmoe", lambda get: _experts(get, "num_experts")),
     "lfm2": Architecture("lfm2", _lfm2),
@@ -211,7 +230,7 @@ def config_of(file: GgufFile) -> Any:
         raise
     except Exception as error:  # a value may have any type, and transformers has its own errors
         raise file.damaged(f"its metadata describes no model: {error}") from error
-    if "partial_rotary_factor" in settings["rope_parameters"] and name != "phi3":
+    if "partial_rotary_factor" in settings["rope_parameters"] and not architecture.rotates_a_part:
         raise UnsupportedError(f"{file.path} rotates only part of each head, which {name} cannot")
     if unread := sorted(key for key in get.unread if file.metadata[key]):
         warn(f"{file.path} has settings that are not applied: {', '.join(unread)}")

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from delegate.export.checkpoints import model_with
+from delegate.export.gguf import delta_rule
 from delegate.export.gguf.architectures import ARCHITECTURES, architecture_of, config_of
 from delegate.export.gguf.file import GgufFile, gguf
 from delegate.export.gguf.tokenizer import stop_ids
@@ -17,7 +18,6 @@ from delegate.schema.errors import UnsupportedError
 _MIXTURE = {
     r"experts\.gate_up_proj": ("ffn_gate_exps", "ffn_up_exps"),
     r"experts\.down_proj": ("ffn_down_exps",),
-    r"experts\.up_proj": ("ffn_up_exps",),
     r"(gate|router)\.weight": ("ffn_gate_inp",),
 }
 _FREQUENCY_DIVISORS = "rope_freqs.weight"  # Llama 3's rotary scaling
@@ -34,9 +34,11 @@ def model_of(file: GgufFile) -> Any:
         raise file.damaged(f"its metadata describes no model: {error}") from error
     architecture = next(key for key, value in gguf.MODEL_ARCH_NAMES.items() if value == name)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    weights, unused = {}, {key for key in file.tensors if not key.startswith("rope_f")}
+    unrun = range(config.num_hidden_layers, file.metadata[f"{name}.block_count"])
+    others = "rope_f", *(f"blk.{layer}." for layer in unrun)
+    weights, unused = {}, {key for key in file.tensors if not key.startswith(others)}
     for key, parameter in skeleton.named_parameters():
-        sources = _mixture_names(key) or [names.get_name(key, (".weight", ".bias")) or key]
+        sources = _mixture_names(key) or [_name(names, key)]
         parts = [_weight(file, source, config) for source in sources]
         are_alike = len({part.shape for part in parts}) == 1
         weight = torch.cat(parts, 1) if len(parts) > 1 and are_alike else parts[0]
@@ -49,6 +51,8 @@ def model_of(file: GgufFile) -> Any:
     if unused:
         raise UnsupportedError(f"{file.path} has the tensor {min(unused)}, which {name} has not")
     model = model_with(AutoModelForCausalLM, config, weights).model
+    if _has_delta_rule(config):
+        delta_rule.tile_output_heads(model)
     if _FREQUENCY_DIVISORS in file.tensors:
         _divide_frequencies(file, model.model.rotary_emb)
     model.generation_config.eos_token_id = stop_ids(file) or None
@@ -57,6 +61,14 @@ def model_of(file: GgufFile) -> Any:
             setattr(model.generation_config, ours, value)
             model.generation_config.do_sample = True
     return model
+
+
+def _has_delta_rule(config: Any) -> bool:
+    return hasattr(config, "linear_num_value_heads")
+
+
+def _name(names: Any, key: str) -> str:
+    return names.get_name(key.replace(".dt_bias", ".dt_proj.bias"), (".weight", ".bias")) or key
 
 
 def _mixture_names(key: str) -> list[str]:
@@ -71,6 +83,11 @@ def _weight(file: GgufFile, name: str, config: Any) -> Tensor:
     if name not in file.tensors:
         raise file.damaged(f"it lacks the tensor {name}")
     stored, architecture = file.tensors[name], ARCHITECTURES[architecture_of(file)]
+    if (
+        _has_delta_rule(config)
+        and (weight := delta_rule.restored(name, stored, config)) is not None
+    ):
+        return weight
     rows, head_size = stored.shape[0], config.head_dim
     is_rotated = re.fullmatch(r"blk\.\d+\.attn_[qk]\.\w+", name) and rows % head_size == 0
     if architecture.pairs_rotary and is_rotated:

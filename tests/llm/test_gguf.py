@@ -6,7 +6,7 @@ import gguf
 import pytest
 import torch
 import transformers as hf
-from families import tiny
+from families import rope, tiny
 from gguf_files import write_gguf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -23,6 +23,10 @@ QWEN = EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}
 GEMMA = {"query_pre_attn_scalar": 16, "tie_word_embeddings": True}
 GRANITE = {"attention_multiplier": 0.3, "embedding_multiplier": 2.0, "residual_multiplier": 0.5}
 GRANITE |= {"logits_scaling": 3.0}
+DELTA = GROUPED | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+DELTA |= rope("default", partial_rotary_factor=0.5, mrope_section=[3, 3, 2])
 ARCHITECTURES = {
     "llama": {"attention_bias": True},
     "mixtral": {},
@@ -33,13 +37,16 @@ ARCHITECTURES = {
     "qwen3": {"head_dim": 32},
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 64},
     "qwen3_moe": QWEN | {"norm_topk_prob": True},
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | QWEN | {"shared_expert_intermediate_size": 64},
     "gemma": {"tie_word_embeddings": True},
     "gemma2": GEMMA,
     "gemma3": GEMMA | {"num_hidden_layers": 6, "layer_types": None},
-    "phi3": {"partial_rotary_factor": 1.0},
-    "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "phi3": {"partial_rotary_factor": 0.5, "sliding_window": None},
+    "lfm2": GROUPED
+    | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "olmo2": GROUPED,
-    "olmoe": EXPERTS | {"num_experts": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
 TEXT = "Ça va? 1889 naïve words,  and\n\n<think> 你好 <｜end｜>"  # noqa: RUF001
 
@@ -53,8 +60,7 @@ def test_each_architecture_is_the_model_that_was_written(family, tmp_path):
     torch.testing.assert_close(found, expected, atol=1e-4 * expected.abs().max(), rtol=0)
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
+def trained_tokenizer():
     words = Tokenizer(models.BPE())
     steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     words.pre_tokenizer, words.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
@@ -66,6 +72,11 @@ def tokenizer():
     template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}<think>"
     end = TEXT.rpartition(" ")[2]
     return hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=end, chat_template=template)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return trained_tokenizer()
 
 
 @pytest.fixture(scope="module")

@@ -36,6 +36,7 @@ from delegate.schema.errors import (
     host_memory_reported,
     out_of_host_memory,
 )
+from delegate.schema.examples import EXAMPLES
 from delegate.schema.graph import Method
 from delegate.schema.native.checkpoint import Checkpoint
 from delegate.schema.reader import read_methods
@@ -61,6 +62,7 @@ class Program:
         self._content, self._data = content, data
         self._device_choice, self._custom_ops = device, custom_ops
         self._methods = read_methods(content, data, verify_weights=verify_weights)
+        self._examples = self._methods.pop(EXAMPLES, None) if len(self._methods) > 1 else None
         self._traces: dict[str, Trace] = {name: trace(m) for name, m in self._methods.items()}
         self._executors: OrderedDict[tuple[str, tuple[int, ...] | None], Executor] = OrderedDict()
         self._derivations: dict[str, tuple[str, Callable[[Trace], Trace]]] = {}

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch.export import ExportedProgram
 
+from delegate.export.bundling import Bundle, bundled
 from delegate.export.half_range import find_ranges
 from delegate.export.lowering.partition import partition
 from delegate.export.lowering.trees import argument_names
@@ -28,6 +29,7 @@ def export(
     fallback: bool = True,
     check: bool = True,
     narrow_float64: bool = False,
+    bundle: bool = False,
 ) -> Program:
     """Export a model as a program that can be saved or run. This needs no GPU.
 
@@ -45,11 +47,21 @@ def export(
             model or the sizes at which they differ.
         narrow_float64: Whether float64 arithmetic runs on the GPU in float32, and not in torch on
             the host. Inputs and outputs keep their dtype.
+        bundle: Whether to store the example call and PyTorch's results, for `delegate check`.
     """
+    check_choice("bundle", bundle, (True, False))
     check_options(precision, weights, fallback, check, narrow_float64)
 
     prepared = prepare(model, args, kwargs, dynamic_shapes, check)
-    return build(prepared, model, precision, weights, fallback, narrow_float64=narrow_float64)
+    return build(
+        prepared,
+        model,
+        precision,
+        weights,
+        fallback,
+        narrow_float64=narrow_float64,
+        bundle=bool(bundle),
+    )
 
 
 def build(
@@ -60,6 +72,7 @@ def build(
     fallback: bool = True,
     extra: Sequence[Method] = (),
     narrow_float64: bool = False,
+    bundle: Bundle = False,
 ) -> Program:
     """Lowers and serializes the methods. `model` gives the order of keyword arguments, and `extra`
     has methods that are lowered already."""
@@ -79,6 +92,7 @@ def build(
         if not fallback:
             raise UnsupportedError(f"these ops cannot run on the GPU, and fallback=False:{listing}")
         warn(f"these ops will run in torch on the host:{listing}")
+    methods += bundled(prepared, store, bundle)
     content = memoryview(b"".join(write_methods([*methods, *extra])))
     try:
         return Program(content, custom_ops={report.op for report in on_host})

@@ -19,7 +19,6 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from delegate.export.checking.distance import MASK_MAGNITUDE
 from delegate.export.checking.inputs import Inputs
 from delegate.export.checking.runs import all_nodes
 from delegate.export.names import aten
@@ -27,6 +26,7 @@ from delegate.export.other_examples import other_examples
 from delegate.export.probing import arguments_by_name, probe
 from delegate.export.weights import Weights, identity, stored_tensor
 from delegate.schema.dtypes import FAINTEST_HALF
+from delegate.selftest.distance import MASK_MAGNITUDE
 
 _LARGEST = 2.0**13  # other inputs may give 8 times the example's magnitudes before they overflow
 _SMALLEST_NORMAL = 2.0**-14

@@ -16,6 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, Tens
 from torch.utils import _pytree as pytree
 
 from delegate.export.api import check_options
+from delegate.export.bundling import HALVES, LOSSY_TOLERANCE, TOLERANCE
 from delegate.export.checking.distance import relative_error
 from delegate.export.half_range import find_ranges
 from delegate.export.lowering.convert import where
@@ -27,10 +28,8 @@ from delegate.program import Program
 from delegate.schema.errors import InputError
 from delegate.schema.native.writer import write_methods
 
-_TOLERANCE, _LOSSY_TOLERANCE = 1e-3, 3e-2
 # An intermediate result below this may be all rounding noise, like the mean of centred values.
 _NOISE_MAGNITUDE = 1e-2
-_HALVES = (torch.float16, torch.bfloat16)
 _LISTED = 5
 
 
@@ -117,9 +116,9 @@ def verify(
         final = list(on_gpu([node for node in outputs if isinstance(node, fx.Node)]))
         expected = _Recorder(exported, inputs).results
         if tolerance is None:
-            has_halves = any(expected[node].dtype in _HALVES for node in watched)
+            has_halves = any(expected[node].dtype in HALVES for node in watched)
             is_lossy = has_halves or precision == "fp16" or weights
-            tolerance = _LOSSY_TOLERANCE if is_lossy else _TOLERANCE
+            tolerance = LOSSY_TOLERANCE if is_lossy else TOLERANCE
         output_errors = {node: relative_error(found, expected[node]) for node, found in final}
         errors = {
             n: relative_error(found, expected[n], _NOISE_MAGNITUDE) for n, found in on_gpu(watched)

@@ -132,6 +132,14 @@ class Weights:
             return None
         return PackedRows.rounded(weight, 8 if weight.shape[1] % GROUP else bits, importance)
 
+    def rounded(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A weight's values after quantization; the tensor itself if it was not quantized."""
+        for matrix in (tensor, tensor.t()) if tensor.dim() == 2 else ():
+            if isinstance(packed := self._packed.get(identity(matrix)), PackedRows):
+                values = packed.dequantized().to(tensor)
+                return values if matrix is tensor else values.t()
+        return tensor
+
     def adopted(self, levels: torch.Tensor, scales: torch.Tensor | None, bits: int) -> Packed:
         """A weight that is quantized already, as it is. Without scales, they are all 1."""
         key = identity(levels), None if scales is None else identity(scales)

@@ -25,6 +25,8 @@ from delegate.loading import read_program
 from delegate.ops import OPS
 from delegate.ops.ir.caps import Caps, Cost
 from delegate.ops.kernels.tuning.costs import reference
+from delegate.runtime.devices import open_device
+from delegate.selftest.cases import Layer
 from delegate.shaders import render
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +54,6 @@ import torch
 from compiler.test_passes import count, texts
 from harness import Dyn, check, rand
 from delegate.compiler.variants import F32, _call, _input
-from tuning_cases import _layer
 """,
     "executorch.md": CALLING,
     "llm.md": "import numpy as np",
@@ -122,7 +123,6 @@ def test_the_rule_and_the_kernel_of_the_guide_work(monkeypatch, ops_restored):
     monkeypatch.setattr(render._environment, "loader", jinja2.ChoiceLoader(loaders))
     for route, numbers in json.loads(f"{{{blocks['json']}}}").items():
         monkeypatch.setitem(reference().kernels, route, Cost(*numbers))
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
     def install(scope):
         simplify = pipeline._rules("simplify", scope["cancel_negations"])
@@ -132,7 +132,9 @@ def test_the_rule_and_the_kernel_of_the_guide_work(monkeypatch, ops_restored):
     scope = follow(EXTENDING, install)
     plan = pipeline.make_plan(_traced(scope["_row_dots"], False), Caps(), {})
     assert "row_dot" in {variant.template for variant in of_plans([plan], Caps())}
-    assert scope["row_dot_case"](False, 4, 64).methods == ["forward"]
+    assert (
+        Layer(scope["row_dots"], False, (4, 64)).check("row_dot/32").outcome(open_device()).passed
+    )
 
 
 def test_the_dumps_in_the_architecture_are_what_the_compiler_prints(tmp_path, monkeypatch):

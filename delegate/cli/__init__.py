@@ -18,6 +18,8 @@ from delegate.schema.errors import DelegateError
 
 COMMANDS = {
     "devices": "list the GPU adapters and test each",
+    "check": "check this GPU's results, on built-in cases or a file's example",
+    "tune": "measure this GPU, so that later runs choose its fastest kernels",
     "export": "make a .pte file from a .pt2 file or a transformers model",
     "inspect": "describe a file; needs no GPU",
     "run": "run a file on .npy or .npz inputs",

@@ -1,4 +1,4 @@
-"""List the GPU adapters, and test each with a small network against numpy.
+"""List the GPU adapters, and test each with a few ops; `delegate check` tests them all.
 
 The exit code is 1 if there is no adapter, or if one fails its test.
 --json adds every feature and limit.
@@ -9,8 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-
-import numpy as np
+from functools import partial
 
 import delegate
 from delegate.cli.terminal import Report, progress, show, size, table
@@ -18,9 +17,9 @@ from delegate.runtime.adapters import adapters as every_adapter
 from delegate.runtime.adapters import choose_adapter
 from delegate.runtime.backends.interface import Adapter
 from delegate.runtime.devices import open_device
-from delegate.schema.dtypes import DType
-from delegate.schema.graph import Input, Method, Node, Ref, TensorInfo
-from delegate.schema.native.writer import write_methods
+from delegate.selftest.cases import Check, indexing_checks
+from delegate.selftest.layers import linear
+from delegate.selftest.ops import HARD_VALUES
 
 _PASSED = "passed"
 _NOTABLE_FEATURES = re.compile("shader-f16|subgroups?|.*subgroup-matrix|timestamp-query")
@@ -59,30 +58,17 @@ def _described(index: int, adapter: Adapter, is_default: bool) -> Report:
 
 
 def _self_test(index: int) -> str:
-    """softmax(tanh(a @ b)), at sizes that no tile divides."""
-    shapes = [(37, 70), (70, 45), (37, 45), (37, 45), (37, 45)]
-    a, b, product, squashed, result = map(Ref, range(len(shapes)))
-    method = Method(
-        "forward",
-        [TensorInfo(DType.FLOAT32, shape) for shape in shapes],
-        [
-            Node("aten.mm.default", (a, b), (product,)),
-            Node("aten.tanh.default", (product,), (squashed,)),
-            Node("aten._softmax.default", (squashed, 1, False), (result,)),
-        ],
-        [Input("a", a), Input("b", b)],
-        [result],
-    )
-    random = np.random.default_rng(0)
-    inputs = [random.standard_normal(shape, np.float32) / 3 for shape in shapes[:2]]
+    """A product at sizes that no tile divides, an activation, and indexing that FXC gets wrong."""
+    product = Check("linear", "a product", partial(linear, m=37, n=45, k=70))
     try:
-        with delegate.load(b"".join(write_methods([method])), device=index) as program:
-            (found,) = delegate.run(program, inputs)
-    except delegate.DelegateError as error:
+        device = open_device(index)
+    except delegate.DeviceError as error:
         return f"failed: {error}"
-    powers = np.exp(np.tanh(inputs[0] @ inputs[1]))
-    worst = np.abs(found * powers.sum(axis=1, keepdims=True) / powers - 1).max()
-    return _PASSED if worst < 1e-4 else f"failed: the result is off by {worst:.2g} of itself"
+    for check in (product, Check("hard values", "tanh", HARD_VALUES["tanh"]), *indexing_checks()):
+        if not (outcome := check.outcome(device)).passed:
+            wrong = f"the result is off by {outcome.error:.2g} in {check.name}"
+            return f"failed: {outcome.failure or wrong}"
+    return _PASSED
 
 
 def _lines(report: Report) -> Iterator[str]:

@@ -56,6 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-fallback", action="store_true", help="fail rather than leave an op off the GPU"
     )
+    parser.add_argument(
+        "--no-bundle", action="store_true", help="store no made-up example for `delegate check`"
+    )
     files.add_register_argument(parser)
 
 
@@ -80,14 +83,17 @@ def run(options: argparse.Namespace) -> None:
 def _exported(options: argparse.Namespace) -> tuple[Program, str | None]:
     """The program, and why it has no task if it might have had one."""
     progress(f"Loading {options.model}")
-    from delegate.export import export, export_llm, saved  # says what to install, without torch
+    from delegate.export import export_llm, saved  # says what to install, without torch
+    from delegate.export.api import build
     from delegate.export.checkpoints import is_gguf_or_adapter
+    from delegate.export.prepare import prepare
 
     chosen = {name: getattr(options, name) for name in ("precision", "weights", "max_context")}
     settings: dict[str, Any] = {
         k: None if v == "float" else v for k, v in chosen.items() if v is not None
     }
     fallback = not options.no_fallback
+    bundle: Any = False if options.no_bundle else "made up"
     is_adapted = is_gguf_or_adapter(options.model)
     if is_adapted or os.path.isfile(options.model):
         if options.task:
@@ -97,7 +103,8 @@ def _exported(options: argparse.Namespace) -> tuple[Program, str | None]:
         exported = saved.load_exported(options.model)
         _refuse_max_context(options)
         progress("Exporting")
-        return export(exported, **settings, fallback=fallback), None
+        prepared = prepare(exported, None, None, None, check=True)
+        return build(prepared, **settings, fallback=fallback, bundle=bundle), None
     # These need transformers.
     from delegate.export.pretrained import Pretrained  # isort: skip
     from delegate.export.pipelines.assembly import export_task, guess_task
@@ -110,7 +117,7 @@ def _exported(options: argparse.Namespace) -> tuple[Program, str | None]:
         return export_llm(options.model, **settings), None
     progress("Exporting")
     storage = Options(settings.pop("precision", "fp32"), settings.pop("weights", None), fallback)
-    return export_task(source, options.task, storage, **settings)
+    return export_task(source, options.task, storage, bundle, **settings)
 
 
 def _refuse_max_context(options: argparse.Namespace) -> None:

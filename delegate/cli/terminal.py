@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -31,6 +32,22 @@ def progress(message: str) -> None:
     """Tells someone who is watching; a script's log stays free of it."""
     if sys.stderr.isatty():
         note(f"{plain(message)} ...")
+
+
+@contextlib.contextmanager
+def meter() -> Iterator[Callable[[float, str], None]]:
+    """Gives a function that shows the share that is done, and the present step, on one line."""
+    width = shutil.get_terminal_size().columns - 1
+
+    def rewrite(line: str) -> None:
+        if sys.stderr.isatty():
+            with contextlib.suppress(OSError):
+                print(f"\r{plain(line):{width}.{width}}\r", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield lambda share, step: rewrite(f"{share:4.0%} {step}")
+    finally:
+        rewrite("")
 
 
 def show(

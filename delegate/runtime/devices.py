@@ -17,7 +17,7 @@ from delegate.runtime.backends.interface import Adapter, Gpu
 from delegate.runtime.capabilities import WANTED_FEATURES, capabilities, matrix_shape
 from delegate.schema.errors import DeviceError
 
-Choice: TypeAlias = Any  # None, an adapter's index or part of its name, or a library's own device
+Choice: TypeAlias = Any  # None, an adapter's index or name part, a library's device or a `Device`
 
 _PORTABLE_LIMITS = {
     "max-buffer-size": 256 << 20,
@@ -54,6 +54,8 @@ _in_use: weakref.WeakValueDictionary[int, Gpu] = weakref.WeakValueDictionary()  
 
 def open_device(choice: Choice = None) -> Device:
     """Opens or reuses a device, by default on the fastest GPU. A lost one of ours is replaced."""
+    if isinstance(choice, Device):
+        return choice
     if choice is not None and not isinstance(choice, str | Integral):
         return _borrow(choice)
     if choice is None:

@@ -28,7 +28,12 @@ class Workspace:
             self.pool.shrink()
             with self.pool.needs_reported():
                 self._load(plan)
-        self.linker = Linker(shared.device, self.__getitem__, lambda s: self._parts.get(s, 1), True)
+        self.linker = Linker(
+            shared.device,
+            self.__getitem__,
+            lambda s: self._parts.get(s, 1),
+            shared.device.caps.specialise,
+        )
         self._transfers: list[Transfer] = []
 
     def _load(self, plan: Plan) -> None:

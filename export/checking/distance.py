@@ -3,31 +3,18 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 
-MASK_MAGNITUDE = 1e30  # stand-ins for infinity would hide every error beside them
+from delegate.selftest.distance import array_error
 
 
 def relative_error(found: Any, expected: Any, least_magnitude: float = 0.0) -> float:
-    """The largest difference, as a share of the largest magnitude of `expected`.
-
-    It is infinite if shapes, integers, NaNs or infinities differ. `found` is an array or a number.
-    """
+    """`array_error` from a result of torch's. `found` is an array or a number."""
     expected = torch.as_tensor(expected, dtype=torch.double if type(expected) is float else None)
     expected = expected.detach().cpu().resolve_conj()
-    if np.shape(found) != tuple(expected.shape):
-        return math.inf
-    if not (expected.is_floating_point() or expected.is_complex()):
-        return 0.0 if np.array_equal(found, expected.numpy()) else math.inf
-    wanted = expected.to(torch.cdouble if expected.is_complex() else torch.double).numpy()
-    found, finite = np.asarray(found).astype(wanted.dtype), np.isfinite(wanted)
-    if not np.array_equal(found[~finite], wanted[~finite], equal_nan=True):
-        return math.inf
-    magnitudes = np.abs(wanted[finite])
-    scale = magnitudes[magnitudes < MASK_MAGNITUDE].max(initial=least_magnitude) or 1.0
-    shares = np.abs(found[finite] - wanted[finite]) / np.maximum(magnitudes, scale)
-    return math.inf if np.isnan(shares).any() else float(shares.max(initial=0))
+    if expected.is_floating_point() or expected.is_complex():
+        expected = expected.to(torch.cdouble if expected.is_complex() else torch.double)
+    return array_error(found, expected.numpy(), least_magnitude)
 
 
 def torch_error(found: Any, expected: Any, skip_nan: bool = False) -> float:

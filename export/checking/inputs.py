@@ -10,9 +10,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from delegate.export.checking.distance import MASK_MAGNITUDE
 from delegate.export.checking.sizes import Point, evaluate
 from delegate.export.memory import is_expanded, strided_copy
+from delegate.selftest.distance import MASK_MAGNITUDE
 
 
 class Values(enum.Enum):

@@ -5,6 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 from delegate.export.api import build, check_choice
+from delegate.export.bundling import Bundle
 from delegate.export.llm.api import export_llm
 from delegate.export.pipelines.parts import Options, Parts
 from delegate.export.pipelines.tasks import TASKS
@@ -25,7 +26,9 @@ def guess_task(source: Pretrained) -> str | None:
     return next((name for name, task in TASKS.items() if task.fits(source)), None)
 
 
-def export_task(source: Pretrained, task: str | None, options: Options, **llm: Any) -> Exported:
+def export_task(
+    source: Pretrained, task: str | None, options: Options, bundle: Bundle = False, **llm: Any
+) -> Exported:
     """`llm` has further arguments of `export_llm`, which makes a language model's `forward`."""
     check_choice("task", task, (None, *TASKS))
     name, generating = task or guess_task(source), None
@@ -40,13 +43,16 @@ def export_task(source: Pretrained, task: str | None, options: Options, **llm: A
         if name is None:
             raise UnsupportedError(_unknown_task(source))
         parts = TASKS[name].parts(source, options)
-        built = build(graphs | parts.graphs, source.model, *options)
+        built = build(graphs | parts.graphs, source.model, *options, bundle=bundle)
     except UnsupportedError as error:
         if task:
             raise
-        return Exported(generating or build(graphs, source.model, *options), str(error))
+        return Exported(
+            generating or build(graphs, source.model, *options, bundle=bundle), str(error)
+        )
     methods = (generating._methods if generating else {}) | built._methods
     methods |= {method.name: method for method in (*parts.methods, *_getters(name, parts))}
+    methods |= {built._examples.name: built._examples} if built._examples else {}
     content = memoryview(b"".join(write_methods([*methods.values()])))
     return Exported(Program(content, custom_ops=built._custom_ops))
 

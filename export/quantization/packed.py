@@ -38,6 +38,12 @@ class PackedRows(Packed):
         parts, scales = quantize_in_parts(weight, bits, importance)
         return PackedRows(parts, scales, bits, weight.shape[1], isinstance(weight, LazyWeight))
 
+    def dequantized(self) -> Tensor:
+        levels = self.levels
+        if self.bits == 4:
+            levels = torch.stack([levels & 15, levels >> 4], -1).flatten(1).to(torch.int8) - 8
+        return levels * self.scales.float().repeat_interleave(self.group_size, 1)
+
     @functools.cached_property
     def scales_by_group(self) -> Tensor:
         """[groups, outputs rounded up to a multiple of 4]"""

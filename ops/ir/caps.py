@@ -66,6 +66,7 @@ class Caps:
     matrix: MatrixShape | None = None
     costs: CostTable = _UNMEASURED
     barred_routes: frozenset[str] = frozenset()  # found to give wrong results on this device
-    # For tests and tuning: routes to take wherever they apply, and whether to fuse.
+    # For tests and tuning: routes to take wherever they apply, and what the compiler may do.
     forced_routes: frozenset[str] = frozenset()
     fuse: bool = True
+    specialise: bool = True  # whether fixed sizes are written into the shaders

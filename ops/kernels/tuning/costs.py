@@ -96,7 +96,7 @@ def choose(caps: Caps, candidates: Sequence[Candidate[Variant]]) -> list[Choice[
     if EVERY_CANDIDATE in caps.forced_routes:
         every = [(c, n) for c in candidates if c.applies for n in _options(c)]
         return [_choice(c, True, n) for c, n in sorted(every, key=lambda pair: pair[1])]
-    forced = [c for c in candidates if c.route in caps.forced_routes]
+    forced = [c for c in candidates if caps.forced_routes & {c.route, c.cost}]
     if not forced and ANY_MATRIX in caps.forced_routes:
         forced = [c for c in candidates if ANY_MATRIX in c.route]
     candidates = [c._replace(applies=True) for c in forced] or candidates
@@ -137,7 +137,7 @@ def whole_and_split(choice: Choice[Variant]) -> Iterable[tuple[bool, Condition]]
 
 
 def _allowed(caps: Caps, candidates: Sequence[Candidate[Variant]]) -> Sequence[Candidate[Variant]]:
-    kept = [c for c in candidates if c.route not in caps.barred_routes]
+    kept = [c for c in candidates if (c.cost or c.route) not in caps.barred_routes]
     if len(kept) == len(candidates) or any(c.applies is True for c in kept):
         return kept
     if not kept:

@@ -1,0 +1,134 @@
+"""The built-in checks of a device: every route that it has, then the other ops."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from delegate.compiler.ir.plan import Dispatch, Plan
+from delegate.compiler.pipeline import make_plan
+from delegate.loading import run
+from delegate.ops.kernels.tuning.costs import EVERY_CANDIDATE
+from delegate.program import Program
+from delegate.runtime.devices import Device
+from delegate.schema.errors import DelegateError
+from delegate.selftest import layers, ops
+from delegate.selftest.distance import element_error
+from delegate.selftest.graph import Graph
+from delegate.selftest.layers import Result
+
+TOLERANCE, _HALF_TOLERANCE = 1e-4, 3e-2
+
+
+class Outcome(NamedTuple):
+    group: str
+    name: str
+    error: float
+    tolerance: float
+    failure: str = ""  # the message, if it could not run
+
+    @property
+    def passed(self) -> bool:
+        return not self.failure and self.error <= self.tolerance
+
+
+class Check(NamedTuple):
+    group: str
+    name: str
+    sample: ops.Sample
+    half: bool = False
+    routes: Sequence[str] = ()  # to force
+
+    def outcome(self, device: Device) -> Outcome:
+        graph, tolerance = Graph(self.half), _HALF_TOLERANCE if self.half else TOLERANCE
+        with np.errstate(all="ignore"):
+            value, expected = self.sample(graph)
+            wanted = expected()
+        # With one core, a route splits its loop only where that is forced.
+        forced = with_caps(device, forced_routes=frozenset(self.routes), cores=1)
+        try:
+            with graph.program(value, forced if self.routes else device) as program:
+                (found,) = run(program, graph.example)
+        except DelegateError as error:
+            return Outcome(self.group, self.name, 0, tolerance, str(error))
+        return Outcome(self.group, self.name, element_error(found, wanted), tolerance)
+
+
+class Layer(NamedTuple):
+    """One of `layers`, at one size."""
+
+    make: Callable[..., Result]
+    half: bool
+    sizes: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.make.__name__}{self.sizes}{' f16' * self.half}"
+
+    def result(self, graph: Graph) -> Result:
+        return self.make(graph, *self.sizes)
+
+    def check(self, *routes: str) -> Check:
+        name = " with ".join(routes) + " in fp16" * self.half
+        return Check(self.make.__name__, name, self.result, self.half, routes)
+
+    def every_candidate(self, device: Device) -> tuple[Program, list[Dispatch]]:
+        """A program of zeros that has all of the layer's routes at once, and their dispatches."""
+        device = with_caps(device, forced_routes=frozenset([EVERY_CANDIDATE]))
+        graph = Graph(self.half, blank=True)
+        program = graph.program(self.result(graph).value, device)
+        return program, candidates(make_plan(program._traces["forward"], device.caps, {}))
+
+
+# No tile divides these sizes.
+_PRODUCT, _QUANTIZED, _ATTENTION = (133, 141, 302), (133, 140, 352), (2, 70, 203, 24)
+_LAYERS = [
+    *(Layer(layers.linear, half, _PRODUCT) for half in (False, True)),
+    *(Layer(layers.quantized, half, _QUANTIZED) for half in (False, True)),
+    Layer(layers.quantized, True, (2, *_QUANTIZED[1:])),
+    *(Layer(layers.attention, half, _ATTENTION) for half in (False, True)),
+    Layer(layers.attention, True, (8, 1, 203, 24, 4)),
+    Layer(layers.convolution, False, (2, 11, 10, 3, 10)),
+    Layer(layers.recurrence, False, (5, 24, 3)),
+]
+_FORCED_SPLITS = [
+    Layer(layers.linear, False, _PRODUCT).check("matmul/32x32x32", "matmul/split"),
+    Layer(layers.attention, False, _ATTENTION).check("attention/16x32-64", "attention/split"),
+    Layer(layers.attention, False, (8, 1, 203, 24, 4)).check("attention/decode-split"),
+]
+_CONVOLUTION = partial(layers.convolution, batch=2, side=11, channels=10, taps=3, groups=2)
+
+
+def checks(device: Device) -> Iterator[Check]:
+    seen: set[str] = set()
+    for layer in _LAYERS:
+        for route in dict.fromkeys(map(route_of, layer.every_candidate(device)[1])):
+            if route not in seen:
+                seen.add(route)
+                yield layer.check(route)
+    yield from _FORCED_SPLITS
+    yield from (
+        Check("convolution", "grouped" + " in fp16" * h, _CONVOLUTION, h) for h in (False, True)
+    )
+    yield from (Check("other kernels", *item) for item in ops.KERNELS.items())
+    yield from indexing_checks()
+    yield from (Check("hard values", *item) for item in ops.HARD_VALUES.items())
+
+
+def indexing_checks() -> list[Check]:
+    return [Check("indexing", *item) for item in ops.INDEXING.items()]
+
+
+def candidates(plan: Plan) -> list[Dispatch]:
+    return [dispatch for dispatch in plan.segments[0].dispatches if dispatch.launch.work]
+
+
+def route_of(candidate: Dispatch) -> str:
+    """As the cost model knows it, which is finer than the profile's name."""
+    assert candidate.launch.work is not None
+    return candidate.launch.work.cost
+
+
+def with_caps(device: Device, **changes: Any) -> Device:
+    return replace(device, caps=replace(device.caps, **changes))

@@ -1,0 +1,148 @@
+"""`delegate check`, with and without a file, and `delegate tune`."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from harness import dispatches
+from torch import nn
+
+import delegate
+from delegate.cli import check
+from delegate.export import export
+from delegate.ops import OPS
+from delegate.ops.ir.caps import Cost
+from delegate.ops.kernels.matmul.tiles import TILES
+from delegate.ops.kernels.tuning.costs import nanoseconds, reference
+from delegate.runtime import tunings
+from delegate.runtime.backends.python_api import PythonGpu
+from delegate.schema.examples import load_examples
+from delegate.selftest import bundled, cases, layers
+from delegate.selftest.graph import Graph
+from delegate.tuning import fitting, tuner
+from delegate.tuning.cases import Family
+from delegate.tuning.timing import Sample
+
+
+def test_the_checks_name_every_route_that_the_device_has(device):
+    """`delegate check` itself runs them all, in .ci/run."""
+    checked = {route for each in cases.checks(device) for route in each.routes}
+    tiles = {
+        t.name for t in TILES if t.workgroup_bytes <= device.caps.workgroup_bytes and not t.half
+    }
+    assert tiles | {r for r in reference().kernels if r.startswith(("depth", "recur"))} <= checked
+    assert {route.partition("/")[0] for route in checked} >= {"quantized", "attention"}
+
+
+def test_check_reports_a_wrong_kernel(command, device, monkeypatch):
+    first_of_each = {each.group: each for each in reversed(list(cases.checks(device)))}
+    monkeypatch.setattr(check, "checks", lambda device: first_of_each.values())
+    report = command.json("check")
+    assert report["passed"] and len(report["checks"]) == len(first_of_each) >= 8
+    assert device.gpu.adapter.driver == report["driver"]
+    monkeypatch.setitem(OPS, "aten.exp.default", OPS["aten.expm1.default"])
+    printed = command.run("check", code=1)
+    assert "FAILED hard values, exp" in printed.out and "1 of" in printed.err
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 40)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, scratch, scale):
+        self.calls += 1
+        scratch.mul_(2)
+        y = self.layer(x) * scale + self.calls
+        return y, y.bfloat16().float().sum() * 0 + scratch, x.argmax(1), None
+
+
+@pytest.mark.parametrize("options", [{}, {"weights": "int4"}, {"precision": "fp16"}], ids=str)
+def test_a_bundled_example_is_checked_and_catches_a_wrong_result(command, monkeypatch, options):
+    model, scratch = Counting().eval(), torch.ones(3)
+    program = export(model, (torch.randn(2, 64), scratch, 3), bundle=True, **options)
+    assert program.methods == ["forward"] and model.calls == 0 and scratch.eq(1).all()
+    program.save("model.pte")
+    assert command.json("check", "model.pte")["passed"]
+    monkeypatch.setitem(OPS, "aten.argmax.default", OPS["aten.argmin.default"])
+    assert "FAILED forward, output 3" in command.run("check", "model.pte", code=1).out
+
+
+def test_a_file_has_no_example_unless_asked(command, scorer):
+    assert "bundle=True" in command.error("check", scorer.pte)
+
+
+def test_the_command_line_bundles_values_of_its_own(command, scorer):
+    command.run("export", scorer.pt2, "-o", "a.pte")
+    assert command.json("check", "a.pte")["passed"]
+    (example,) = load_examples(delegate.load("a.pte")._examples)
+    assert bundled._value(example.inputs[0]).std() > 0.5  # the file's own example is all ones
+    command.run("export", scorer.pt2, "-o", "b.pte", "--no-bundle")
+    assert "no example" in command.error("check", "b.pte")
+
+
+def test_random_results_cannot_be_bundled():
+    class Noisy(nn.Module):
+        def forward(self, x):
+            return x + torch.rand_like(x)
+
+    with pytest.raises(delegate.UnsupportedError, match="random numbers"):
+        export(Noisy().eval(), (torch.ones(3),), bundle=True)
+
+
+def timed(true_costs):
+    shapes = [(groups, steps) for groups in (3, 40, 500, 9000) for steps in (2, 16, 100)]
+    return [
+        Sample(route, str(shape), False, 132, *shape, 2000 + nanoseconds(cost, 132, *shape))
+        for shape in shapes
+        for route, cost in true_costs.items()
+    ]
+
+
+def test_a_fit_is_adopted_only_if_it_chooses_better():
+    known = {route: reference().kernels[route] for route in ("depthwise/1", "depthwise/8")}
+    assert fitting.fit_kernel("depthwise", timed(known))[1] == {}
+    other = {"depthwise/1": Cost(2, 900, 5000, 70, 300), "depthwise/8": Cost(6, 100, 40, 10, 5)}
+    fit, table = fitting.fit_kernel("depthwise", timed(other))
+    assert fit.is_adopted and fit.gain > 2 and table["depthwise/1"] == other["depthwise/1"]
+    assert table.keys() == {f"depthwise/{n}" for n in (1, 2, 4, 8)}
+
+
+def test_tune_bars_a_wrong_route_and_later_runs_avoid_it(command, device, tmp_path, monkeypatch):
+    family = [cases.Layer(layers.convolution, False, (1, side, 8, 3, 8)) for side in (16, 24)]
+    monkeypatch.setattr(tuner, "FAMILIES", [Family(1, family)])
+    monkeypatch.setattr(tunings, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setitem(tunings._known, device.gpu, tunings.of(device.gpu))
+
+    def routes_taken():
+        graph = Graph()
+        program = graph.program(family[0].result(graph).value)
+        return [d.launch.route for d in dispatches(program, graph.example) if d.launch.work]
+
+    (favourite,), outcome, pipelines = routes_taken(), cases.Check.outcome, PythonGpu.pipelines
+
+    def miscompiled(gpu, sources):
+        wrong = [s._replace(code=s.code.replace("fma(", "fma(2.0 * ")) for s in sources]
+        return pipelines(gpu, wrong)
+
+    def with_one_route_miscompiled(self, device):
+        with monkeypatch.context() as patch:
+            if favourite in self.routes:
+                patch.setattr(PythonGpu, "pipelines", miscompiled)
+            return outcome(self, device)
+
+    monkeypatch.setattr(cases.Check, "outcome", with_one_route_miscompiled)
+    report = command.json("tune")
+    assert report["barred_routes"] == [favourite] and report["kernels"][0]["routes"] == 3
+    del tunings._known[device.gpu]  # as in a new process
+    assert routes_taken() not in ([], [favourite])
+
+
+def test_a_kernel_with_every_route_barred_is_refused(device):
+    barred = frozenset(f"depthwise/{n}" for n in (1, 2, 4, 8))
+    caps, graph = dataclasses.replace(device.caps, barred_routes=barred), Graph()
+    value = layers.convolution(graph, 1, 8, 8, 3, 8).value
+    with pytest.raises(delegate.UnsupportedError, match="every route wrong"):
+        graph.program(value, dataclasses.replace(device, caps=caps))(*map(np.array, graph.example))

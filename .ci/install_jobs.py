@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import subprocess
 import sys
+import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -181,6 +182,25 @@ def chat_from_file(install: Install) -> None:
     call(install.python, "-c", TOKENIZER_OBJECTS)
 
 
+def serve_from_file(install: Install) -> None:
+    command = install.environment / "bin" / "delegate", "serve", "chat.pte", "--port", "0"
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(x for x in server.stderr or () if x.startswith("Serving at ")).split()[-1]
+            asked = {"model": "chat", "messages": [{"role": "user", "content": PROMPT}]}
+            schema = {"type": "json_schema", "json_schema": {"schema": {"const": "yes"}}}
+            for fields, expected in (
+                ({"max_tokens": REPLY_TOKENS}, Path("reply.txt").read_text("utf-8")),
+                ({"response_format": schema, "ignore_eos": True, "logprobs": True}, '"yes"'),
+            ):
+                body = json.dumps(asked | fields).encode()
+                with urllib.request.urlopen(f"{url}/chat/completions", body) as response:
+                    assert json.load(response)["choices"][0]["message"]["content"] == expected
+        finally:
+            server.terminate()
+    assert server.returncode == 0
+
+
 def export_and_chat(install: Install) -> None:
     check_reply(install, "./chat", "--weights", "float", "--precision", "fp32")
 
@@ -216,6 +236,7 @@ JOBS: dict[str, Callable[[Install], object]] = {
     "dawn": run_with_dawn,
     "export": lambda install: call(install.python, "-c", EXPORT),
     "llm": chat_from_file,
+    "serve": serve_from_file,
     "chat": export_and_chat,
     "examples": run_examples,
     "ray": infer_on_ray,

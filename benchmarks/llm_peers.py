@@ -1,7 +1,7 @@
 """Times llama.cpp's Vulkan back end on a Llama's shape.
 
 It gets random 4-bit weights in groups of 32, and reads the logits back on every step.
-It needs `llama-bench` on the path, and the `gguf` package.
+It needs `llama-bench` and `llama-batched-bench` on the path, and the `gguf` package.
 """
 
 import json
@@ -91,3 +91,24 @@ def llama_cpp(shape: Shape, contexts: Sequence[int], tokens: int, prompt: int) -
         found = llama_bench(path, p=0, n=tokens, d=",".join(map(str, contexts)))
         found += llama_bench(path, p=prompt, n=0)
     return dict(zip([*(f"decode-{context}" for context in contexts), f"prefill-{prompt}"], found))
+
+
+def llama_cpp_batched(
+    shape: Shape, counts: Sequence[int], prompt: int, tokens: int
+) -> dict[int, tuple[float, float]]:
+    """For each number of sequences, generated tokens a second without and with the prompts' time.
+    Each is the median of five repetitions."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "llama.gguf")
+        _write_gguf(path, shape, prompt + tokens)
+        flags = {"m": path, "ngl": 99, "fa": "on", "c": max(counts) * (prompt + tokens)}
+        flags |= {"npp": prompt, "ntg": tokens, "npl": ",".join(map(str, [*counts] * 5))}
+        command = [word for flag, value in flags.items() for word in (f"-{flag}", str(value))]
+        command = ["llama-batched-bench", *command, "--output-format", "jsonl"]
+        done = subprocess.run(command, capture_output=True, check=True, text=True)
+    rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+
+    def rate(count: int, seconds: str) -> float:
+        return count * tokens / float(np.median([x[seconds] for x in rows if x["pl"] == count]))
+
+    return {count: (rate(count, "t_tg"), rate(count, "t")) for count in counts}

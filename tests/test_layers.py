@@ -42,6 +42,7 @@ LAYERS = {
     "": ["runtime", "schema.reader"],  # the package's own modules, such as `program`
     "llm": [""],
     "pipelines": ["llm"],
+    "serve": ["llm", "pipelines"],
     "web": [""],
     "selftest": [""],
     "tuning": ["selftest"],
@@ -55,7 +56,7 @@ LAYERS = {
     "export.llm": ["llm"],
     "export.pipelines": ["pipelines"],
     "export": ["selftest"],
-    "cli": ["tuning", "pipelines", "web", "export.llm", "export"],
+    "cli": ["tuning", "serve", "pipelines", "web", "export.llm", "export"],
     "__main__": ["cli"],
 }
 

@@ -25,6 +25,7 @@ COMMANDS = {
     "run": "run a file on .npy or .npz inputs",
     "bench": "time whole calls",
     "chat": "talk to a language model",
+    "serve": "serve models through OpenAI's API",
     "profile": "show where a call's GPU time goes",
     "shaders": "write out the WGSL of a file, or of every kernel; needs no GPU",
     "web": "write a folder that runs a file in a browser; needs no GPU",

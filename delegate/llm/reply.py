@@ -49,6 +49,10 @@ class Reply(Iterator[T]):
         """How many `tokens` there are."""
         return len(self.tokens)
 
+    @property
+    def _has_met_stop_string(self) -> bool:
+        return self._output is not None and self._output.has_stopped
+
     def __next__(self) -> T:
         try:
             while not self._ready:

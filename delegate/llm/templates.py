@@ -69,9 +69,10 @@ def _plain(value: Any) -> Any:
         value = value.item()
     if value is None or isinstance(value, bool):
         return value
-    for kind, convert in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
-        if isinstance(value, kind):
-            return convert(value)  # type: ignore[operator]
+    if isinstance(value, str):
+        return str.__str__(value)  # of an enum too, this is the text itself
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from delegate.llm.grammar import read_vocabulary
-from delegate.llm.streaming import Detokenizer, Transcript
+from delegate.llm.streaming import UNFINISHED, Detokenizer, Transcript
 from delegate.llm.templates import render
 from delegate.schema.errors import FormatError, InputError, UnsupportedError
 
@@ -109,6 +110,14 @@ class Text:
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+    def spelling(self, token: int) -> bytes:
+        """The token's bytes in the middle of a text. They may be only part of a character."""
+        once, twice = (self.decode([token] * count, False) for count in (1, 2))
+        if UNFINISHED in once:
+            with contextlib.suppress(UnsupportedError):
+                return bytes(self.vocabulary.decode_bytes([token]))
+        return twice[len(once) :].encode()  # a decoder may strip the first token's space
 
     def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
         """The prompt for the assistant's next turn."""

@@ -1,0 +1,1 @@
+"""The server behind `delegate serve`, which speaks OpenAI's API. It needs no torch."""

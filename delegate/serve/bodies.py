@@ -1,0 +1,138 @@
+"""Reads a request's body within the limits, and checks its fields."""
+
+from __future__ import annotations
+
+import asyncio
+import email.parser
+import email.policy
+import json
+from typing import Any, NoReturn
+
+from starlette.requests import ClientDisconnect, Request
+
+from delegate.serve import limits
+from delegate.serve.errors import ApiError, bad_field
+
+_KINDS: dict[type, str] = {
+    str: "a string",
+    bool: "true or false",
+    int: "an integer",
+    float: "a number",
+    list: "an array",
+    dict: "an object",
+    bytes: "a file",
+}
+_MOST_PARTS = 32
+
+
+class Fields:
+    """A JSON object whose fields are taken one by one, so that any left over can be refused.
+
+    A null counts as absent.
+    """
+
+    def __init__(self, given: Any, path: str = "") -> None:
+        if not isinstance(given, dict):
+            raise bad_field(path or "body", "expected an object", "invalid_type")
+        self._left = {name: value for name, value in given.items() if value is not None}
+        self._prefix = f"{path}." if path else ""
+
+    def take(self, name: str, *kinds: type, default: Any = None) -> Any:
+        value = self._left.pop(name, None)
+        if value is None:
+            return default
+        if type(value) not in kinds and not (type(value) is int and float in kinds):
+            expected = " or ".join(_KINDS[kind] for kind in kinds)
+            raise self.error(name, f"expected {expected}, found {value!r:.80}", "invalid_type")
+        return value
+
+    def need(self, name: str, *kinds: type) -> Any:
+        if name not in self._left:
+            raise self.error(name, "it is required", "missing_required_parameter")
+        return self.take(name, *kinds)
+
+    def number(self, name: str, kind: type, low: float, high: float, default: Any = None) -> Any:
+        value = self.take(name, kind)
+        if value is not None and not low <= value <= high:
+            raise self.error(name, f"expected {low} to {high}, found {value!r:.80}")
+        return default if value is None else value
+
+    def one_of(self, name: str, *supported: Any, required: bool = False) -> Any:
+        """The first is the default."""
+        value = self.need(name, str) if required else self._left.pop(name, supported[0])
+        if value not in supported:
+            listed = ", ".join(map(json.dumps, supported))
+            raise self.error(name, f"this server supports only {listed}", "unsupported_value")
+        return value
+
+    def inner(self, name: str, required: bool = False) -> Fields:
+        given = self.need(name, dict) if required else self.take(name, dict, default={})
+        return Fields(given, self._prefix + name)
+
+    def each(self, name: str, items: list[Any]) -> list[Fields]:
+        return [Fields(item, f"{self._prefix}{name}[{i}]") for i, item in enumerate(items)]
+
+    def finish(self, *ignored: str) -> None:
+        """Refuses the fields that are left, but for those that cannot change the answer."""
+        for name in self._left.keys() - ignored:
+            raise self.error(name[:80], "this server does not support it", "unsupported_parameter")
+
+    def error(self, name: str, problem: str, code: str = "invalid_value") -> ApiError:
+        return bad_field(self._prefix + name, problem, code)
+
+
+async def read_json(request: Request) -> Fields:
+    body = await _read(request, limits.JSON_BYTES)
+    try:
+        return Fields(json.loads(body, parse_constant=_refuse_constant))
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+
+
+async def read_form(request: Request) -> Fields:
+    """A multipart form. The field `file` is bytes, and the others are text."""
+    body = await _read(request, limits.AUDIO_BYTES)
+    return await asyncio.to_thread(_parse_form, request.headers.get("content-type", ""), body)
+
+
+async def _read(request: Request, most_bytes: int) -> bytearray:
+    declared, body = request.headers.get("content-length", "0"), bytearray()
+    try:
+        if int(declared) <= most_bytes:
+            async with asyncio.timeout(limits.BODY_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    if len(body) > most_bytes:
+                        break
+                else:
+                    return body
+    except (TimeoutError, ClientDisconnect):
+        raise ApiError(408, f"the body did not arrive in {limits.BODY_SECONDS} seconds") from None
+    raise ApiError(413, f"the body is over {most_bytes:,} bytes", code="request_too_large")
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"it holds {name}")
+
+
+def _parse_form(content_type: str, body: bytearray) -> Fields:
+    parser = email.parser.BytesParser(policy=email.policy.compat32)
+    header = f"Content-Type: {content_type}\r\n\r\n".encode("latin-1")
+    boundary = parser.parsebytes(header).get_boundary()
+    if not (content_type.lower().startswith("multipart/form-data") and boundary):
+        raise ApiError(400, "expected a body of multipart/form-data")
+    fields: dict[str, Any] = {}
+    # The parser gets only each part's headers: it would take seconds over the lines of a file.
+    delimiter = b"\r\n--" + boundary.encode("latin-1", "replace")
+    _, *parts = (b"\r\n" + body).split(delimiter, _MOST_PARTS + 1)
+    if not parts or not parts.pop().startswith(b"--"):
+        raise ApiError(400, f"the form is cut short, or has over {_MOST_PARTS} parts")
+    for part in parts:
+        headers, _, content = part.partition(b"\r\n\r\n")
+        found = parser.parsebytes(headers[:4096].lstrip(), headersonly=True)
+        name = str(found.get_param("name", "", "content-disposition"))
+        try:
+            fields[name] = content if name == "file" else content.decode()
+        except UnicodeDecodeError:
+            raise bad_field(name[:80], "expected text in UTF-8") from None
+    return Fields(fields)

@@ -1,0 +1,143 @@
+"""Generates for all of one model's requests, on a thread that never waits for a client."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import AsyncIterator, Iterator
+from typing import NamedTuple
+
+from delegate.llm import LanguageModel, Reply
+from delegate.llm.reply import step
+from delegate.serve import limits
+from delegate.serve.errors import ApiError, as_api_error, server_error
+
+
+class Update(NamedTuple):
+    """What one of a request's choices has gained."""
+
+    choice: int
+    text: str
+    tokens: int  # how many it has now
+    finish_reason: str | None
+
+
+class Job:
+    """One request's replies. The engine's thread reads them, and passes on updates."""
+
+    def __init__(self, replies: list[Reply[str]]) -> None:
+        self.replies = replies
+        self.is_cancelled = False
+        self.queue: asyncio.Queue[Update | ApiError] = asyncio.Queue()
+
+    async def updates(self) -> AsyncIterator[list[Update]]:
+        """Yields all that have gathered, so that a client that lags gets fewer, larger writes."""
+        unfinished = len(self.replies)
+        while unfinished:
+            gathered = [await self.queue.get()]
+            gathered += [self.queue.get_nowait() for _ in range(self.queue.qsize())]
+            updates = [item for item in gathered if isinstance(item, Update)]
+            unfinished -= sum(update.finish_reason is not None for update in updates)
+            yield updates
+            for item in gathered:
+                if unfinished and isinstance(item, ApiError):
+                    raise item
+
+
+class Places:
+    """Counts the work that a model has accepted and not finished. Only the event loop uses it."""
+
+    def __init__(self) -> None:
+        self.taken = 0
+
+    def take(self, count: int) -> None:
+        if self.taken + count > limits.QUEUE:
+            message = f"the queue of {limits.QUEUE} is full; try again shortly"
+            raise ApiError(429, message, code="rate_limit_exceeded")
+        self.taken += count
+
+    @contextlib.contextmanager
+    def held(self, count: int) -> Iterator[None]:
+        self.take(count)
+        try:
+            yield
+        finally:
+            self.taken -= count
+
+
+class Engine:
+    def __init__(self, llm: LanguageModel, places: Places) -> None:
+        self._llm, self._places = llm, places
+        self._waiting: dict[tuple[Job, int], None] = {}  # in order of arrival
+        self._running: list[tuple[Job, int]] = []
+        self._changed = threading.Condition()
+        self._is_closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = threading.Thread(target=self._work, name="delegate engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        self._places.take(len(job.replies))
+        self._loop = asyncio.get_running_loop()
+        with self._changed:
+            self._waiting.update(((job, index), None) for index in range(len(job.replies)))
+            self._changed.notify()
+
+    def cancel(self, job: Job) -> None:
+        """Its replies that are running leave after this step."""
+        job.is_cancelled = True
+        with self._changed:
+            for index in range(len(job.replies)):
+                if (job, index) in self._waiting:
+                    del self._waiting[job, index]
+                    self._places.taken -= 1
+        job.queue.put_nowait(ApiError(499, "the client has left"))
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _work(self) -> None:
+        while self._admit():
+            self._step()
+
+    def _admit(self) -> bool:
+        """Takes no more than have a cache, so a file that cannot batch serves whole replies."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._running or self._waiting or self._is_closed)
+            while self._waiting and len(self._running) < self._llm.max_sequences:
+                self._running.append(next(iter(self._waiting)))
+                del self._waiting[self._running[-1]]
+            return not self._is_closed
+
+    def _step(self) -> None:
+        step(self._llm._scheduler, [job.replies[index] for job, index in self._running])
+        news: list[tuple[Job, Update | ApiError]] = []
+        going_on = []
+        for job, index in self._running:
+            reply = job.replies[index]
+            try:
+                text = "".join(reply._drain())
+            except Exception as error:
+                is_request_at_fault = str(error).startswith("json_schema: ")
+                news.append((job, (as_api_error if is_request_at_fault else server_error)(error)))
+                job.is_cancelled = True
+            else:
+                if text or reply.finish_reason:
+                    news.append((job, Update(index, text, len(reply.tokens), reply.finish_reason)))
+            if job.is_cancelled or reply.finish_reason:
+                reply.close()
+            else:
+                going_on.append((job, index))
+        ended, self._running = len(self._running) - len(going_on), going_on
+        if self._loop and (news or ended):
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._pass_on, news, ended)
+
+    def _pass_on(self, news: list[tuple[Job, Update | ApiError]], ended: int) -> None:
+        self._places.taken -= ended
+        for job, item in news:
+            job.queue.put_nowait(item)

@@ -1,0 +1,395 @@
+"""A real server on localhost, driven with OpenAI's client, which checks every response's type."""
+
+import contextlib
+import http.client
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pydantic
+import pytest
+import stand_ins
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+import delegate.llm
+from delegate.export import export_llm, export_pipeline
+from delegate.serve import limits
+from delegate.serve.models import load
+from delegate.serve.server import Server, listen
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
+
+KEY, CONTEXT, SLOTS = "secret", 400, 2
+CALL = '{"name": "clock", "arguments": {"city": "Oslo"}}'
+TEMPLATE = """\
+{%- for tool in tools or [] %}({{ tool.function.name }}){% endfor %}
+{%- for m in messages %}{{ m.role[0] }}{{ m.name }}:{{ m.content }}
+  {%- for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %};
+{%- endfor %}{{ '!' if enable_thinking is false }}a:"""
+HELLO = [{"role": "user", "content": "Hi"}]
+END, MARK, CALL_TOKEN = 256, 257, 258
+LETTERS = {str(token): 100 for token in range(64, 72)}  # a to h
+
+
+class City(pydantic.BaseModel):
+    is_big: bool
+
+
+class Clock(pydantic.BaseModel):
+    city: City
+
+
+TOOLS = [
+    {"type": "function", "function": {"name": "clock", "parameters": Clock.model_json_schema()}}
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["</s>", "[TOOL_CALLS]"])
+    backend.add_tokens([CALL])
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+@pytest.fixture(scope="module")
+def model():
+    torch.manual_seed(0)
+    config = hf.LlamaConfig(**stand_ins.SIZES | {"vocab_size": 260}, eos_token_id=END)
+    model = hf.LlamaForCausalLM(config).eval()
+    model.generation_config.update(repetition_penalty=1.3, max_new_tokens=7)
+    return model
+
+
+@pytest.fixture(scope="module")
+def file(model, tokenizer, tmp_path_factory):
+    path = tmp_path_factory.mktemp("served") / "chat.pte"
+    export_llm(model, CONTEXT, None, "fp32", tokenizer=tokenizer).save(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def served(file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("embedder")
+    stand_ins.save_embedder(folder)
+    programs = {"chat": delegate.load(file), "embed": export_pipeline(folder)}
+    served = {name: load(program, SLOTS) for name, program in programs.items()}
+    yield served
+    for each in served.values():
+        each.close()
+
+
+@pytest.fixture(scope="module")
+def port(served):
+    with listen("127.0.0.1", 0) as listener:
+        server = Server(served, listener, KEY, ["http://friend.example"])
+        thread = threading.Thread(target=server.serve_until_stopped)
+        port = listener.getsockname()[1]
+        thread.start()
+        yield port
+        server.should_exit = True
+        thread.join()
+
+
+def client_of(port, key=KEY):
+    url = f"http://127.0.0.1:{port}/v1"
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True)
+
+
+@pytest.fixture(scope="module")
+def client(port):
+    with client_of(port) as client:
+        yield client
+
+
+def chat(client, messages=HELLO, **fields):
+    return client.chat.completions.create(**{"model": "chat", "messages": messages, **fields})
+
+
+def raw(port, path, body=None, **headers):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        headers = {"Authorization": f"Bearer {KEY}", **headers}
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        response = connection.getresponse()
+        return response.status, response.read(), response.headers
+
+
+def until(condition):
+    deadline = time.monotonic() + 120  # only so that a failure does not hang
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def begun(port, **fields):
+    """A connection that has asked for a long completion, and reads nothing."""
+    asked = {"model": "chat", "prompt": "Hi", "max_tokens": CONTEXT, "ignore_eos": True, **fields}
+    body = json.dumps(asked)
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
+    connection = socket.create_connection(("127.0.0.1", port))
+    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+    return connection
+
+
+def test_a_chat_has_the_defaults_of_the_models_generation_config(client, model, tokenizer):
+    prompt = tokenizer.apply_chat_template(HELLO, return_tensors="pt", enable_thinking=False)
+    count = prompt["input_ids"].shape[1]
+    expected = tokenizer.decode(model.generate(**prompt)[0, count:], skip_special_tokens=True)
+    extra = {"chat_template_kwargs": {"enable_thinking": False}}
+    found = chat(client, extra_body=extra, user="me", stop=None)
+    assert (found.choices[0].message.content, found.choices[0].finish_reason) == (
+        expected,
+        "length",
+    )
+    assert (found.usage.prompt_tokens, found.usage.total_tokens) == (count, count + 7)
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    usage = {"include_usage": True}
+    *chunks, last = chat(client, parts, extra_body=extra, stream=True, stream_options=usage)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert [x.choices[0].finish_reason for x in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert (last.choices, last.usage, last.id) == ([], found.usage, chunks[0].id)
+
+
+def test_clients_at_once_get_what_the_library_gives(client, served):
+    def ask(seed):
+        found = client.completions.create(
+            model="chat", prompt=["Hi", "é" * seed + "?"], n=2, seed=seed, temperature=1, top_p=0.9
+        )
+        assert [choice.index for choice in found.choices] == [0, 1, 2, 3]
+        return [choice.text for choice in found.choices]
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(ask, range(4)))
+    options = {"max_new_tokens": 7, "repetition_penalty": 1.3, "temperature": 1, "top_p": 0.9}
+    for seed, texts in enumerate(found):
+        asked = [(prompt, seed + n) for prompt in ("Hi", "é" * seed + "?") for n in range(2)]
+        llm = served["chat"].llm
+        assert texts == ["".join(llm.complete(x, seed=own, **options)) for x, own in asked]
+
+
+def test_no_part_of_a_stop_string_is_sent_as_text_or_as_logprobs(client):
+    fields = {"logit_bias": LETTERS, "max_completion_tokens": 14, "temperature": 2, "seed": -3}
+    whole = chat(client, **fields).choices[0].message.content
+    stop = whole[9:13]
+    expected = whole[: whole.index(stop)]
+    chunks = list(chat(client, **fields, stop=stop, stream=True, logprobs=True, top_logprobs=2))
+    choices = [chunk.choices[0] for chunk in chunks]
+    entries = [entry for x in choices if x.logprobs for entry in x.logprobs.content]
+    assert "".join(x.delta.content or "" for x in choices) == expected
+    assert "".join(entry.token for entry in entries) == expected
+    assert choices[-1].finish_reason == "stop" and len(entries[0].top_logprobs) == 2
+
+
+def test_logprobs_spell_parts_of_characters(client, model, tokenizer):
+    ids = tokenizer.encode("é")
+    fields = {"logit_bias": {ids[0]: 100, ids[1]: 90}, "max_tokens": 2}
+    found = chat(client, **fields, logprobs=True).choices[0]
+    assert found.message.content == "é"
+    assert [entry.bytes for entry in found.logprobs.content] == [[0xC3], [0xA9]]
+    listed = client.completions.create(model="chat", prompt=[5, 6], logprobs=1, **fields)
+    expected = model(torch.tensor([[5, 6, ids[0]]])).logits[0, 1:].log_softmax(1)[[0, 1], ids]
+    logprobs = listed.choices[0].logprobs
+    np.testing.assert_allclose(logprobs.token_logprobs, expected.detach(), atol=1e-3)
+    assert logprobs.text_offset[0] == 2 and len(logprobs.top_logprobs[0]) == 2
+
+
+def test_a_completion_streams_after_its_echo_until_the_context_is_full(port):
+    prompt = "a" * (CONTEXT - 2)
+    asked = {"model": "chat", "prompt": prompt, "stream": True, "echo": True, "logit_bias": LETTERS}
+    _, body, headers = raw(port, "/v1/completions", json.dumps(asked))
+    *events, done, rest = body.decode().split("\n\n")
+    choices = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
+    text = "".join(choice["text"] for choice in choices)
+    assert text.startswith(prompt) and len(text) == CONTEXT + 1
+    assert (choices[-1]["finish_reason"], done, rest) == ("length", "data: [DONE]", "")
+    assert headers["Content-Type"].startswith("text/event-stream")
+
+
+def test_a_reply_follows_its_schema(client):
+    found = client.chat.completions.parse(
+        model="chat", messages=HELLO, response_format=Clock, max_tokens=80, temperature=1
+    )
+    assert isinstance(found.choices[0].message.parsed, Clock)
+    closing = {ord("}") - 33: 100}
+    found = chat(client, response_format={"type": "json_object"}, logit_bias=closing).choices[0]
+    assert (found.message.content, found.finish_reason) == ("{}", "stop")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_is_called_and_its_result_reaches_the_template(client, tokenizer, stream):
+    # Each token is penalized once it is used, so they come in the order of their biases.
+    fields = {"logit_bias": {MARK: 100, CALL_TOKEN: 75, END: 50}, "tools": TOOLS}
+    fields |= {"model": "chat", "messages": HELLO, "extra_body": {"repetition_penalty": 10}}
+    if stream:
+        chunks = [x.choices[0] for x in client.chat.completions.create(**fields, stream=True)]
+        assert not any(choice.delta.content for choice in chunks)
+        choice, message = chunks[-1], {"role": "assistant", **chunks[-1].delta.to_dict()}
+        (call,) = choice.delta.tool_calls
+    else:
+        choice = client.chat.completions.create(**fields).choices[0]
+        (call,), message = choice.message.tool_calls, choice.message
+        assert message.content is None
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "clock")
+    assert json.loads(call.function.arguments) == {"city": "Oslo"}
+    result = {"role": "tool", "tool_call_id": call.id, "content": "noon"}
+    later = chat(client, [*HELLO, message, result], tools=TOOLS)
+    prompt = '(clock)u:Hi;a:{"city": "Oslo"};tclock:noon;a:'
+    expected = client.completions.create(model="chat", prompt=prompt)
+    assert later.usage == expected.usage
+    assert later.choices[0].message.content == expected.choices[0].text
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "clock"}}]
+)
+def test_a_call_that_is_required_follows_the_tools_schema(client, choice):
+    found = chat(client, tools=TOOLS, tool_choice=choice, max_tokens=120).choices[0]
+    Clock.model_validate_json(found.message.tool_calls[0].function.arguments)
+
+
+def test_embeddings_are_the_pipelines(client, served, port):
+    texts = ["a b", "c"]
+    expected = served["embed"].pipeline(texts)
+    found = client.embeddings.create(model="embed", input=texts, encoding_format="float")
+    np.testing.assert_allclose([item.embedding for item in found.data], expected, atol=1e-6)
+    with openai.OpenAI(base_url=client.base_url, api_key=KEY) as lenient:  # it asks for base64
+        (short,) = lenient.embeddings.create(model="embed", input="a b", dimensions=4).data
+    cut = expected[0, :4]
+    np.testing.assert_allclose(short.embedding, cut / np.linalg.norm(cut), atol=1e-5)
+    for given in ([], "", [[1, 2]]):
+        with pytest.raises(openai.BadRequestError, match="input"):
+            client.embeddings.create(model="embed", input=given)
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"temperature": 2.5}, "temperature"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"n": limits.CHOICES + 1}, "n"),
+        ({"stop": ["x"] * (limits.STOPS + 1)}, "stop"),
+        ({"logit_bias": {"999": 1}}, "logit_bias"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"model": "embed"}, "model"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
+        (
+            {"messages": [{**HELLO[0], "content": [{"type": "file"}]}]},
+            "messages[0].content[0].type",
+        ),
+        ({"messages": [{**HELLO[0], "content": "a" * CONTEXT}]}, "messages"),
+        ({"messages": [{**HELLO[0], "content": "a" * 10**6}]}, "messages"),
+        ({"response_format": schema_format({"$ref": "#/nowhere"})}, "response_format"),
+        ({"response_format": schema_format({"title": "x" * 10**5})}, "response_format"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": [openai.pydantic_function_tool(Clock)]}, "tools"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_field_is_a_400_that_names_it(client, fields, param):
+    with pytest.raises(openai.BadRequestError) as raised:
+        chat(client, stream=True, **fields)
+    assert (raised.value.param, raised.value.type) == (param, "invalid_request_error")
+
+
+def test_the_other_errors_have_openais_form(client, port):
+    assert [model.id for model in client.models.list()] == ["chat", "embed"]
+    assert client.models.retrieve("chat").id == "chat"
+    with pytest.raises(openai.NotFoundError) as raised:
+        chat(client, model="other")
+    assert raised.value.code == "model_not_found"
+    with pytest.raises(openai.AuthenticationError), client_of(port, "wrong") as stranger:
+        stranger.models.list()
+    path, broken = "/v1/completions", '{"model": "chat", "prompt": "\\ud800", "\\ud800": 1}'
+    for status, (found, body, _) in [
+        *((400, raw(port, path, body)) for body in ("{", "[]", "[" * 10**5, b"\xff", broken)),
+        (400, raw(port, path, '{"model": "chat", "prompt": "a", "top_p": NaN}')),
+        (400, raw(port, "/v1/audio/transcriptions", "{}")),
+        (403, raw(port, "/v1/models", Origin="http://other.example")),
+        (404, raw(port, "/v1/other")),
+        (405, raw(port, path)),
+        (413, raw(port, path, "", **{"Content-Length": str(limits.JSON_BYTES + 1)})),
+        (413, raw(port, path, iter([b" " * limits.JSON_BYTES, b" "]))),
+    ]:
+        assert found == status
+        openai.types.ErrorObject.model_validate(json.loads(body)["error"])
+    assert raw(port, "/health", Authorization="")[0] == 200
+    status, _, headers = raw(port, "/v1/models", Origin="http://friend.example")
+    assert (status, headers["Access-Control-Allow-Origin"]) == (200, "http://friend.example")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_is_a_429_until_its_clients_leave(client, served, port, monkeypatch, stream):
+    monkeypatch.setattr(limits, "QUEUE", 20)
+    model = served["chat"]
+    until(lambda: model.places.taken == 0)
+    before = model.llm.tokens_generated
+    with begun(port, n=20, stream=stream):
+        until(lambda: model.llm.tokens_generated > before)
+        with pytest.raises(openai.RateLimitError):
+            chat(client, n=19)
+    until(lambda: model.places.taken == 0)
+    assert model.llm.tokens_generated - before < 10 * CONTEXT
+    assert chat(client).choices[0].finish_reason == "length"
+
+
+def test_a_failed_step_reaches_only_its_own_client(client, served, monkeypatch, caplog):
+    decoder = served["chat"].llm._decoder
+    step, expected = decoder.step, chat(client, max_tokens=30).choices[0].message.content
+
+    def failing(rows, **options):
+        if any(row.sampler.logprobs == 1 and len(row.tokens) > 9 for row in rows):
+            raise RuntimeError("a request's\ntext \x1b[2J")
+        step(rows, **options)
+
+    monkeypatch.setattr(decoder, "step", failing)
+    good = chat(client, max_tokens=30, stream=True)
+    with pytest.raises(openai.InternalServerError):
+        chat(client, logprobs=True, top_logprobs=1)
+    with pytest.raises(openai.APIError, match="the server failed"):
+        list(chat(client, logprobs=True, top_logprobs=1, stream=True))
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in good) == expected
+    assert "request's\\ntext \\x1b" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGTERM to catch")
+def test_the_command_needs_no_torch_and_lets_replies_end_at_sigterm(file):
+    code = "import sys; sys.modules['torch'] = None; from delegate.cli import main; exit(main())"
+    command = [sys.executable, "-c", code, "serve", file, "--port", "0", "--max-sequences", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            line = next(line for line in process.stderr if line.startswith("Serving at "))
+            port = int(line.removeprefix("Serving at http://127.0.0.1:").split("/")[0])
+            assert raw(port, "/v1/models", Host="page.example")[0] == 403
+            stalled = begun(port, stream=True, max_tokens=100, logprobs=20)
+            with stalled, client_of(port) as client:
+                chunks = chat(client, stream=True, max_tokens=60, logit_bias=LETTERS)
+                next(chunks)
+                process.send_signal(signal.SIGTERM)
+                assert len("".join(x.choices[0].delta.content for x in chunks)) == 60
+                assert process.wait(120) == 0
+        finally:
+            process.kill()

@@ -214,7 +214,8 @@ class Decoder:
         if self._ahead and not self._signature.rewinds:
             # The queued call cannot be undone. Its token, even a stop token, is likely to come
             # next in the following prompt.
-            slot.tokens = [*sequence.tokens, token] if token in sequence.stop_ids else slot.tokens
+            if len(sequence.tokens) == count:
+                slot.tokens = [*sequence.tokens, token]
             slot.filled, sequence.fed = count + 1, 0
 
     def _drop_queued_calls(self) -> None:

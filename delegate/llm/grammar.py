@@ -63,18 +63,22 @@ class Grammar:
         self._check()
 
     def mask(self) -> np.ndarray:
-        """A bit for each token, in int32 words. Stop tokens may only follow a whole value."""
+        """A bit for each token, in int32 words. A stop token may follow a whole value."""
         given = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(given, count=self._size + -self._size % 32, bitorder="little")
         allowed[min(self._end, self._size) :] = 0
-        allowed[self._stop_ids] = self._matcher.is_accepting()
+        allowed[self._stop_ids] |= self.is_whole()
         if not allowed.any():
             raise InputError("json_schema: no token of the model continues this reply")
         return np.packbits(allowed, bitorder="little").view(np.int32)
 
+    def is_whole(self) -> bool:
+        """Whether the value may end here, though it may also go on, as a number can."""
+        return bool(self._matcher.is_accepting())
+
     def accept(self, token: int, position: int) -> bool:
-        """Returns whether the value is complete. A repeated step accepts nothing twice."""
+        """Returns whether nothing can follow. A repeated step accepts nothing twice."""
         if position > self._position:
             self._position = position
             self._matcher.consume_token(token)

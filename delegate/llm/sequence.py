@@ -42,10 +42,10 @@ class Sequence:
     seated_at: int = 0  # how many tokens it had when it got the slot
 
     def add(self, token: int) -> None:
-        if token in self.stop_ids:
+        grammar = self.sampler.grammar
+        if token in self.stop_ids and (grammar is None or grammar.is_whole()):
             self.finish_reason, self.is_over = "stop", True
             return
-        grammar = self.sampler.grammar
         is_complete = grammar is not None and grammar.accept(token, len(self.tokens))
         self.tokens.append(token)
         if is_complete or len(self.tokens) >= self.most_tokens:

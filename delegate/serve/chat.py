@@ -129,7 +129,8 @@ class Chat(Generation):
 
 def _messages(fields: Fields, template: str) -> list[dict[str, Any]]:
     """In the form that chat templates take."""
-    messages, names = [], {}
+    messages = []
+    names: dict[str, str] = {}  # of the functions called, by the id of the call
     for given in fields.each("messages", fields.need("messages", list)):
         roles = "user", "assistant", "system", "developer", "tool"
         role = given.one_of("role", *roles, required=True)

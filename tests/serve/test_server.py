@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import io
 import json
 import signal
 import socket
@@ -10,14 +11,17 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
 import pydantic
 import pytest
+import soundfile
 import stand_ins
 import torch
 import transformers as hf
+from pipelines import speech_models
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import delegate.llm
@@ -87,6 +91,7 @@ def served(file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("embedder")
     stand_ins.save_embedder(folder)
     programs = {"chat": delegate.load(file), "embed": export_pipeline(folder)}
+    programs["hear"] = export_pipeline(speech_models.save_ctc_model(tmp_path_factory.mktemp("ctc")))
     served = {name: load(program, SLOTS) for name, program in programs.items()}
     yield served
     for each in served.values():
@@ -276,6 +281,34 @@ def test_embeddings_are_the_pipelines(client, served, port):
             client.embeddings.create(model="embed", input=given)
 
 
+def test_a_transcription_is_the_pipelines(client, served):
+    recording = io.BytesIO()
+    soundfile.write(recording, speech_models.sound(1), speech_models.RATE, format="WAV")
+    expected = served["hear"].pipeline(recording.getvalue(), return_timestamps=True)
+
+    def transcribe(content=None, **fields):
+        file = "a.wav", content or recording.getvalue()
+        return client.audio.transcriptions.create(model="hear", file=file, **fields)
+
+    assert transcribe().text == transcribe(response_format="text") == expected["text"] != ""
+    first = expected["chunks"][0]
+    times = " --> ".join(f"00:00:{seconds:06.3f}" for seconds in first["timestamp"])
+    cue = f"1\n{times}\n{first['text']}\n"
+    assert transcribe(response_format="vtt").startswith("WEBVTT\n\n" + cue.replace("<", "&lt;"))
+    assert transcribe(response_format="srt").startswith(cue.replace(".", ","))
+    for fields in ({"content": b"no sound"}, {"include": ["logprobs"]}, {"temperature": "warm"}):
+        with pytest.raises(openai.BadRequestError):
+            transcribe(**fields)
+
+
+def test_the_example_of_the_docs_runs(port, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text("utf-8")
+    code = page.split("```py\n")[1].split("```")[0]
+    assert code.count("127.0.0.1:8000") == 1
+    exec(code.replace(":8000", f":{port}").replace("unused", KEY), {})
+    assert capsys.readouterr().out
+
+
 def schema_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
 
@@ -316,7 +349,7 @@ def test_a_bad_field_is_a_400_that_names_it(client, fields, param):
 
 
 def test_the_other_errors_have_openais_form(client, port):
-    assert [model.id for model in client.models.list()] == ["chat", "embed"]
+    assert [model.id for model in client.models.list()] == ["chat", "embed", "hear"]
     assert client.models.retrieve("chat").id == "chat"
     with pytest.raises(openai.NotFoundError) as raised:
         chat(client, model="other")

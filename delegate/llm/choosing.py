@@ -55,11 +55,15 @@ class Chooser:
         """Room for that many rows. Every call reuses it, which is safe as the queue is in order."""
         if (use, rows) not in self._buffers:
             shape, shared = (rows, self._vocabulary), self._program._open()
-            self._buffers[use, rows] = (
-                shared.buffer_cache.tensor(shared.device, shape, DType.FLOAT32)
-                if rows == self._most_rows
-                else GpuTensor(self.logits(self._most_rows, use).buffer, shape, np.float32)
-            )
+            if rows == self._most_rows:
+                tensor = shared.buffer_cache.tensor(shared.device, shape, DType.FLOAT32)
+            else:
+                tensor = GpuTensor(
+                    self.logits(self._most_rows, use)._buffer.native, shape, "float32"
+                )
+            # With a free list it counts as the runtime's own, which no call has to validate. With
+            # this one, the buffer that they share is never handed out again.
+            tensor._free_list, self._buffers[use, rows] = [], tensor
         return self._buffers[use, rows]
 
     def choose(self, rows: list[Row], feed: list[int]) -> Choice:

@@ -35,7 +35,7 @@ class Reply(Iterator[T]):
         self._scheduler, self._sequence = scheduler, sequence
         self._output, self._overflow = output, overflow
         self._ready: deque[Any] = deque()
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._has_ended = False
         self.tokens: list[int] = []
         self.logprobs: list[dict[int, float]] | None = (

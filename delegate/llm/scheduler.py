@@ -5,6 +5,7 @@ the others find their tokens waiting.
 """
 
 import threading
+import traceback
 from collections.abc import Iterable
 
 from delegate.llm.decoding import Decoder
@@ -55,13 +56,17 @@ class Scheduler:
                 self._admit()
             if self._active:
                 self._decoder.step(self._active)
-        except Exception:
-            self._decoder.recover()
-            for sequence in self._active:
-                self._retry_alone(sequence)
-        except BaseException:
-            self._decoder.recover()
-            raise
+            return
+        except BaseException as error:
+            self._recover(error)
+        for sequence in self._active:
+            self._retry_alone(sequence)
+
+    def _recover(self, error: BaseException) -> None:
+        self._decoder.recover()
+        traceback.clear_frames(error.__traceback__)  # which hold tensors on the GPU
+        if not isinstance(error, Exception):  # such as Ctrl-C, which is no sequence's fault
+            raise error
 
     def _retry_alone(self, sequence: Sequence) -> None:
         """The GPU does not say which row made a call fail, and it may have been one that left."""
@@ -70,9 +75,7 @@ class Scheduler:
             while len(sequence.tokens) == count and not sequence.is_over:
                 self._decoder.step([sequence], looks_ahead=False)
         except BaseException as error:
-            self._decoder.recover()
-            if not isinstance(error, Exception):
-                raise
+            self._recover(error)
             sequence.error, sequence.is_over = error, True
 
     def _admit(self) -> None:

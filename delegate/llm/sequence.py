@@ -33,7 +33,7 @@ class Sequence:
     is_over: bool = False  # also the reader's, to cancel
     streams: bool = True  # whether somebody awaits each token, so that prompts must not delay it
     finish_reason: Literal["stop", "length"] | None = None
-    error: Exception | None = None
+    error: BaseException | None = None
     logprobs: dict[int, dict[int, float]] = field(default_factory=dict)  # by position, until read
 
     slot: Slot | None = None

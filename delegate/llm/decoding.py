@@ -35,6 +35,7 @@ class Decoder:
 
     def __init__(self, program: Program, signature: Signature, max_sequences: int) -> None:
         self._program, self._signature = program, signature
+        max_sequences = min(max_sequences, signature.tokens_per_call)
         self._batched = batched(program, max_sequences) if max_sequences > 1 else None
         self._method = self._batched.prefill if self._batched else signature.method
         self.slots = [Slot(index) for index in range(max_sequences if self._batched else 1)]

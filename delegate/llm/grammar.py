@@ -17,6 +17,9 @@ _LAYOUT: Any = {
     "coerce_one_of": False,
     "lenient": False,
 }
+# llguidance recurses along chains of references, and a long one overflows the stack.
+_MOST_REFERENCE_DEPTH = 1000
+_MOST_PROPERTIES = 500  # of one object; the time to compile them grows with their square
 
 
 def _llguidance() -> Any:
@@ -44,6 +47,21 @@ def read_vocabulary(definition: str) -> Any:
         raise UnsupportedError(f"json_schema cannot use this tokenizer: {error}") from None
 
 
+def _reference_depth(value: Any, depth: int = 0) -> int:
+    """The sum of how deep each `$ref` lies, which bounds the depth of any chain of them.
+
+    It refuses an object with too many properties on its way.
+    """
+    if isinstance(value, list):
+        return sum(_reference_depth(item, depth + 1) for item in value)
+    if not isinstance(value, dict):
+        return 0
+    for listed in map(value.get, ("properties", "required")):
+        if isinstance(listed, dict | list) and len(listed) > _MOST_PROPERTIES:
+            raise ValueError(f"an object has over {_MOST_PROPERTIES} properties")
+    return depth * ("$ref" in value) + _reference_depth(list(value.values()), depth)
+
+
 class Grammar:
     def __init__(self, schema: Any, vocabulary: Any, size: int, stop_ids: Collection[int]) -> None:
         """`vocabulary` is from `read_vocabulary`, and `size` is the number of logits."""
@@ -52,6 +70,8 @@ class Grammar:
         library = _llguidance()
         try:
             text = json.dumps(dict(schema), allow_nan=False)
+            if _reference_depth(json.loads(text)) > _MOST_REFERENCE_DEPTH:
+                raise ValueError(f"the depths of its $refs add up to over {_MOST_REFERENCE_DEPTH}")
             source = library.LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT)
         except (ValueError, TypeError, RecursionError) as error:
             raise InputError(f"json_schema: {error}") from None
@@ -87,4 +107,5 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InputError(f"json_schema: {self._matcher.get_error():.300}")
+            reason = self._matcher.get_error().removesuffix("\n<non-verbose/>")
+            raise InputError(f"json_schema: {reason:.300}")

@@ -69,7 +69,9 @@ class Fields:
         given = self.need(name, dict) if required else self.take(name, dict, default={})
         return Fields(given, self._prefix + name)
 
-    def each(self, name: str, items: list[Any]) -> list[Fields]:
+    def each(self, name: str, items: list[Any], most: int = limits.MESSAGES) -> list[Fields]:
+        if len(items) > most:
+            raise self.error(name, f"expected up to {most} items, found {len(items)}")
         return [Fields(item, f"{self._prefix}{name}[{i}]") for i, item in enumerate(items)]
 
     def finish(self, *ignored: str) -> None:

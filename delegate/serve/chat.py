@@ -92,9 +92,7 @@ class Chat(Generation):
     def _read_tools(self, fields: Fields) -> dict[str, Any]:
         """Gives the tools to the template, and returns the schemas of those that may be called."""
         given, schemas, is_strict = fields.take("tools", list, default=[]), {}, False
-        if len(given) > limits.TOOLS:
-            raise fields.error("tools", f"expected up to {limits.TOOLS}")
-        for tool in fields.each("tools", given):
+        for tool in fields.each("tools", given, limits.TOOLS):
             tool.one_of("type", "function", required=True)
             function = tool.inner("function", required=True)
             parameters = function.take("parameters", dict, default=_NO_PARAMETERS)

@@ -181,6 +181,7 @@ def _options(fields: Fields, defaults: dict[str, Any], choices: int) -> Options:
     if len(stops) > limits.STOPS or any(len(stop) > limits.STOP_CHARACTERS for stop in stops):
         problem = f"expected up to {limits.STOPS} strings of {limits.STOP_CHARACTERS} characters"
         raise fields.error("stop", problem)
-    if not all(type(bias) in (int, float) and -100 <= bias <= 100 for bias in biases):
-        raise fields.error("logit_bias", "expected numbers from -100 to 100")
+    are_in_range = (type(bias) in (int, float) and -100 <= bias <= 100 for bias in biases)
+    if len(biases) > limits.BIASES or not all(are_in_range):
+        raise fields.error("logit_bias", f"expected up to {limits.BIASES} numbers from -100 to 100")
     return options

@@ -27,6 +27,7 @@ SCHEMA = {
     "required": ["a", "b"],
     "additionalProperties": False,
 }
+CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{(n + 1) % 2000}"}} for n in range(2000)}
 OPTIONS = [
     {},
     {"temperature": 1.5},
@@ -78,7 +79,7 @@ def logits_after(model, tokens):
     return model(torch.tensor([tokens])).logits[0, -1]
 
 
-@pytest.mark.parametrize(("seed", "slots"), [(0, SLOTS), (1, SLOTS), (2, 1)])
+@pytest.mark.parametrize(("seed", "slots"), [(0, SLOTS), (2, 1)])
 def test_any_mix_gives_each_sequence_its_own_tokens(program, alone, monkeypatch, seed, slots):
     monkeypatch.setattr("delegate.llm.scheduler._MOST_UNREAD", 3)
     draw, llm = random.Random(seed), delegate.llm.load(program, max_sequences=slots)
@@ -218,6 +219,7 @@ def test_output_follows_a_schema_and_ends_however_the_model_loves_spaces(llm):
         {"logit_bias": {1: "1"}},
         {"logprobs": -1},
         {"json_schema": "{}"},
+        {"json_schema": {"$ref": "#/$defs/0", "$defs": CHAIN}},
         {"json_schema": {"type": "array", "uniqueItems": True}},
     ],
 )

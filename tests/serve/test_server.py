@@ -327,6 +327,7 @@ def schema_format(schema):
         ({"reasoning_effort": "low"}, "reasoning_effort"),
         ({"model": "embed"}, "model"),
         ({"messages": []}, "messages"),
+        ({"messages": HELLO * (limits.MESSAGES + 1)}, "messages"),
         ({"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
         (
             {"messages": [{**HELLO[0], "content": [{"type": "file"}]}]},

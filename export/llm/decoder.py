@@ -132,7 +132,7 @@ def _position_limits(config: Any, rotates: bool) -> list[int]:
     config = config.get_text_config()
     trained = getattr(config, "max_position_embeddings", None)
     if not rotates:
-        return [trained] if trained else []
+        return [trained] if trained and trained > 0 else []
     parameters = getattr(config, "rope_parameters", None) or {}
     limits = []
     for rope in [parameters, *(item for item in parameters.values() if isinstance(item, dict))]:

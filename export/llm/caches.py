@@ -40,7 +40,7 @@ class EmptyCache(Cache):
         return False
 
     def update_compressed_states(self, *_: Any, **__: Any) -> Any:
-        raise UnsupportedError("its attention picks or compresses keys, with a cache of its own")
+        raise UnsupportedError("its attention picks or compresses keys in a way that we do not replace")
 
     get_compression_tail = update_indexer = update_compressed_states
 

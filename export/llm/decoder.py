@@ -17,6 +17,7 @@ from delegate.export.llm.copying import float32_copy
 from delegate.export.llm.positions import check_positions
 from delegate.export.llm.recurrent import RecurrentLayers
 from delegate.export.llm.rotary import RotaryTables, is_rotary
+from delegate.export.llm.sparse import causal_masks, remove_indexers
 from delegate.export.torch_compat.patches import patched
 from delegate.schema.errors import UnsupportedError
 
@@ -45,6 +46,7 @@ class Decoder(nn.Module):
         self.importance = column_importance(self.model, self.capacity) if calibrate else {}
         for name in rotary:
             self.model.set_submodule(name, RotaryTables(self.model.get_submodule(name)))
+        remove_indexers(self.model, self.capacity)
         self._choose_attention(partial(self._check, tokens, rows, expected))
         self.eval()
 
@@ -65,15 +67,17 @@ class Decoder(nn.Module):
     def _logits(
         self, tokens: Tensor, step: Step, states: dict[int, Tensor] | None = None
     ) -> Tensor:
+        cache = self._cache(step)
+        patches = RecurrentLayers(step.start, states).patches(self.model)
         previous = STEP.set(step)
         try:
-            with patched(RecurrentLayers(step.start, states).patches(self.model)):
+            with patched([*patches, *causal_masks(self.model, cache)]):
                 output = self.model(
                     input_ids=tokens,
                     position_ids=torch.arange(step.length)[None] + step.start,
                     use_cache=False,
                     logits_to_keep=self._kept_logits,
-                    **{self._cache_argument: self._cache(step)},
+                    **{self._cache_argument: cache},
                 )
         finally:
             STEP.reset(previous)

@@ -79,10 +79,17 @@ def on_the_grid(model):
     for module in model.modules():
         weight = getattr(module, "weight", None)
         if weight is not None and weight.dim() == 2:
-            rows = weight.data.t() if isinstance(module, hf.Conv1D) else weight.data
-            rows.copy_(torch.randint_like(rows, -7, 8) / 32)
-            rows[:, ::32] = -8 / 32
+            _round(weight.data.t() if isinstance(module, hf.Conv1D) else weight.data)
+        is_transposed = getattr(module, "is_transposed", "Llama4" in type(module).__name__)
+        for name, experts in module.named_parameters(recurse=False):
+            if experts.dim() == 3 and name.endswith("_proj"):
+                _round(experts.data.mT if is_transposed else experts.data)
     return model
+
+
+def _round(rows):
+    rows.copy_(torch.randint_like(rows, -7, 8) / 32)
+    rows[..., ::32] = -8 / 32
 
 
 def greedy(model, prompt, count):

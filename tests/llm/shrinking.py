@@ -5,7 +5,7 @@ import re
 
 import torch
 import transformers as hf
-from families import VOCABULARY
+from families import CONTEXT, VOCABULARY
 
 _MOST_LAYERS = 4
 _MOST_WEIGHTS = 8_000_000
@@ -27,16 +27,19 @@ _SIZES = {
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
     r"topk_group": 1,
     r"sliding_window(_size)?|.*window_size|attention_chunk_size|local_attention|floor_scale": 6,
-    r"(mamba_)?chunk_size|block_size|block_multiple_of|index_topk|indexer_budget": 8,
+    r"(mamba_)?chunk_size|block_size|block_multiple_of": 8,
+    r"index_topk|indexer_budget": CONTEXT,
     r"first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
     r"n_(input|output|recurrent)_layers|num_layers_per_stack|(num_)?(en|de)coder_layers": 2,
 }
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks")
 _FIXED = {"initializer_range": 0.2, "init_std": 0.2, "is_decoder": True}
-_FIXED |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+_FIXED |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "forced_eos_token_id": None}
 _MAMBA = ["linear_attention", "full_attention"]
 _SHARED = {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
 _SHARED |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+_SECTIONS = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]}
 # What the patterns cannot tell, by the config's `model_type`.
 SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
@@ -46,6 +49,11 @@ SPECIAL = {
     "lfm2": {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _SECTIONS}},
+    "dots3_note_text": {"per_layer_config": None},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "num_key_value_heads": 1},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"]},
+    "qwen4_exp_text": _INDEXER | {"indexer_budget": CONTEXT, "indexer_compress_ratio": 4},
     "dbrx": {"d_model": 64, "attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dory": {"num_hidden_layers": 6, "layer_types": None},

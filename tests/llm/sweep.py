@@ -55,8 +55,10 @@ def outcome(kind, options):
     except Exception as error:
         return f"not built: {error!r}"
     try:
-        if options.eager:
+        if options.until == "eager":
             Decoder(model, CONTEXT, calibrate=False)
+        elif options.until == "export":
+            export_llm(model, CONTEXT, None, "fp32")
         else:
             check_against_transformers(model, options.batches)
     except delegate.UnsupportedError as error:
@@ -69,7 +71,7 @@ def outcome(kind, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help="model types; by default, all")
-    parser.add_argument("--eager", action="store_true", help="only export's check in torch")
+    parser.add_argument("--until", choices=["eager", "export"], help="stop after that stage")
     parser.add_argument("--batches", action="store_true", help="also check batched decoding")
     parser.add_argument("--results", type=Path, help="a JSON file to keep them in, and resume from")
     options = parser.parse_args()

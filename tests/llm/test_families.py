@@ -8,6 +8,7 @@ from torch.nn.functional import avg_pool1d, pad
 
 from delegate import UnsupportedError
 from delegate.export import export_llm
+from delegate.export.llm.decoder import Decoder
 from delegate.export.llm.positions import check_positions
 
 
@@ -15,6 +16,14 @@ def test_attention_outside_the_interface_runs_over_the_cache():
     model = tiny_model("bloom")  # ALiBi
     with export_llm(model, CONTEXT, None, "fp32") as program:
         check_logits(model, program, 1e-3, [(0, 3), (3, 1), (2, 3), (0, 1)])
+
+
+@torch.no_grad()
+def test_sparse_attention_is_taken_only_within_its_budget():
+    model = tiny_model("deepseek_v32")
+    Decoder(model, model.config.index_topk, calibrate=False)  # which compares it with the model
+    with pytest.raises(UnsupportedError, match=f"max_context of {CONTEXT} or less"):
+        export_llm(model, CONTEXT + 1)
 
 
 class Smoothing(torch.nn.Module):
@@ -36,7 +45,7 @@ def test_mixing_is_refused_by_its_module_whatever_the_weights():
     [
         ("rwkv", r"\(RwkvSelfAttention\) depends on other tokens"),
         ("minimax", "MiniMaxLightningAttention needs a cache of its own kind"),
-        ("deepseek_v32", "picks or compresses keys"),
+        ("deepseek_v4", "picks or compresses keys"),
     ],
 )
 def test_other_state_is_refused_by_its_cause(kind, cause):

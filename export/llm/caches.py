@@ -23,7 +23,8 @@ class EmptyCache(Cache):
         return self._step.start
 
     def get_mask_sizes(self, query_length: Any, layer_idx: int = 0) -> tuple[Any, int]:
-        return self._step.capacity, 0
+        """Masks are padded to this length. One more than any call's saves a branch in tracing."""
+        return self._step.capacity + 1, 0
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         return keys, values
@@ -40,7 +41,9 @@ class EmptyCache(Cache):
         return False
 
     def update_compressed_states(self, *_: Any, **__: Any) -> Any:
-        raise UnsupportedError("its attention picks or compresses keys in a way that we do not replace")
+        raise UnsupportedError(
+            "its attention picks or compresses keys in a way that we do not replace"
+        )
 
     get_compression_tail = update_indexer = update_compressed_states
 

@@ -22,7 +22,11 @@ from delegate.export.source_lines import failing_line
 from delegate.export.torch_compat.assignments import Assignments
 from delegate.export.torch_compat.detection import survivors_from
 from delegate.export.torch_compat.forms import traceable_forms
-from delegate.export.torch_compat.gradients import GradientWatch, export_with_gradients
+from delegate.export.torch_compat.gradients import (
+    GradientWatch,
+    export_with_gradients,
+    requires_grad_flags,
+)
 from delegate.export.torch_compat.guards import (
     NO_LAYOUT_ASSERTIONS,
     REPEATED_GUARDS,
@@ -59,7 +63,7 @@ def capture(
     if isinstance(model, torch.nn.Module):
         args, kwargs = _example(args, kwargs)
         dynamic_shapes = resolve_shapes(model, args, kwargs, dynamic_shapes)
-        flags = [getattr(x, "requires_grad", False) for x in pytree.tree_leaves((args, kwargs))]
+        flags = requires_grad_flags((args, kwargs))
         # Copies, because torch would trace a tensor that is given twice as one input.
         copy = strided_copy if keep_strides else lambda x: x.detach().clone()
         args, kwargs = pytree.tree_map_only(torch.Tensor, copy, (args, kwargs))

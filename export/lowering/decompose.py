@@ -84,7 +84,7 @@ def expand_further(node: fx.Node) -> fx.Graph | None:
     if not isinstance(op, OpOverload) or node.meta.get("unbacked_bindings"):
         return None
     rule = RECURRENT.get(op) or decomposition_table.get(op) or _composite_rule(op)
-    graph = trace_rule(node, rule) if rule else None
+    graph = _trace(node, rule) if rule else None
     return None if graph is None or graph.find_nodes(op="call_function", target=op) else graph
 
 
@@ -159,7 +159,7 @@ def _expand_to_core(graph: fx.Graph) -> Expansions | None:
             rule = functools.partial(_on_a_copy, op)
         if rule:
             key = _signature(node)
-            expansion = known[key] = known.get(key) or trace_rule(node, rule)
+            expansion = known[key] = known.get(key) or _trace(node, rule)
             if expansion is None:
                 return None
             expansions[node] = expansion
@@ -181,7 +181,7 @@ def _signature(node: fx.Node) -> str:
     return repr((node.target, fx.map_arg((node.args, node.kwargs), describe)))
 
 
-def trace_rule(node: fx.Node, rule: Rule) -> fx.Graph | None:
+def _trace(node: fx.Node, rule: Rule) -> fx.Graph | None:
     """The graph of `rule` on the node's arguments; None if the rule refuses them."""
 
     def call(*values: Any) -> Any:

@@ -3,14 +3,16 @@
 Only that call changes. What the GPU does exactly, such as moving and comparing, stays float64.
 """
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._ops import OpOverload
+from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
-from delegate.export.lowering.decompose import trace_rule
+from delegate.export.names import aten
 
 _NARROW = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 HINT = "; narrow_float64=True runs float64 arithmetic in float32, on the GPU"
@@ -26,21 +28,45 @@ def narrowed(node: fx.Node) -> fx.Graph | None:
     op = node.target
     if not isinstance(op, OpOverload) or not has_float64(node):
         return None
+    graph = fx.Graph()
 
-    def rule(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = pytree.tree_map(_narrow, (args, kwargs))
-        results, spec = pytree.tree_flatten(op(*args, **kwargs))
-        traced = pytree.tree_leaves(node.meta.get("val"))
-        return pytree.tree_unflatten(list(map(_like, results, traced)), spec)
+    def typed(new: fx.Node, traced: Any) -> fx.Node:
+        new.meta["val"] = traced
+        return new
 
-    return None if node.meta.get("unbacked_bindings") else trace_rule(node, rule)
+    def cast(x: fx.Node, like: Any) -> fx.Node:
+        if not isinstance(like, Tensor) or like.dtype == x.meta["val"].dtype:
+            return x
+        return typed(graph.call_function(aten._to_copy.default, (x,), {"dtype": like.dtype}), like)
+
+    given = {x: typed(graph.placeholder(x.name), x.meta["val"]) for x in node.all_input_nodes}
+    operands = {x: cast(inner, _narrow(x.meta["val"])) for x, inner in given.items()}
+    args, kwargs = fx.map_arg(
+        pytree.tree_map(_narrow, (node.args, node.kwargs)), operands.__getitem__
+    )
+    traced = node.meta.get("val")
+    call = typed(graph.call_function(op, args, kwargs), pytree.tree_map(_narrow, traced))
+    if isinstance(traced, tuple | list):
+        items = [graph.call_function(operator.getitem, (call, i)) for i in range(len(traced))]
+        for i, like in enumerate(traced):
+            if _is_read(node, i):  # the GPU may not compute the others
+                items[i] = cast(typed(items[i], _narrow(like)), like)
+        graph.output(items)
+    else:
+        graph.output(cast(call, traced))
+    return graph
+
+
+def _is_read(call: fx.Node, result: int) -> bool:
+    return any(
+        user.target is not operator.getitem or (user.args[1] == result and user.users)
+        for user in call.users
+    )
 
 
 def _narrow(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(_narrow(value.dtype))
+    """A dtype, or a traced tensor, in 32 bits."""
+    if isinstance(value, FakeTensor):
+        with value.fake_mode:
+            return value.new_empty(value.shape, dtype=_narrow(value.dtype))
     return _NARROW.get(value, value) if isinstance(value, torch.dtype) else value
-
-
-def _like(result: Any, traced: Any) -> Any:
-    return result.to(traced.dtype) if isinstance(result, Tensor) else result

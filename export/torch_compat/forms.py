@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -100,16 +100,18 @@ _FORMS: dict[Any, Callable[..., Any]] = {
 class Forms(TorchFunctionMode):
     """Replaces a call by its traceable form, if `applies` says so of its flat arguments."""
 
-    def __init__(self, applies: Callable[[list[Any]], bool]) -> None:
+    def __init__(
+        self, applies: Callable[[list[Any]], bool], forms: Mapping[Any, Callable[..., Any]] = _FORMS
+    ) -> None:
         super().__init__()
-        self._applies = applies
+        self._applies, self._forms = applies, forms
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # inside torch.cond or torch.while_loop
             return func(*args, **kwargs)
-        if func in _FORMS and "out" not in kwargs:
-            func = _FORMS[func] if self._applies(pytree.tree_leaves((args, kwargs))) else func
+        if func in self._forms and "out" not in kwargs:
+            func = self._forms[func] if self._applies(pytree.tree_leaves((args, kwargs))) else func
         return func(*args, **kwargs)
 
 

@@ -68,6 +68,20 @@ def test_a_jacobian_in_forward_mode():
     assert_matches_eager(program, model, torch.randn(3))
 
 
+def test_through_distances_and_sampled_grids():
+    def field(self, points):
+        grid, sample = points[None, None], nn.functional.grid_sample
+        volume = sample(self.volume, grid[None], padding_mode="border", align_corners=True)
+        plane = sample(self.volume[:, :, 0], grid[..., :2], align_corners=False)
+        return (volume.square().sum() + plane.sin().sum()) + torch.cdist(points, points).sum()
+
+    model = Holder(
+        lambda self, x: (torch.func.grad(field, 1)(self, x),), volume=torch.randn(1, 2, 3, 4, 5)
+    )
+    program = export(model, (torch.randn(12, 3),), fallback=False)
+    assert_matches_eager(program, model, torch.randn(12, 3))
+
+
 def test_through_determinants_and_a_linear_system():
     def energy(a):
         return a.det() + torch.linalg.slogdet(a.T)[1] + torch.linalg.solve(a, a[0].cos()).sum()

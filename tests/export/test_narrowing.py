@@ -25,15 +25,17 @@ def test_inputs_outputs_and_state_keep_their_dtype():
         hidden = self.layer(x * math.pi).softmax(-1)
         self.total += hidden.sum(0)
         turned = torch.view_as_real(torch.polar(torch.ones_like(x), x) * 2j)
-        branch = torch.cond(x.sum() > 0, torch.sin, torch.exp, (x,))
-        return self.total * 1, hidden.float().cumsum(0, dtype=torch.float64), turned, branch
+        branches = (lambda x: (x.sin(),)), (lambda x: (x.exp(),))
+        branch = torch.ops.higher_order.cond(x.sum() > 0, *branches, (x,))[0]
+        inverse = torch.linalg.inv(x.T @ x + torch.eye(3))
+        sums = hidden.float().cumsum(0, dtype=torch.float64)
+        return self.total * 1, sums, turned, branch, *inverse.slogdet()
 
     model = Holder(forward, layer=nn.Linear(3, 5), total=torch.zeros(5)).double()
     shapes = (({0: AUTO},),)
     program = export(model, (X,), dynamic_shapes=shapes, fallback=False, narrow_float64=True)
-    with torch.compiler.set_stance("force_eager"):
-        for x in (X, -X[:3]):
-            assert_matches(program, model, x)
+    for x in (X, -X[:3]):
+        assert_matches(program, model, x)
 
 
 def test_constants_and_moves_keep_every_digit():

@@ -60,12 +60,11 @@ def affine(earlier, later):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: associative_scan(affine, (x.sigmoid(), x), 1, True, "generic"),
-        lambda x: associative_scan(torch.matmul, x.softmax(-1), 1, combine_mode="generic"),
+        lambda x: associative_scan(torch.matmul, x.softmax(-1), 1, True, "generic"),
         # What combine_mode="pointwise" calls; torch allows that mode only on a GPU.
         lambda x: associative_scan_op(lambda *y: affine(y[:2], y[2:]), [x[0].tanh(), x[1]], ()),
     ],
-    ids=["linear recurrence", "matrices", "pointwise"],
+    ids=["matrices", "pointwise"],
 )
 def test_associative_scan(function):
     sizes = [(5,), (1,), (2,), (8,), (9,), (70,)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo.exc import UserError, UserErrorType
+from torch._dynamo.exc import TorchDynamoException
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -92,8 +92,8 @@ def refuse_special_tensors(program: ExportedProgram) -> None:
 
 
 def is_about_data(error: BaseException) -> bool:
-    if isinstance(error, UserError) and error.error_type == UserErrorType.ANTI_PATTERN:
-        return "data-dependent" in str(error)
+    if isinstance(error, TorchDynamoException):  # inside the body of a branch or a loop
+        return "data-dependent" in str(error).lower()
     return isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
 
 

@@ -40,7 +40,11 @@ def _scan(
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """Applies `step(input, state, weights)` along dim 0: every hidden state, and the last state."""
     length = inputs.shape[0]
-    if isinstance(length, int) and length <= _LONGEST_UNROLLED:
+    # Torch's gradient of the loop below is wrong.
+    is_differentiated = torch.is_grad_enabled() and any(
+        x.requires_grad for x in (inputs, *state, *weights)
+    )
+    if is_differentiated or (isinstance(length, int) and length <= _LONGEST_UNROLLED):
         hidden = []
         for given in inputs.unbind():
             state = step(given, state, weights)

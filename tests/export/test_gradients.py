@@ -82,6 +82,16 @@ def test_through_distances_and_sampled_grids():
     assert_matches_eager(program, model, torch.randn(12, 3))
 
 
+def test_a_recurrent_layer_is_unrolled():
+    def forward(self, x):
+        return torch.autograd.grad(self.layer(x.requires_grad_())[0].sum(), x)
+
+    model = Holder(forward, layer=nn.RNN(2, 2))
+    with pytest.warns(UserWarning, match="dim 0 of inputs_0 is fixed at 3"):
+        program = export(model, (torch.randn(3, 2),), dynamic_shapes=ROWS, fallback=False)
+    assert_matches_eager(program, model, torch.randn(3, 2))
+
+
 def test_through_determinants_and_a_linear_system():
     def energy(a):
         return a.det() + torch.linalg.slogdet(a.T)[1] + torch.linalg.solve(a, a[0].cos()).sum()

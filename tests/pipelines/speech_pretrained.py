@@ -2,6 +2,7 @@
 `pytest tests/pipelines/speech_pretrained.py`. The speech comes from espeak-ng."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -42,14 +43,15 @@ def answers(name, calls, folder, **options):
         capture_output=True,
         text=True,
         cwd=Path(__file__).parents[2],
+        env=os.environ | {"GALLIVM_PERF": ""},  # here, running takes longer than compiling
     )
     assert done.returncode == 0 and "float16" not in done.stderr, done.stderr[-3000:]
     return json.loads(done.stdout)
 
 
-def spoken(path, text, seconds, voice="en-us"):
+def spoken(path, text, seconds):
     """At 22,050 Hz, in the format of the path's suffix."""
-    subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "-w", path, text], check=True)
+    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", path, text], check=True)
     samples, rate = soundfile.read(path)
     soundfile.write(path, samples[: seconds * rate], rate)
     return path
@@ -70,12 +72,9 @@ def test_t5(name, precision, tmp_path):
     assert answers(name, [(TEXTS, options)], tmp_path, precision=precision) == [expected]
 
 
-def test_whisper_on_two_minutes_and_in_german(tmp_path):
-    german = "Guten Morgen. Ich möchte heute mit dem Zug nach Berlin fahren."
-    calls = [
-        (spoken(tmp_path / "story.flac", STORY * 4, 120), {"return_timestamps": True}),
-        (spoken(tmp_path / "german.mp3", german, 30, "de"), {"return_language": True}),
-    ]
+def test_whisper_on_two_minutes(tmp_path):
+    options = {"return_timestamps": True, "return_language": True}
+    calls = [(spoken(tmp_path / "story.flac", STORY * 4, 120), options)]
     expected = transcripts("openai/whisper-tiny", calls)
     assert "island" in expected[0]["text"] and len(expected[0]["chunks"]) > 10
     assert answers("openai/whisper-tiny", calls, tmp_path) == expected

@@ -108,8 +108,9 @@ class Generator:
         return options
 
     def encode(self, source: Any, length: int) -> None:
-        """`length` is how many rows the encoder makes of it. The call does not wait."""
-        run(self._program, [source], "encode", outputs=[], on_gpu=True)
+        """`length` is how many rows the encoder makes of it."""
+        # It waits, or the loop would take its failure for its own, and retry on a spoiled cache.
+        run(self._program, [source], "encode", outputs=[])
         self._source_length = length
 
     def generate(

@@ -1,8 +1,11 @@
 """Tiny random encoder-decoder and speech models, saved as a download would be."""
 
+import io
 import json
+from pathlib import Path
 
 import numpy as np
+import sentencepiece
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -31,12 +34,13 @@ TEXT_MODELS = {
     ),
     **dict.fromkeys(("plbart", "blenderbot-small"), BART | POSITIONS),
 }
+LINES = [x for x in Path(json.decoder.__file__).read_text().splitlines() if x.strip()]
 WORDS = ["<pad>", "</s>", "<unk>", "<s>", ".", ",", "?", *"abcdefghijklmnopqrstuvwxyz"]
 
 
-def save_text_model(folder, kind, **generation):
+def save_text_model(folder, kind="t5", vocabulary=None, **generation):
     torch.manual_seed(0)
-    sizes = {"vocab_size": len(WORDS), "pad_token_id": 0, "eos_token_id": 1}
+    sizes = {"vocab_size": vocabulary or len(WORDS), "pad_token_id": 0, "eos_token_id": 1}
     model = hf.AutoModelForSeq2SeqLM.from_config(
         hf.AutoConfig.for_model(kind, **TEXT_MODELS[kind], **sizes)
     )
@@ -47,6 +51,8 @@ def save_text_model(folder, kind, **generation):
                 weight.normal_(0, 3 if "relative" in name else 1 if "weight" in name else 0.1)
     model.generation_config.update(**generation)
     model.save_pretrained(folder)
+    if vocabulary:  # the caller has a tokenizer
+        return str(folder)
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -62,10 +68,10 @@ def save_text_model(folder, kind, **generation):
     return str(folder)
 
 
-def text_reference(folder):
+def text_reference(folder, **tokenizer_options):
     """Greedy `generate`, decoded."""
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(folder)
-    tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder, **tokenizer_options)
 
     def answer(text, truncation=False, **options):
         inputs = tokenizer(text, return_tensors="pt", truncation=truncation)
@@ -73,6 +79,35 @@ def text_reference(folder):
         return tokenizer.decode(tokens[0], skip_special_tokens=True)
 
     return answer
+
+
+def pieces(path, lines, kind):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=model,
+        vocab_size=250,
+        model_type=kind,
+        minloglevel=2,
+    )
+    path.write_bytes(model.getvalue())
+    return sentencepiece.SentencePieceProcessor(str(path)).id_to_piece(list(range(3, 250)))
+
+
+def python_tokenizer(kind, folder):
+    """As in real checkpoints, the vocabulary has an order of its own, and lacks some pieces."""
+    if kind == "ByT5":
+        return hf.ByT5Tokenizer()
+    source, target, ids = (folder / name for name in ("source", "target", "ids"))
+    if kind == "Marian":
+        known = {*pieces(source, LINES[::2], "unigram"), *pieces(target, LINES[1::2], "unigram")}
+    else:
+        known = {"<s>", *pieces(source, LINES, "bpe")}
+    tokens = ["<pad>", "</s>", "<unk>", *sorted(known)[:-9], ">>fr<<"]
+    ids.write_text(json.dumps({token: n for n, token in enumerate(tokens)}))
+    if kind == "Marian":
+        return hf.MarianTokenizer(str(source), str(target), str(ids))
+    return hf.M2M100Tokenizer(str(ids), str(source))
 
 
 def whisper(multilingual=True, seconds=2, vocabulary=None, **sizes):

@@ -4,6 +4,7 @@
 import pytest
 from speech_models import (
     TEXT_MODELS,
+    python_tokenizer,
     save_ctc_model,
     save_text_model,
     save_whisper,
@@ -34,6 +35,18 @@ def test_a_text_model_answers_as_generate_does(kind, tmp_path):
         if "t5" not in kind:
             with pytest.raises(delegate.InputError, match="has not ended after 48 tokens"):
                 pipe("z", min_length=99, max_length=99)
+
+
+def test_m2m100_with_its_own_tokenizer_and_languages(tmp_path):
+    tokenizer, text = python_tokenizer("M2M100", tmp_path), "Parse the object's end, 日本"
+    folder = save_text_model(tmp_path / "model", "m2m_100", vocabulary=400, max_length=12)
+    tokenizer.save_pretrained(folder)
+    french = {"forced_bos_token_id": tokenizer.get_lang_id("fr")}
+    with delegate.pipeline(export_pipeline(folder, "text2text-generation")) as pipe:
+        found = [pipe(text, tgt_lang="fr", src_lang=code) for code in (None, "de")]
+        assert found == [text_reference(folder, src_lang=x)(text, **french) for x in ("en", "de")]
+        with pytest.raises(delegate.InputError, match="no language 'elvish'"):
+            pipe(text, tgt_lang="elvish")
 
 
 def test_an_english_only_whisper(tmp_path):

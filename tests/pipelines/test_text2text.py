@@ -1,16 +1,12 @@
 """`text2text-generation` on a tiny T5, against greedy `generate`."""
 
-import io
-import json
 import random
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-import sentencepiece
 import torch
 import transformers as hf
-from speech_models import T5, save_text_model, text_reference
+from speech_models import LINES, T5, python_tokenizer, save_text_model, text_reference
 
 import delegate
 from delegate import InputError, UnsupportedError
@@ -95,6 +91,14 @@ def test_bad_input_is_refused(pipe, given, options, message):
         pipe(given, **options)
 
 
+def test_a_failure_in_the_encoder_is_raised_and_spoils_no_later_call(pipe, monkeypatch):
+    expected = pipe("z", max_new_tokens=3)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="out of range"):
+        patch.setattr(pipe._text, "encode", lambda text: [999])
+        pipe("z")
+    assert pipe("z", max_new_tokens=3) == expected
+
+
 def test_a_decoder_that_a_cache_does_not_reproduce_is_refused(folder):
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(folder)
     model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].cumsum(1))
@@ -111,43 +115,13 @@ def test_tabulated_buckets_are_the_model_s(bidirectional):
     assert torch.equal(attention._relative_position_bucket(distances, bidirectional), expected)
 
 
-def pieces(path, lines, kind):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines),
-        model_writer=model,
-        vocab_size=250,
-        model_type=kind,
-        minloglevel=2,
-    )
-    path.write_bytes(model.getvalue())
-    return sentencepiece.SentencePieceProcessor(str(path)).id_to_piece(list(range(3, 250)))
-
-
-def python_tokenizer(kind, lines, folder):
-    """As in real checkpoints, the vocabulary has an order of its own, and lacks some pieces."""
-    if kind == "ByT5":
-        return hf.ByT5Tokenizer()
-    source, target, ids = (folder / name for name in ("source", "target", "ids"))
-    if kind == "Marian":
-        known = {*pieces(source, lines[::2], "unigram"), *pieces(target, lines[1::2], "unigram")}
-    else:
-        known = {"<s>", *pieces(source, lines, "bpe")}
-    tokens = ["<pad>", "</s>", "<unk>", *sorted(known)[:-9], ">>fr<<"]
-    ids.write_text(json.dumps({token: n for n, token in enumerate(tokens)}))
-    if kind == "Marian":
-        return hf.MarianTokenizer(str(source), str(target), str(ids))
-    return hf.M2M100Tokenizer(str(ids), str(source))
-
-
 @pytest.mark.filterwarnings("ignore:Recommended")
 @pytest.mark.parametrize("kind", ["Marian", "M2M100", "ByT5"])
 def test_a_python_tokenizer_is_rewritten(kind, tmp_path):
-    lines = [x for x in Path(json.decoder.__file__).read_text().splitlines() if x.strip()]
-    slow = python_tokenizer(kind, lines, tmp_path)
+    slow = python_tokenizer(kind, tmp_path)
     stored, settings = text2text.stored_tokenizer(slow, slow(list(text2text._SAMPLES)).input_ids)
     text, known, draws = Text.of(stored), settings["known_tokens"], random.Random(0)
-    for line in [*lines[:80], ">>fr<< hello", "日本語 ü x", "a </s> b", "a\nb\t c"]:
+    for line in [*LINES[:80], ">>fr<< hello", "日本語 ü x", "a </s> b", "a\nb\t c"]:
         found = [x if x < known else settings["unknown_token"] for x in text.encode(line)]
         assert found == slow.encode(line)
         tokens = draws.choices(range(known), k=8)

@@ -96,7 +96,7 @@ def make_samples(folder: Path, root: Path) -> None:
     import transformers as hf
     from PIL import Image
 
-    from delegate.export import export, export_llm
+    from delegate.export import export, export_llm, export_pipeline
 
     folder.mkdir()
     hf.logging.disable_progress_bar()
@@ -107,6 +107,16 @@ def make_samples(folder: Path, root: Path) -> None:
     np.save(folder / "expected.npy", model(x).detach().numpy())
     pq.write_table(pa.table({"id": range(len(x)), "x": x.tolist()}), folder / "rows.parquet")
     Image.effect_noise((40, 50), 64).save(folder / "noise.png")
+
+    stand_ins.save_text_classifier(folder / "text")
+    stand_ins.save_image_classifier(folder / "images")
+    for name, task, given in (
+        ("text", "text-classification", PROMPT),
+        ("images", "image-classification", str(folder / "noise.png")),
+    ):
+        export_pipeline(folder / name).save(folder / f"{name}.pte")
+        best = hf.pipeline(task, str(folder / name))(given)[0]
+        (folder / f"{name}.json").write_text(json.dumps(best))
 
     stand_ins.save_chat_model(folder / "chat")
     tokenizer = hf.AutoTokenizer.from_pretrained(folder / "chat")
@@ -205,6 +215,19 @@ def export_and_chat(install: Install) -> None:
     check_reply(install, "./chat", "--weights", "float", "--precision", "fp32")
 
 
+def check_label(install: Install, name: str, given: str) -> None:
+    score, label = install.delegate("run", f"{name}.pte", given).split()[:2]
+    expected = json.loads(Path(f"{name}.json").read_text())
+    assert label == expected["label"] and abs(float(score) - expected["score"]) < 1e-3, score
+
+
+def export_and_label(install: Install) -> None:
+    assert "Task: image-classification" in install.delegate(
+        "export", "./images", "-o", "images.pte"
+    )
+    check_label(install, "images", "noise.png")
+
+
 def run_examples(install: Install) -> None:
     assert "LABEL_" in install.script("examples/classify_image.py", "noise.png", "--random")
 
@@ -238,6 +261,9 @@ JOBS: dict[str, Callable[[Install], object]] = {
     "llm": chat_from_file,
     "serve": serve_from_file,
     "chat": export_and_chat,
+    "text": lambda install: check_label(install, "text", PROMPT),
+    "images": lambda install: check_label(install, "images", "noise.png"),
+    "tasks": export_and_label,
     "examples": run_examples,
     "ray": infer_on_ray,
     "benchmarks": lambda install: call(

@@ -2,58 +2,14 @@
 
 import argparse
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
-from PIL import Image, ImageOps
 
 import delegate
-from delegate.export import export
-
-SHOWN_LABELS = 3
-
-Prepare = Callable[[list[Image.Image]], np.ndarray]
-
-
-def fetch(name: str) -> tuple[torch.nn.Module, Prepare]:
-    model = transformers.AutoModelForImageClassification.from_pretrained(name, dtype=torch.float32)
-    processor = transformers.AutoImageProcessor.from_pretrained(name)
-    return model, lambda images: processor(images, return_tensors="np").pixel_values
-
-
-def random_model() -> tuple[torch.nn.Module, Prepare]:
-    torch.manual_seed(0)
-    config = transformers.ResNetConfig(
-        embedding_size=8, hidden_sizes=[16], depths=[1], layer_type="basic", num_labels=10
-    )
-
-    def prepare(images: list[Image.Image]) -> np.ndarray:
-        pixels = np.array([image.resize((32, 32)) for image in images], np.float32)
-        return pixels.transpose(0, 3, 1, 2) / 255
-
-    return transformers.ResNetForImageClassification(config).eval(), prepare
-
-
-def save(model: torch.nn.Module, image_shape: Sequence[int], path: Path) -> None:
-    """The only step that needs torch. The file takes any number of images."""
-    example, batch = torch.zeros(2, *image_shape), {0: torch.export.Dim.DYNAMIC}
-    export(model, (example,), dynamic_shapes=(batch,), fallback=False).save(path)
-
-
-def classify(path: Path, pixels: np.ndarray) -> np.ndarray:
-    """The probability of each label, for each image."""
-    with delegate.load(path) as program:
-        logits = program(pixels).logits
-    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return powers / powers.sum(axis=1, keepdims=True)
-
-
-def read_image(path: Path) -> Image.Image:
-    with Image.open(path) as image:
-        return ImageOps.exif_transpose(image).convert("RGB")
+from delegate.export import export_pipeline
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -63,18 +19,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--random", action="store_true", help="use a small untrained model")
     options = parser.parse_args(arguments)
 
-    images = [read_image(path) for path in options.images]
-    model, prepare = random_model() if options.random else fetch(options.model)
-    pixels = prepare(images)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "classifier.pte")
-        save(model, pixels.shape[1:], path)
-        probabilities = classify(path, pixels)
+        export_pipeline(save_random_model(folder) if options.random else options.model).save(path)
 
-    for name, row in zip(options.images, probabilities):
-        print(name)
-        for label in np.argsort(-row)[:SHOWN_LABELS]:
-            print(f"  {row[label]:6.1%}  {model.config.id2label[int(label)]}")
+        with delegate.pipeline(path) as classify:  # needs no torch
+            results = classify(options.images, top_k=3)
+
+    for image, labels in zip(options.images, results):
+        print(image)
+        for item in labels:
+            print(f"  {item['score']:6.1%}  {item['label']}")
+
+
+def save_random_model(folder: str) -> str:
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[16], depths=[1], layer_type="basic", num_labels=10
+    )
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32}).save_pretrained(folder)
+    return folder
 
 
 if __name__ == "__main__":

@@ -108,6 +108,8 @@ def _example(model: Any) -> dict[str, Example]:
 
     if main == "input_ids" and "pixel_values" not in accepted:
         inputs[main] = tokens()
+        if hasattr(model, "classification_head"):  # BART's reads the last end token
+            inputs[main][0][:, -1] = getattr(config, "eos_token_id", None) or 1
         if "attention_mask" in accepted:
             inputs["attention_mask"] = tokens()
         if "token_type_ids" in accepted and getattr(config, "type_vocab_size", 0) > 1:

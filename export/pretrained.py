@@ -21,6 +21,7 @@ try:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     from transformers.utils import cached_file
 
+    from delegate.export.eos_classifiers import gather_last_eos
     from delegate.export.llm.sources import load_tokenizer
 except ModuleNotFoundError as missing:
     advice = "exporting this model needs transformers: install it with `pip install transformers`"
@@ -73,13 +74,16 @@ class Pretrained:
 
     @functools.cached_property
     def _checkpoint(self) -> Checkpoint:
-        if self.given is not None:
-            return Checkpoint(float32_copy(self.given), self.config, {})
         kind = getattr(transformers, self.architecture, None)
         if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
             kind = transformers.AutoModel
-        with loading(self.name):
-            return Checkpoint.load(kind, self.name)
+        if self.given is not None:
+            checkpoint = Checkpoint(float32_copy(self.given), self.config, {})
+        else:
+            with loading(self.name):
+                checkpoint = Checkpoint.load(kind, self.name)
+        gather_last_eos(checkpoint.model)
+        return checkpoint
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ ARCHITECTURE, EXTENDING = ROOT / "docs" / "architecture.md", ROOT / "docs" / "ex
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 HUB_NAMES = {
-    r"sentence-transformers/[\w-]+": stand_ins.save_encoder,
+    r"sentence-transformers/[\w-]+": stand_ins.save_embedder,
     r"HuggingFaceTB/[\w.-]+": stand_ins.save_chat_model,
 }
 # What a page's fragments take for granted.

@@ -14,7 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 import stand_ins
 import torch
+import transformers
 from PIL import Image
+from sentence_transformers import SentenceTransformer
 
 import delegate.llm
 from delegate.export import export
@@ -33,22 +35,21 @@ def test_classify_image(tmp_path, capsys):
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 50, 4), np.uint8)).save(path)
     classify.main([str(path), "--random"])
 
-    model, prepare = classify.random_model()
-    pixels = torch.from_numpy(prepare([classify.read_image(path)]))
-    best = model(pixels).logits[0].softmax(0).topk(3)
+    folder = classify.save_random_model(str(tmp_path))
+    best = transformers.pipeline("image-classification", folder)(str(path), top_k=3)
     shares, labels = zip(*map(str.split, capsys.readouterr().out.splitlines()[1:]))
-    assert list(labels) == [f"LABEL_{index}" for index in best.indices.tolist()]
-    assert [float(x[:-1]) / 100 for x in shares] == pytest.approx(best.values.tolist(), abs=1e-3)
+    assert list(labels) == [item["label"] for item in best]
+    expected = [item["score"] for item in best]
+    assert [float(x[:-1]) / 100 for x in shares] == pytest.approx(expected, abs=1e-3)
 
 
 def test_semantic_search(tmp_path, capsys):
     search, sentences = example("semantic_search"), ["a late train", "bread is baked", "goal"]
     search.main(["baking bread", *sentences, "--model", str(tmp_path)])  # holds no model
 
-    trigrams = search.Trigrams()
-    sums = [trigrams.embedding(torch.tensor(ids)).sum(0) for ids in trigrams.tokenize(sentences)]
-    query = trigrams.embedding(torch.tensor(trigrams.tokenize(["baking bread"])[0])).sum(0)
-    expected = torch.cosine_similarity(torch.stack(sums), query).sort(descending=True)
+    model = SentenceTransformer(search.save_spelling_model(str(tmp_path)))
+    expected = model.similarity(model.encode("baking bread"), model.encode(sentences))[0]
+    expected = expected.sort(descending=True)
     lines = capsys.readouterr().out.splitlines()[-3:]
     scores, ranked = zip(*(line.split(maxsplit=1) for line in lines))
     assert list(ranked) == [sentences[index] for index in expected.indices]

@@ -10,22 +10,33 @@ import torch
 import transformers
 
 import delegate.cli
-from delegate.export import export_llm
+from delegate.export import export, export_llm
 
 HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent))
-
-import semantic_search  # noqa: E402
-
+MAX_TOKENS = 256
 DEFAULT_MODELS = {
     "search": "sentence-transformers/all-MiniLM-L6-v2",
     "generate": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
 
 
+class SentenceEncoder(torch.nn.Module):
+    """Averages the vectors of a sentence's tokens into one of unit length."""
+
+    def __init__(self, tokens: torch.nn.Module) -> None:
+        super().__init__()
+        self.tokens = tokens
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        vectors = self.tokens(ids, mask)[0]
+        return torch.nn.functional.normalize((vectors * mask.unsqueeze(-1)).sum(dim=1), dim=-1)
+
+
 def save_encoder(name: str, path: Path, models: Path) -> None:
     model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
-    semantic_search.save(semantic_search.SentenceEncoder(model).eval(), path)
+    encoder, example = SentenceEncoder(model).eval(), torch.ones(2, 8, dtype=torch.int64)
+    dims = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=MAX_TOKENS)}
+    export(encoder, (example, example), dynamic_shapes=(dims, dims), fallback=False).save(path)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer
     models.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(models / "search-tokenizer.json"), pretty=False)

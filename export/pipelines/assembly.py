@@ -14,7 +14,6 @@ from delegate.llm.text import Text
 from delegate.program import Program
 from delegate.schema.errors import UnsupportedError
 from delegate.schema.graph import Method
-from delegate.schema.native.writer import write_methods
 
 
 class Exported(NamedTuple):
@@ -43,18 +42,18 @@ def export_task(
         if name is None:
             raise UnsupportedError(_unknown_task(source))
         parts = TASKS[name].parts(source, options)
-        built = build(graphs | parts.graphs, source.model, *options, bundle=bundle)
+        extra = dict(generating._methods) if generating else {}
+        extra |= {method.name: method for method in (*parts.methods, *_getters(name, parts))}
+        methods = [*extra.values()]
+        return Exported(
+            build(graphs | parts.graphs, source.model, *options, methods, bundle=bundle)
+        )
     except UnsupportedError as error:
         if task:
             raise
         return Exported(
             generating or build(graphs, source.model, *options, bundle=bundle), str(error)
         )
-    methods = (generating._methods if generating else {}) | built._methods
-    methods |= {method.name: method for method in (*parts.methods, *_getters(name, parts))}
-    methods |= {built._examples.name: built._examples} if built._examples else {}
-    content = memoryview(b"".join(write_methods([*methods.values()])))
-    return Exported(Program(content, custom_ops=built._custom_ops))
 
 
 def _unknown_task(source: Pretrained) -> str:

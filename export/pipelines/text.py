@@ -128,10 +128,8 @@ def _sample_tokens(reading: Reading) -> list[Tokens]:
         expected = Tokens(theirs["input_ids"], theirs.get("token_type_ids", row.type_ids))
         if len(expected.ids) < max_length and row != expected:
             raise UnsupportedError(f"{type(tokenizer).__name__} does more than its tokenizer.json")
-    # Each row loses more tokens after its first, so that a batch needs padding.
-    return [
-        Tokens(*(x[:1] + x[1:][min(n, len(x) - 2) :] for x in row)) for n, row in enumerate(rows)
-    ]
+    # The last row keeps only its ends, so that padding comes near every token.
+    return [*rows[:-1], Tokens(*(x[:1] + x[-1:] for x in rows[-1]))]
 
 
 def _require_any_length(graph: Prepared) -> None:

@@ -13,6 +13,7 @@ from stand_ins import SIZES
 from tiny_models import DETECTORS, IMAGE_CLASSIFIERS, RESNET, TEXT_MODELS, save_text_model
 
 import delegate
+from delegate.cli import main
 from delegate.export import export_pipeline
 
 
@@ -27,6 +28,20 @@ def test_embedding_backbones(kind, tmp_path):
     pooling = modules.Pooling(32, ("lasttoken", "mean"))
     SentenceTransformer(modules=[transformer, pooling]).save(str(tmp_path / "model"))
     compare(exported(tmp_path / "model"), tmp_path / "model")
+
+
+def test_a_causal_backbone_embeds_and_still_predicts_tokens(tmp_path, capsys):
+    stand_ins.save_embedder(tmp_path)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**stand_ins.SIZES))
+    model.save_pretrained(tmp_path)
+    pooling = {"word_embedding_dimension": 32, "pooling_mode_lasttoken": True}
+    (tmp_path / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
+    stand_ins.word_pieces(padding_side="left").save_pretrained(tmp_path)
+    assert main(["export", str(tmp_path), "-o", str(tmp_path / "a.pte"), "--max-context", "9"]) == 0
+    assert "Task: sentence-embedding" in capsys.readouterr().out
+    compare(delegate.pipeline(tmp_path / "a.pte"), tmp_path)
+    (logits,) = delegate.run(tmp_path / "a.pte", [[[7, 8, 9]], [0]])
+    assert_close(logits, model(torch.tensor([[7, 8, 9]])).logits[:, -1].detach())
 
 
 def test_a_plain_checkpoint_embeds_when_asked(tmp_path):
@@ -68,7 +83,7 @@ def test_a_saved_cross_encoder(labels, tmp_path):
     compare(exported(tmp_path / "model"), tmp_path / "model")
 
 
-@pytest.mark.parametrize("kind", [kind for kind in TEXT_MODELS if kind != "t5"])
+@pytest.mark.parametrize("kind", TEXT_MODELS)
 def test_text_classifiers(kind, tmp_path):
     save_text_model(tmp_path, kind, hf.AutoModelForSequenceClassification, 3)
     compare(delegate.pipeline(export_pipeline(tmp_path)), tmp_path, top_k=None)
@@ -97,6 +112,7 @@ def test_smaller_files(options, tmp_path):
     "config",
     [
         hf.ConvNextConfig(**RESNET, num_stages=2, image_size=32),
+        hf.Dinov2Config(**SIZES, image_size=32, patch_size=4),
         hf.Dinov2WithRegistersConfig(**SIZES, image_size=32, patch_size=4),
         hf.SwinConfig(embed_dim=8, depths=[2], num_heads=[2], window_size=4, image_size=32),
     ],
@@ -106,5 +122,5 @@ def test_forward_keeps_other_sizes(config):
     model = hf.AutoModel.from_config(config).eval()
     with pytest.warns(UserWarning, match="only `forward`"):
         program = export_pipeline(model)
-    for x in (torch.randn(1, 3, 32, 32), torch.randn(2, 3, 48, 64)):
+    for x in (torch.randn(1, 3, 32, 32), torch.randn(2, 3, 48, 64), torch.randn(1, 3, 16, 64)):
         assert_close(program(pixel_values=x).pooler_output, model(x).pooler_output.detach())

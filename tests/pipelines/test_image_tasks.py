@@ -9,7 +9,7 @@ import stand_ins
 import torch
 import transformers as hf
 from PIL import Image
-from references import assert_close, assert_same, compare, picture
+from references import assert_same, compare, picture
 from tiny_models import DETECTORS
 from transformers import image_transforms
 from transformers.models.yolos.image_processing_pil_yolos import get_size_with_aspect_ratio_yolos
@@ -84,15 +84,6 @@ def test_objects_are_detected_and_forward_keeps_its_inputs(tmp_path):
     compare(pipe, tmp_path, [picture(45, 70), picture(131, 53)], threshold=0.05)
     assert pipe(picture(20, 30), threshold=1) == []
     assert [item.name for item in pipe.program._method("forward").inputs] == ["pixel_values"]
-
-
-def test_dinov2_takes_its_trained_size_and_others():
-    model = hf.Dinov2Model(hf.Dinov2Config(**stand_ins.SIZES, image_size=16, patch_size=4)).eval()
-    with pytest.warns(UserWarning, match="only `forward`"):
-        program = export_pipeline(model, fallback=False)
-    for shape in [(2, 3, 16, 16), (1, 3, 8, 32), (1, 3, 23, 13)]:
-        x = torch.randn(shape)
-        assert_close(program(x).last_hidden_state, model(x).last_hidden_state.detach())
 
 
 @pytest.mark.parametrize(

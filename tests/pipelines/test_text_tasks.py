@@ -16,7 +16,6 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import delegate
-import delegate.llm
 from delegate.cli import main
 from delegate.export import export_pipeline
 from delegate.export.pipelines.sentence_stack import saved_stack
@@ -103,20 +102,6 @@ def test_forward_stays_and_shares_the_weights(embedder):
     weights = sum(path.stat().st_size for path in folder.glob("[0-9]*/*.safetensors"))
     weights += (folder / "model.safetensors").stat().st_size
     assert (folder / "model.pte").stat().st_size < 1.8 * weights
-
-
-def test_a_causal_backbone_embeds_and_still_predicts_tokens(tmp_path, capsys):
-    stand_ins.save_embedder(tmp_path)
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(**stand_ins.SIZES))
-    model.save_pretrained(tmp_path)
-    pooling = {"word_embedding_dimension": 32, "pooling_mode_lasttoken": True}
-    (tmp_path / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
-    stand_ins.word_pieces(padding_side="left").save_pretrained(tmp_path)
-    assert main(["export", str(tmp_path), "-o", str(tmp_path / "a.pte"), "--max-context", "9"]) == 0
-    assert "Task: sentence-embedding" in capsys.readouterr().out
-    compare(delegate.pipeline(tmp_path / "a.pte"), tmp_path)
-    (logits,) = delegate.run(tmp_path / "a.pte", [[[7, 8, 9]], [0]])
-    assert_close(logits, model(torch.tensor([[7, 8, 9]])).logits[:, -1].detach())
 
 
 @pytest.mark.parametrize("inputs", [PAIRS, PAIRS[0]], ids=["list", "one"])

@@ -13,7 +13,7 @@ TEXT_MODELS = {
     "modernbert": {"num_hidden_layers": 2, "local_attention": 8, "pad_token_id": 0},
     "convbert": {"embedding_size": 32},  # its convolutions read the padding
     "bart": {"decoder_layers": 1, "decoder_attention_heads": 2, "eos_token_id": 3, "init_std": 0.3},
-    "t5": {"d_kv": 16, "d_ff": 32},
+    "t5": {"d_kv": 16, "d_ff": 32, "eos_token_id": 3, "decoder_start_token_id": 0},
     "qwen3": {"num_key_value_heads": 1, "head_dim": 16, "pad_token_id": 0},
     "gpt2": {},  # it has no padding token
 }

@@ -51,7 +51,8 @@ def test_a_language_model_gets_a_cache(command):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL)).save_pretrained("llama")
     assert warnings_of(command, "./llama", "--max-context", 24, "--weights", "float") == []
     text = command.text("inspect", "model.pte")
-    assert "get_max_context_len  24" in text and "of state" in text and "int8" not in text
+    assert ["get_max_context_len", "24"] in map(str.split, text.splitlines())
+    assert "of state" in text and "int8" not in text
 
 
 def save_without(model, folder, *names):

@@ -34,6 +34,11 @@ class _Settings:
             raise self.file.damaged(f"its metadata lacks {self._prefix}{key}")
         return value
 
+    def size(self, key: str, default: Any = _REQUIRED) -> Any:
+        """One that a file may repeat for each layer."""
+        value = self(key, default)
+        return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
+
     def shape(self, tensor: str) -> tuple[int, ...]:
         if tensor not in self.file.tensors:
             raise self.file.damaged(f"it lacks the tensor {tensor}")
@@ -44,7 +49,7 @@ class _Settings:
 
 
 def _common(get: _Settings) -> dict[str, Any]:
-    hidden, heads = get("embedding_length"), get("attention.head_count")
+    hidden, heads = get("embedding_length"), get.size("attention.head_count")
     layers, head_size = get("block_count"), get("attention.key_length", hidden // heads)
     if layers > len(get.file.tensors):
         raise get.file.damaged(f"it has too few tensors for {layers} layers")
@@ -52,9 +57,9 @@ def _common(get: _Settings) -> dict[str, Any]:
         "vocab_size": get.shape("token_embd.weight")[0],
         "hidden_size": hidden,
         "num_hidden_layers": layers,
-        "intermediate_size": get("feed_forward_length", 0),
+        "intermediate_size": get.size("feed_forward_length", 0),
         "num_attention_heads": heads,
-        "num_key_value_heads": get("attention.head_count_kv", heads),
+        "num_key_value_heads": get.size("attention.head_count_kv", heads),
         "head_dim": head_size,
         "max_position_embeddings": get("context_length"),
         "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
@@ -106,6 +111,8 @@ def _llama(get: _Settings) -> dict[str, Any]:
 
 
 def _granite(get: _Settings) -> dict[str, Any]:
+    if not get("rope.scaling.finetuned", True):  # for Granite, this key means rotation at all
+        raise UnsupportedError(f"{get.file.path} is a Granite without a rotary embedding")
     scales = {
         "attention_multiplier": get("attention.scale"),
         "embedding_multiplier": get("embedding_scale"),

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
 from delegate.export.gguf.file import GgufFile, gguf
+from delegate.export.gguf.splitting import TAKE_WHOLE_WORDS, splitter
 from delegate.export.messages import warn
 from delegate.schema.errors import UnsupportedError
 
@@ -17,11 +18,6 @@ _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp stops at these too, since many files name only one of a model's stop tokens.
 _TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
 _TURN_ENDS |= {"<|endoftext|>", "<|end_of_text|>"}
-# Values of `tokenizer.ggml.pre`: those that split as GPT-2, and those that first split off digits.
-_LIKE_GPT2 = {"default", "gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion", "granite-docling"}
-_BY_DIGITS = {"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"}
-# These take a word that is a token whole, without merging, and start a text with the BOS token.
-_LIKE_LLAMA3 = {"llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2", "tekken"}
 
 
 def _get(file: GgufFile, key: str, default: Any = None) -> Any:
@@ -58,26 +54,16 @@ def _vocabulary(file: GgufFile) -> dict[str, int]:
 
 
 def _byte_level(file: GgufFile) -> Tokenizer:
-    from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
-
-    splitter = _get(file, "pre", "default")
+    rule = _get(file, "pre", "default")
     merges = [tuple(merge.split(" ")) for merge in _get(file, "merges", [])]
-    tokenizer = Tokenizer(BPE(_vocabulary(file), merges, ignore_merges=splitter in _LIKE_LLAMA3))
-    steps: list[Any] = []
-    if pattern := GGUF_PRE_TOKENIZER_SPLITS.get(splitter):
-        steps = [pre_tokenizers.Split(Regex(pattern), "isolated")]
-    elif splitter in _BY_DIGITS:
-        steps = [pre_tokenizers.Digits(individual_digits=True)]
-    elif splitter not in _LIKE_GPT2:
+    tokenizer = Tokenizer(BPE(_vocabulary(file), merges, ignore_merges=rule in TAKE_WHOLE_WORDS))
+    if (words := splitter(rule)) is None:
         warn(
-            f"{file.path} splits text by the unknown rule {splitter!r:.60}, so GPT-2's is used; "
+            f"{file.path} splits text by the unknown rule {rule!r:.60}, so GPT-2's is used; "
             "for the same tokens as in training, pass the model's own `tokenizer`"
         )
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.Sequence(steps),
-        decoders.ByteLevel(),
-    )
+        words = splitter("gpt-2")
+    tokenizer.pre_tokenizer, tokenizer.decoder = words, decoders.ByteLevel()
     return tokenizer
 
 
@@ -112,7 +98,7 @@ def _assembled(file: GgufFile, tokenizer: Tokenizer) -> Any:
     is_pieces = _get(file, "model") == "llama"
     ids |= {name: n for name, n in (("bos", 1), ("eos", 2)) if is_pieces and ids[name] is None}
     named = {name: tokens[n] for name, n in ids.items() if n is not None and n < len(tokens)}
-    adds_bos = _get(file, "add_bos_token", is_pieces or _get(file, "pre") in _LIKE_LLAMA3)
+    adds_bos = _get(file, "add_bos_token", is_pieces or _get(file, "pre") in TAKE_WHOLE_WORDS)
     before = ["bos"] * bool(adds_bos and "bos" in named)
     after = ["eos"] * bool(_get(file, "add_eos_token") and "eos" in named)
     special = [{"id": name, "ids": [ids[name]], "tokens": [named[name]]} for name in before + after]

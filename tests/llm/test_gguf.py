@@ -15,6 +15,7 @@ from delegate.cli import main
 from delegate.export import export_llm
 from delegate.export.gguf.file import GgufFile
 from delegate.export.gguf.model import model_of
+from delegate.export.gguf.splitting import splitter
 from delegate.export.gguf.tokenizer import tokenizer_of
 
 GROUPED = {"num_key_value_heads": 2}
@@ -124,6 +125,21 @@ def test_a_byte_level_tokenizer_gives_the_same_tokens(written, tokenizer):
     ours = tokenizer_of(GgufFile(str(written[1])))
     assert (ids := ours.encode(TEXT)) == tokenizer.encode(TEXT)
     assert ours.decode(ids, skip_special_tokens=True) == TEXT.removesuffix(tokenizer.eos_token)
+
+
+@pytest.mark.parametrize(
+    ("rule", "words"),
+    [
+        ("llama-bpe", "I|'M| camelCase|:| |123|45| cafe|\u0301| ?\n|/a"),
+        ("qwen2", "I|'M| camelCase|:| |1|2|3|4|5| cafe|\u0301| ?\n|/a"),
+        ("qwen35", "I|'M| camelCase|:| |1|2|3|4|5| cafe\u0301| ?\n|/a"),
+        ("tekken", "I|'M| camel|Case|:| |1|2|3|4|5| cafe\u0301| ?\n/|a"),
+        ("gpt-4o", "I'M| camel|Case|:| |123|45| cafe\u0301| ?\n/|a"),
+    ],
+)
+def test_each_rule_cuts_text_into_its_words(rule, words):
+    found = splitter(rule).pre_tokenize_str(text := words.replace("|", ""))
+    assert "|".join(text[slice(*span)] for _, span in found) == words
 
 
 def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(written):

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -100,16 +101,30 @@ def refuse_foreign_weights(name: str, config: dict[str, Any]) -> None:
     if not isinstance(settings, dict):
         return
     method = settings.get("quant_method") or ("mlx" if "bits" in settings else None)
-    if isinstance(method, str) and (method := method.lower()) in _FOREIGN:
-        raise UnsupportedError(
-            f"{name} is quantized with {_FOREIGN[method]}, which is not read: export the "
-            "unquantized model, or a GGUF file of it, instead"
-        )
+    if not isinstance(method, str):
+        return
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+    # transformers would load the weights of a method that it does not know without their scales.
+    if (method := method.lower()) in _FOREIGN or method not in AUTO_QUANTIZATION_CONFIG_MAPPING:
+        raise foreign_weights(name, _FOREIGN.get(method, method[:40]))
+
+
+def foreign_weights(name: str, method: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} is quantized with {method}, which is not read: export the unquantized model, or "
+        "a GGUF file of it, instead"
+    )
 
 
 def is_gguf_or_adapter(name: str) -> bool:
     """These are language models, though they have no config.json to say so."""
-    return is_gguf(name) or has_file(name, ADAPTER_CONFIG)
+    return is_gguf(name) or has_file(name, ADAPTER_CONFIG) or bool(gguf_files_in(name))
+
+
+def gguf_files_in(name: str) -> list[Path]:
+    """Those of a folder that holds no transformers model."""
+    return [] if Path(name, "config.json").exists() else sorted(Path(name).glob("*.gguf"))
 
 
 def has_file(source: str, name: str) -> bool:

@@ -18,7 +18,7 @@ from delegate.schema.errors import InputError, UnsupportedError
 
 try:
     import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto import modeling_auto
     from transformers.utils import cached_file
 
     from delegate.export.eos_classifiers import gather_last_eos
@@ -41,7 +41,11 @@ class Pretrained:
 
     @property
     def is_language_model(self) -> bool:
-        return self.architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        """Also if it is one with encoders around it, which transformers can load without them."""
+        causal, kind = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, self.config.model_type
+        with_encoders = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
+        is_wrapped = kind in causal and self.architecture == with_encoders
+        return is_wrapped or self.architecture in causal.values()
 
     @property
     def model(self) -> Any:

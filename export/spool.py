@@ -11,6 +11,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from delegate.schema.content import Bytes, content_of
 _SMALLEST_SPOOLED = 1 << 16  # bytes
 _SEGMENT_BYTES = 1 << 28  # each mapping keeps a file descriptor, so tensors share them
 _ADVICE = "set TMPDIR to a folder with more room"
+_DESTINATION: ContextVar[str | None] = ContextVar("destination", default=None)
 
 
 def folder() -> str:
@@ -29,13 +31,33 @@ def folder() -> str:
     return tempfile.gettempdir() if is_chosen or not os.access("/var/tmp", os.W_OK) else "/var/tmp"
 
 
+@contextlib.contextmanager
+def to_be_saved_in(place: os.PathLike[str]) -> Iterator[None]:
+    """Around an export, so that it checks the room in that folder too before it starts."""
+    previous = _DESTINATION.set(os.fspath(place))
+    try:
+        yield
+    finally:
+        _DESTINATION.reset(previous)
+
+
+def check_room_for_file(nbytes: int) -> None:
+    check_room(2 * nbytes)  # the weights are on disk twice while the file is put together
+    if (place := _DESTINATION.get()) is not None:
+        _check_free(place, nbytes, "make room there")
+
+
 def check_room(nbytes: int) -> None:
-    free = shutil.disk_usage(folder()).free
+    _check_free(folder(), nbytes, _ADVICE)
+
+
+def _check_free(place: str, nbytes: int, advice: str) -> None:
+    free = shutil.disk_usage(place).free
     if nbytes > free:
         problem = (
             f"export needs {nbytes / 1e9:.3g} GB of disk space, and {free / 1e9:.3g} GB is free"
         )
-        raise OSError(errno.ENOSPC, f"{problem}; {_ADVICE}", folder())
+        raise OSError(errno.ENOSPC, f"{problem}; {advice}", place)
 
 
 class _Segment(mmap.mmap):

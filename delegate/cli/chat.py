@@ -149,11 +149,13 @@ def _program(options: argparse.Namespace) -> Program:
         with contextlib.suppress(FileNotFoundError, FormatError):  # a damaged file is made again
             return read(file)
     from delegate.export import export_llm  # says what to install, if torch is missing
+    from delegate.export.spool import to_be_saved_in
 
     kept.parent.mkdir(parents=True, exist_ok=True)
     progress(f"Exporting {options.model} to {kept}, once")
     weights = None if options.weights == "float" else options.weights
-    export_llm(options.model, options.max_context, weights, options.precision).save(kept)
+    with to_be_saved_in(kept.parent):
+        export_llm(options.model, options.max_context, weights, options.precision).save(kept)
     return read(kept)
 
 
@@ -166,10 +168,11 @@ def _export_name(options: argparse.Namespace) -> str:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             adapter = json.loads((source / "adapter_config.json").read_bytes())
             identity += _stamps(Path(adapter["base_model_name_or_path"]).resolve())
-    identity += [options.max_context, options.weights, options.precision]
+    weights = "gguf" if source.is_file() else options.weights
+    identity += [options.max_context, weights, options.precision]
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
     name = re.sub(r"[^\w.-]", "_", source.name)[:64]
-    return f"{name}-{'gguf' if source.is_file() else options.weights}-{digest}.pte"
+    return f"{name}-{weights}-{digest}.pte"
 
 
 def _stamps(source: Path) -> list[object]:

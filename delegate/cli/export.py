@@ -72,7 +72,11 @@ def run(options: argparse.Namespace) -> None:
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), options.model)
     files.check_output(output, source)
     files.register_ops(options)
-    program, why_no_task = _exported(options)
+    progress(f"Loading {options.model}")
+    from delegate.export.spool import to_be_saved_in  # says what to install, without torch
+
+    with to_be_saved_in(output.parent):
+        program, why_no_task = _exported(options)
     progress(f"Writing {output}")
     program.save(output)
     methods = [summary.signature(m, program._traces[m.name]) for m in program._methods.values()]
@@ -82,8 +86,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _exported(options: argparse.Namespace) -> tuple[Program, str | None]:
     """The program, and why it has no task if it might have had one."""
-    progress(f"Loading {options.model}")
-    from delegate.export import export_llm, saved  # says what to install, without torch
+    from delegate.export import export_llm, saved
     from delegate.export.api import build
     from delegate.export.checkpoints import is_gguf_or_adapter
     from delegate.export.prepare import prepare

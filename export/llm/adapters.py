@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from delegate.export.lazy import row_chunks
+from delegate.export.lazy import LazyWeight, row_chunks
 from delegate.export.llm.copying import lazy_copy
 from delegate.export.spool import check_room, spooled
 from delegate.schema.errors import UnsupportedError
@@ -42,7 +42,7 @@ def merged(adapted: Any) -> Any:
     expected = twin(input_ids=tokens, use_cache=False).logits
     tuner = import_peft().tuners.tuners_utils.BaseTunerLayer
     layers = [module for module in twin.modules() if isinstance(module, tuner)]
-    _own_weights(layers)
+    owned = _own_weights(layers)
     try:
         is_off = all(layer.disable_adapters for layer in layers)
         model = twin.unload() if is_off else twin.merge_and_unload()
@@ -51,10 +51,13 @@ def merged(adapted: Any) -> Any:
     found = model(input_ids=tokens, use_cache=False).logits
     if not (found - expected).abs().max() <= 1e-3 * expected.abs().max():
         raise UnsupportedError(f"{problem}: that changes its logits")
+    for base, name in owned:  # lazy again, so that their rounded forms go to disk too
+        if (weight := getattr(base, name)).dim() > 1:
+            setattr(base, name, nn.Parameter(LazyWeight.of(weight), requires_grad=False))
     return model
 
 
-def _own_weights(layers: list[Any]) -> None:
+def _own_weights(layers: list[Any]) -> list[tuple[nn.Module, str]]:
     """Merging writes to the base layers' weights, so they become copies, in a temporary file."""
     bases = {layer.get_base_layer() for layer in layers}
     owned = [(base, *item) for base in bases for item in base.named_parameters(recurse=False)]
@@ -62,3 +65,4 @@ def _own_weights(layers: list[Any]) -> None:
     for base, name, weight in owned:
         copy = spooled(row_chunks(weight), weight.shape, weight.dtype)
         setattr(base, name, nn.Parameter(copy, requires_grad=False))
+    return [(base, name) for base, name, _ in owned]

@@ -18,7 +18,7 @@ from delegate.export.lowering.decompose import decompose
 from delegate.export.lowering.partition import partition
 from delegate.export.memory import release_free_memory
 from delegate.export.quantization.layers import as_layer
-from delegate.export.spool import check_room, spooled_file
+from delegate.export.spool import check_room_for_file, spooled_file
 from delegate.export.weights import Weights, read_tensors
 from delegate.llm.text import Text
 from delegate.program import Program
@@ -73,8 +73,8 @@ def export_llm(
     loaded, weights = checkpoint.model, None if is_gguf else weights
     make_experts_quantizable(loaded, may_round=weights is not None)
     spools = any(isinstance(weight, LazyWeight) for weight in loaded.parameters())
-    if spools:  # the weights are on disk twice while the file is put together
-        check_room(2 * _expected_bytes(loaded, weights, precision))
+    if spools:
+        check_room_for_file(_expected_bytes(loaded, weights, precision))
     text = None if tokenizer is None else Text.of(tokenizer)
     shown = sys.stderr.isatty() if progress is None else progress
     layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"

@@ -13,19 +13,26 @@ from transformers.utils import cached_file
 from delegate.export.checkpoints import (
     ADAPTER_CONFIG,
     Checkpoint,
+    foreign_weights,
+    gguf_files_in,
     has_file,
     model_with,
     read_config,
 )
 from delegate.export.lazy import READ_ONLY, LazyWeight
+from delegate.export.llm import mxfp4
 from delegate.export.llm.adapters import import_peft, merged
 from delegate.schema.errors import InputError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# Older checkpoints of these kinds do not say so in config.json.
+_FOREIGN_TENSORS = {".qweight": "GPTQ or AWQ", "_proj.biases": "MLX", ".q_invperm": "EXL2"}
 
 
 def load_folder(name: str) -> Checkpoint:
     """With its adapter merged, if it is one's folder."""
+    if not has_file(name, ADAPTER_CONFIG) and (files := gguf_files_in(name)):
+        raise InputError(f"model: {name} holds GGUF files: name one, such as {files[0]}")
     try:
         return _with_adapter(name, lazily=True)
     except Exception as error:  # torch and transformers wrap the errors that they meet
@@ -61,9 +68,22 @@ def _base(name: str, lazily: bool) -> Checkpoint:
             raise InputError(f"model: {name} is a {config.model_type}, not a causal language model")
         auto = AutoModelForImageTextToText
     files = _weight_files(name)
-    if not files or getattr(config, "quantization_config", None):
+    settings = getattr(config, "quantization_config", None)
+    method = settings and settings.get("quant_method", "bitsandbytes")
+    if not files:
         return Checkpoint.load(auto, name)
+    if method and method != "mxfp4":
+        try:
+            return Checkpoint.load(auto, name)
+        except ImportError as error:  # of the method's own library
+            raise foreign_weights(name, f"{method} (whose library is missing)") from error
     weights = {key: x for file in files for key, x in load_state_dict(file).items()}
+    for suffix, library in _FOREIGN_TENSORS.items():
+        if any(key.endswith(suffix) for key in weights):
+            raise foreign_weights(name, library)
+    if method:
+        del config.quantization_config
+        weights = mxfp4.decoded(weights)
     for key, x in weights.items():
         is_lazy = lazily and x.is_floating_point() and x.dim() > 1
         weights[key] = LazyWeight.of(x) if is_lazy else x

@@ -1,19 +1,24 @@
 """Reading folders lazily, merging adapters and rearranging experts change no result."""
 
 import json
+import re
 import shutil
 
 import peft
 import pytest
 import torch
-from families import tiny
+from families import SIZES, tiny
+from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import delegate
-from delegate.export import export_llm
+from delegate.cli import main
+from delegate.export import export_llm, spool
 from delegate.export.lazy import LazyWeight
 from delegate.export.llm.experts import QuantizableExperts, make_experts_quantizable
 from delegate.export.llm.sources import load
+from delegate.export.pretrained import Pretrained
 from delegate.schema.content import read
 
 TOKENS = torch.arange(1, 290, 29)[None]
@@ -52,13 +57,43 @@ def test_a_folder_gives_the_same_file_as_its_model_in_memory(tmp_path):
     assert read(export_llm(tmp_path, 16)._content) == read(export_llm(model, 16)._content)
 
 
-def test_a_full_disk_is_noticed_before_the_work(tmp_path, monkeypatch):
+def refusal(folder, capsys):
+    """The one line with which `delegate export` fails. It must leave no file."""
+    before, _ = sorted(folder.iterdir()), capsys.readouterr()
+    assert main(["export", str(folder), "-o", str(folder / "model.pte")]) == 1
+    assert sorted(folder.iterdir()) == before
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+@pytest.mark.parametrize("is_output", [False, True])
+def test_a_full_disk_is_noticed_before_the_work(is_output, tmp_path, monkeypatch, capsys):
     tiny("llama").save_pretrained(tmp_path)
-    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
-    monkeypatch.setattr("shutil.disk_usage", lambda folder: usage)
+    usage, full = shutil.disk_usage(tmp_path), str(tmp_path) if is_output else spool.folder()
+    monkeypatch.setattr(
+        "shutil.disk_usage", lambda place: usage._replace(free=1000) if place == full else usage
+    )
     monkeypatch.setattr("delegate.export.llm.api.capture", None)
-    with pytest.raises(OSError, match=r"GB of disk space.*TMPDIR"):
-        export_llm(tmp_path)
+    line = refusal(tmp_path, capsys)
+    assert line.startswith(f"error: {full}: export needs") and ("TMPDIR" in line) != is_output
+
+
+def test_mxfp4_experts_stay_in_their_file(tmp_path):
+    model = tiny("gpt_oss", **EXPERTS, head_dim=16)
+    weights = model.state_dict()
+    for key in [key for key in weights if key.endswith(("up_proj", "down_proj"))]:
+        count, inputs, outputs = (weight := weights.pop(key)).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
+        weight.copy_(convert_moe_packed_tensors(blocks, scales))
+        weights |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+    save_file(weights, tmp_path / "model.safetensors")
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    lazy = load(tmp_path, None).checkpoint.model
+    assert all(isinstance(w, LazyWeight) for w in lazy.parameters() if w.dim() > 1)
+    make_experts_quantizable(lazy, may_round=True)
+    assert_same_logits(lazy, model)
 
 
 @pytest.mark.parametrize(
@@ -67,12 +102,29 @@ def test_a_full_disk_is_noticed_before_the_work(tmp_path, monkeypatch):
         ("GPTQ", {"quantization_config": {"quant_method": "gptq", "bits": 4}}),
         ("AWQ", {"quantization_config": {"quant_method": "awq", "bits": 4}}),
         ("MLX", {"quantization": {"group_size": 64, "bits": 4}}),
+        ("modelopt", {"quantization_config": {"quant_method": "modelopt"}}),
+        ("hqq", {"quantization_config": {"quant_method": "hqq"}}),
+        ("GPTQ or AWQ", {}),
     ],
 )
-def test_other_libraries_checkpoints_get_one_line(name, settings, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **settings}))
-    with pytest.raises(delegate.UnsupportedError, match=f"^.* {name}, .*GGUF file of it, instead$"):
-        export_llm(tmp_path)
+def test_other_libraries_checkpoints_get_one_line(name, settings, tmp_path, capsys):
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **SIZES, **settings}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    packed = {"model.layers.0.mlp.up_proj.qweight": torch.zeros(8, 96, dtype=torch.int32)}
+    save_file(packed, tmp_path / "model.safetensors")
+    assert re.search(f"quantized with {name}.*GGUF file of it, instead$", refusal(tmp_path, capsys))
+
+
+def test_a_folder_of_gguf_files_names_one(tmp_path, capsys):
+    (tmp_path / "model.Q8_0.gguf").touch()
+    assert refusal(tmp_path, capsys).endswith(f"such as {tmp_path / 'model.Q8_0.gguf'}")
+
+
+def test_a_language_model_inside_a_multimodal_one_is_recognised(tmp_path):
+    for architecture, expected in (("ConditionalGeneration", True), ("TokenClassification", False)):
+        config = {"model_type": "qwen3_5", "architectures": [f"Qwen3_5For{architecture}"]}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert Pretrained(str(tmp_path)).is_language_model == expected
 
 
 @pytest.mark.parametrize(

@@ -19,14 +19,14 @@ LastRows = dict[str, list[Tensor]]
 
 @contextlib.contextmanager
 def last_rows(model: nn.Module, length: int) -> Iterator[LastRows]:
-    """Records the modules that give [1, length, D], in the order in which they finish."""
+    """Records the modules that give [1, length, ...], in the order in which they finish."""
     rows: LastRows = {}
 
     def record(path: str, module: nn.Module, args: Any, result: Any) -> None:
         x = next(iter(pytree.tree_leaves(result)), None)
         if not (isinstance(x, Tensor) and x.is_floating_point()):
             return
-        if x.shape[:-1] == (1, length) and x.numel():
+        if x.shape[:2] == (1, length) and x.dim() > 2 and x.numel():
             rows.setdefault(path, []).append(x[0, -1].clone())
 
     with contextlib.ExitStack() as hooks:
@@ -51,8 +51,12 @@ def check_layers(model: nn.Module, found: LastRows, expected: LastRows) -> None:
 def check_logits(found: Tensor, expected: Tensor) -> None:
     if not expected.isfinite().all():
         raise UnsupportedError("its logits are not finite in transformers")
-    if not _error(found, expected) <= _LOGIT_TOLERANCE:
+    if differ(found, expected) or not found.isfinite().all():
         raise UnsupportedError("our caches do not reproduce its logits")
+
+
+def differ(logits: Tensor, expected: Tensor) -> bool:
+    return _error(logits, expected) > _LOGIT_TOLERANCE
 
 
 def _error(found: Tensor, expected: Tensor) -> float:

@@ -1,7 +1,6 @@
 """A transformers model behind ExecuTorch's convention: tokens and a position in, logits out."""
 
 import inspect
-import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, fx, nn
 from delegate.export.llm.attention import IMPLEMENTATION, STEP, DropsQueries, Step
 from delegate.export.llm.caches import EmptyCache, FilledCache
 from delegate.export.llm.calibration import column_importance
+from delegate.export.llm.causes import check_conventions, failing_module
 from delegate.export.llm.comparison import LastRows, check_layers, check_logits, last_rows
 from delegate.export.llm.copying import float32_copy
 from delegate.export.llm.positions import check_positions
@@ -23,6 +23,7 @@ from delegate.schema.errors import UnsupportedError
 
 _PROBE_TOKENS = 7
 _LAST_CHUNK = 2  # of those, which go in a second call
+_LENGTH_SETTINGS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
 class Decoder(nn.Module):
@@ -47,7 +48,13 @@ class Decoder(nn.Module):
         for name in rotary:
             self.model.set_submodule(name, RotaryTables(self.model.get_submodule(name)))
         remove_indexers(self.model, self.capacity)
-        self._choose_attention(partial(self._check, tokens, rows, expected))
+        try:
+            self._choose_attention(partial(self._check, tokens, rows, expected))
+        except UnsupportedError:
+            self.model = float32_copy(model)
+            self._use("eager")
+            check_conventions(self.model, tokens)
+            raise
         self.eval()
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
@@ -115,34 +122,25 @@ class Decoder(nn.Module):
         except UnsupportedError:
             raise
         except Exception as error:  # the model has run on its own, so one of our stand-ins is why
-            raise UnsupportedError(_cause(error)) from error
+            raise UnsupportedError(failing_module(error)) from error
         check_layers(self.model, found, rows)
         check_logits(logits, expected)
         if not history and not states:
             raise UnsupportedError("it has no attention or recurrent layer that we can replace")
 
 
-def _cause(error: Exception) -> str:
-    """Names the innermost module of those that were running."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    *_, module = (type(owner).__name__ for owner in owners if isinstance(owner, nn.Module))
-    if isinstance(error, AttributeError) and isinstance(error.obj, EmptyCache):
-        return f"{module} needs a cache of its own kind, with `{error.name}`"
-    return f"{module} cannot continue from a cache: {error}"
-
-
 def _position_limits(config: Any, rotates: bool) -> list[int]:
     """Lengths past which a model has no position embeddings, or rescales the earlier ones."""
     config = config.get_text_config()
-    trained = getattr(config, "max_position_embeddings", None)
     if not rotates:
-        return [trained] if trained and trained > 0 else []
+        lengths = (getattr(config, name, None) for name in _LENGTH_SETTINGS)
+        return [length for length in lengths if length and length > 0]
     parameters = getattr(config, "rope_parameters", None) or {}
     limits = []
     for rope in [parameters, *(item for item in parameters.values() if isinstance(item, dict))]:
         kind = rope.get("rope_type", "")
         if "dynamic" in kind:
-            limits.append(trained)
-        elif kind == "longrope" or "llama_4_scaling_beta" in rope:
+            limits.append(config.max_position_embeddings)
+        elif kind == "longrope":
             limits.append(rope["original_max_position_embeddings"])
     return [limit for limit in limits if limit]

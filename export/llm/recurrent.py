@@ -33,6 +33,7 @@ class RecurrentLayers:
     def patches(self, model: nn.Module) -> list[Patch]:
         replacements: dict[str, Callable[..., Any]] = {
             "causal_conv1d_fn": self._causal_conv,
+            "dynamic_causal_conv1d_fn": self._dynamic_conv,
             "torch_chunk_gated_delta_rule": self._gated_delta_rule,
             "chunk_kimi_delta_attention": self._gated_delta_rule,
             "mamba2_chunk_scan": self._mamba2_scan,
@@ -75,6 +76,16 @@ class RecurrentLayers:
             y = self._run(torch.ops.delegate.causal_conv, shape, x, weight, dilation)[0]
         y = y if bias is None else y + bias
         return (y if activation is None else ACT2FN[activation](y)).t()[None]
+
+    def _dynamic_conv(
+        self, hidden_states: Tensor, static_weight: Tensor, dynamic_weights: Tensor, **_: Any
+    ) -> Tensor:
+        """Each token adds weights [heads, taps] of its own, so a fixed convolution only delays."""
+        (taps, channels), heads = static_weight.shape, dynamic_weights.shape[2]
+        delays = torch.eye(taps).flip(1).repeat_interleave(channels, 0)
+        delayed = self._causal_conv(hidden_states.repeat(1, taps, 1), delays).mT
+        weights = static_weight.view(taps, heads, -1) + dynamic_weights.mT[..., None]
+        return (delayed.unflatten(2, (taps, heads, -1)) * weights).sum(2).flatten(2)
 
     def _conv_forward(self, original: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """For a depthwise layer that is padded so that its first S columns are causal. It gives

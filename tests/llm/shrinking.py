@@ -72,11 +72,29 @@ SPECIAL = {
     "gemma4_text": _SHARED,
     "gemma4_unified_text": _SHARED,
 }
+_MIXTURE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+_SCALED = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "llama_4_scaling_beta": 0.5}
+# Settings that published models have, and their family's defaults lack.
+VARIANTS = {
+    "falcon/alibi": {"alibi": True, "multi_query": False, "num_kv_heads": 4},
+    "falcon_h1/norm": {"mamba_rms_norm": True, "ssm_multipliers": [0.5, 2.0, 0.7, 1.5, 0.8]},
+    "gemma4_text/dense": {"use_double_wide_mlp": True, "final_logit_softcapping": 5.0},
+    "gemma4_text/mixture": _MIXTURE
+    | {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0}
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"use_bidirectional_attention": "vision"},
+    "granitemoehybrid/dense": {"num_local_experts": 0, "position_embedding_type": "rope"}
+    | {"mamba_n_groups": 2, "mamba_proj_bias": True, "residual_multiplier": 0.5},
+    "ministral3/scaled": {"rope_parameters": _SCALED | {"original_max_position_embeddings": 8}},
+    "zamba2/adapters": {"use_shared_attention_adapter": True, "use_mem_rope": True}
+    | {"num_key_value_heads": 4},
+}
 
 
-def tiny_model(kind, **changes):
+def tiny_model(name, **changes):
     """Its weights are drawn anew, since the stock ones leave some layers almost without effect."""
-    config = _shrunk(hf.AutoConfig.for_model(kind), changes)
+    kind = name.partition("/")[0]
+    config = _shrunk(hf.AutoConfig.for_model(kind), VARIANTS.get(name, {}) | changes)
     with torch.device("meta"):
         count = hf.AutoModelForCausalLM.from_config(config).num_parameters()
     assert count <= _MOST_WEIGHTS, f"it still has {count} weights"

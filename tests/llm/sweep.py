@@ -6,6 +6,7 @@ A family passes or is refused. Anything else is a failure, and the exit status i
 import argparse
 import json
 import logging
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -15,7 +16,7 @@ import torch
 import transformers as hf
 from families import CONTEXT, check_logits, greedy
 from sequences import check_batches
-from shrinking import tiny_model
+from shrinking import VARIANTS, tiny_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import delegate.llm
@@ -75,11 +76,13 @@ def main():
     parser.add_argument("--batches", action="store_true", help="also check batched decoding")
     parser.add_argument("--results", type=Path, help="a JSON file to keep them in, and resume from")
     options = parser.parse_args()
+    os.environ.setdefault("GALLIVM_PERF", "nopt")  # Mesa's optimiser costs more than it saves here
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     is_resumed = options.results and options.results.exists()
     results = json.loads(options.results.read_text()) if is_resumed else {}
-    for kind in options.kinds or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - results.keys()):
+    every_kind = {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VARIANTS}
+    for kind in options.kinds or sorted(every_kind - results.keys()):
         results[kind] = " ".join(outcome(kind, options).split())[:400]
         print(f"{kind}: {results[kind]}", flush=True)
         if options.results:

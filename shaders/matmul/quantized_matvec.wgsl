@@ -2,15 +2,17 @@
    of weights, and TX threads split K, a block each at a time; that much of x is staged.
    The code is kept short: a token runs each layer's kernels once, and when together they outgrow
    the instruction cache, each takes twice as long.
-   Weights of several types, such as Q, K and V, have one decoder each, and so has a workgroup. #}
+   Weights of several types, such as Q, K and V, have one decoder each, and so has a workgroup.
+   With `raw_loads`, x is computed from the RMS norm of `raw`, and the first strip stores it. #}
 {% from "parts/experts.wgsl" import declare_vector_decoder with context %}
-{% from "parts/fold.wgsl" import declare_fold, run_folds %}
+{% from "parts/fold.wgsl" import declare_fold, fold_in_place, run_folds %}
 {% from "parts/matmul.wgsl" import declare_epilogue with context %}
 {% from "parts/quantized.wgsl" import levels with context %}
 {% set TY, x_loads = threads // TX, range(0, 8 * TX, threads) %}
 var<workgroup> staged: array<array<vec4f, {{ TX + 1 }}>, 8>;
 {{ declare_fold("sums", along_k, "vec4f", "plus4") }}
 {{ declare_fold("squares", everyone, "f32", "plus") if norm }}
+{{ declare_fold("raw_squares", everyone, "f32", "plus") if raw_loads }}
 {{ declare_epilogue(gate) }}
 
 {# Blocks past the end repeat the last one, and meet zeros. #}
@@ -26,6 +28,7 @@ var<workgroup> staged: array<array<vec4f, {{ TX + 1 }}>, 8>;
   {% for i in x_loads %}
     let k{{ i }} = 4u * min(8u * {{ first }} + thread + {{ i }}u, 8u * {{ blocks }} - 1u);
     next_x{{ i }} = fetch_x(m, k{{ i }});
+    {{ "next_raw%d = fetch_raw(m, k%d);" % (i, i) if raw_loads }}
     {{ "next_gain%d = fetch_gain(k%d);" % (i, i) if norm }}
   {% endfor %}
 {% endmacro %}
@@ -49,14 +52,26 @@ var<workgroup> staged: array<array<vec4f, {{ TX + 1 }}>, 8>;
   var square = 0.0;
   {% for r in range(4) %}{% for w in range(W) %}var next{{ r }}_{{ w }} = vec4u(); {% endfor %}{% endfor +%}
   {% for i in x_loads %}var next_x{{ i }} = Fetched_x(); {{ "var next_gain%d = Fetched_gain(); " % i if norm }}{% endfor +%}
+  {% for i in x_loads if raw_loads %}var next_raw{{ i }} = Fetched_raw(); {% endfor +%}
   var next_scales = Fetched_scales{{ n }}();
   {
 {{ fetch(d, n, "0u") }}
   }
+{% if raw_loads %}
+  var raw_square = 0.0;
+  {% for i in range(0, raw_loads * threads, threads) %}
+  let raw{{ i }} = finish_raw(fetch_raw(m, 4u * min(thread + {{ i }}u, 8u * {{ blocks }} - 1u)));
+  raw_square += select(0.0, dot(raw{{ i }}, raw{{ i }}), thread + {{ i }}u < 8u * {{ blocks }});
+  {% endfor %}
+{{ fold_in_place("raw_squares", everyone, ["raw_square"]) }}
+  let raw_factor = inverseSqrt(raw_square / f32(32u * {{ blocks }}) + {{ raw_epsilon }});
+{% endif %}
   {{ "for (var first = 0u; first < %s; first += %du) {" % (blocks, TX) if repeats else "{ let first = 0u;" }}
 {% for i in x_loads %}
     {{ "if (thread < %du)" % (8 * TX - i) if i + threads > 8 * TX }} {
-      let x = select(vec4f(), finish_x(next_x{{ i }}), 8u * first + thread + {{ i }}u < 8u * {{ blocks }});
+      let place = 8u * first + thread + {{ i }}u;
+      let x = select(vec4f(), finish_x(next_x{{ i }}{{ ", finish_raw(next_raw%d) * raw_factor" % i if raw_loads }}), place < 8u * {{ blocks }});
+      {{ "if (top == 0u && place < 8u * %s) { store_kept(m, 4u * place, x); }" % blocks if raw_loads and not before }}
       {{ "square += dot(x, x);" if norm }}
       staged[thread % 8u][(thread + {{ i }}u) / 8u] = x{{ " * finish_gain(next_gain%d)" % i if norm }};
     }

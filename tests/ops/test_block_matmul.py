@@ -65,6 +65,27 @@ def test_one_layer_for_gate_and_up_is_fused_with_its_gate():
     assert check_blocks(Gated(), [rand(3, 256)], routes) == [routes]
 
 
+class AfterNorm(nn.Module):
+    """As in Gemma 3: a block's result is normalized, and added to a residual that is read again."""
+
+    def __init__(self, kinds, width):
+        super().__init__()
+        self.norm, self.layers = nn.RMSNorm(width, 0.5), Siblings(kinds, width)
+        nn.init.normal_(self.norm.weight)
+
+    def forward(self, residual, result):
+        residual = residual + self.norm(result)
+        return torch.cat([self.layers(residual), residual], -1)
+
+
+def test_a_stored_norm_joins_the_product_after_it():
+    module, specs = AfterNorm(("Q5_0", "Q5_0", "Q8_0"), 608), [rand(Dyn(1, 5), 608)] * 2
+    routes = ["quantized/vector", "quantized/32x32-128"]
+    by_rows, by_tiles = check_blocks(module, specs, routes, storage_bindings=12)
+    assert [route for route in by_rows if route != "pointwise"] == ["quantized/vector"]
+    assert by_tiles[0] == "normalize/608"
+
+
 def test_int8_activations_meet_offsets_and_five_bits():
     module, specs = Siblings(("Q4_K", "Q5_0", "Q5_K"), 256), [rand(ROWS, 256)]
     routes = ["quantized/32x32-128-int8"]

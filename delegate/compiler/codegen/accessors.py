@@ -47,12 +47,13 @@ def _staged(name: str, function: _Function, kind: str, result: str) -> str:
     declared = ", ".join(f"{value}: {type_}" for value, type_ in fields.items())
     fetch = [*function.lines, f"return {fetched}({', '.join(fields)});"]
     finish = [f"let {value} = fetched.{value};" for value in fields]
+    given = [f"fetched: {fetched}", *[f"value: {kind}"] * function.takes_value]
     finish += [*function.deferred_lines, f"return {result};"]
     return "\n".join(
         [
             f"struct {fetched} {{ {declared} }}",
             _text(f"fetch_{name}", _coordinates(function.port), fetched, fetch),
-            _text(f"finish_{name}", [f"fetched: {fetched}"], kind, finish),
+            _text(f"finish_{name}", given, kind, finish),
         ]
     )
 
@@ -103,6 +104,8 @@ class _Function:
         self.deferred_lines: list[str] = []
         self.deferred: set[str] = set()
         self.fields: dict[str, str] = {}
+        # Whether it applies an epilogue. A staged load then gets the kernel's value in `finish_*`.
+        self.takes_value = False
 
     def load(self) -> str:
         assert self.port.expr is not None
@@ -192,6 +195,8 @@ class _Function:
                     lanes = [self.writer.literal(expr.value, expr.dtype)]
                 case Produced():
                     lanes = ["value"] if self.axis is None else [f"value[{n}]" for n in range(4)]
+                    self.takes_value = True
+                    self.deferred.update(lanes * self.defers)
                 case Apply():
                     lanes = self._apply(expr)
                 case Load():

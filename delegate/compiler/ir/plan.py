@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from delegate.compiler.ir import expressions
@@ -38,6 +38,14 @@ class Dispatch:
     reads: list[Storage]
     writes: list[Storage]
     loop: LoopStep | None = None  # consecutive dispatches with one loop repeat as a group
+
+    @staticmethod
+    def of(launch: Launch, when: Condition, ports: dict[str, Port], source: str) -> Dispatch:
+        targets = [port.target for port in ports.values() if port.target]
+        indices = [index for target in targets for index in target.children]
+        reads = expressions.storages(*indices, *(port.expr for port in ports.values() if port.expr))
+        writes = expressions.storages(*(replace(target, gathers=()) for target in targets))
+        return Dispatch(launch, when, ports, source, reads, writes)
 
     @property
     def ops(self) -> list[str]:

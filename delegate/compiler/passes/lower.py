@@ -6,18 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from delegate.compiler.ir import expressions
 from delegate.compiler.ir.expressions import FusedExpr, Load, Storage, check_count
 from delegate.compiler.ir.plan import Dispatch, Plan, Port, Segment
 from delegate.compiler.ir.schedule import HostStep, Job, LoopStep, Schedule
 from delegate.compiler.ir.trace import Trace
 from delegate.compiler.passes.horizontal_fusion import siblings_together
 from delegate.compiler.passes.iteration_order import flattened
+from delegate.compiler.passes.norm_fusion import norms_in_products
 from delegate.compiler.passes.scheduler import stored_key
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.kernel import Access, Kernel, Launch, Scratch
 from delegate.ops.ir.layout import dense
-from delegate.ops.ir.sizes import Condition, Size, all_of, ceil_div, divides, lowest, product
+from delegate.ops.ir.sizes import Size, all_of, ceil_div, divides, lowest, product
 from delegate.ops.ir.tensor import Tensor
 from delegate.schema.dtypes import DType
 
@@ -41,6 +41,8 @@ def lower(steps: Schedule, trace: Trace, caps: Caps) -> Plan:
         segments.append(Segment(step.results))
         bound.append(step.call.symbols_after)
     segments[-1].results = list(zip(trace.outputs, steps.outputs))
+    for segment in segments:
+        segment.dispatches = list(norms_in_products(segment.dispatches, caps))
     for check in trace.tracing.checks.values():
         ready = (s for s, count in zip(segments, bound) if check.condition.last_symbol < count)
         next(ready).checks.append(check)
@@ -90,7 +92,7 @@ def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:
         when = all_of(launch.when, has_results)
         if when is not False:
             loop = None if launch.repeats is None else LoopStep(launch.repeats, Schedule())
-            yield replace(_dispatch(launch, when, ports, job.source), loop=loop)
+            yield replace(Dispatch.of(launch, when, ports, job.source), loop=loop)
 
 
 def _pointwise(jobs: Sequence[Job], caps: Caps) -> Dispatch:
@@ -121,7 +123,7 @@ def _pointwise(jobs: Sequence[Job], caps: Caps) -> Dispatch:
     launch = Launch("pointwise", "pointwise", {}, {}, groups, 256, options, sizes, floats)
     if shuffling := next((norm for norm in norms.values() if norm.by_subgroups), None):
         launch = replace(launch, enables=shuffling.enables, by_subgroups=True)
-    return _dispatch(launch, groups > 0, ports, "+".join(job.source for job in jobs))
+    return Dispatch.of(launch, groups > 0, ports, "+".join(job.source for job in jobs))
 
 
 def _numbered(named: Mapping[str, _Value], number: int) -> dict[str, _Value]:
@@ -137,11 +139,3 @@ def _flat_ports(job: Job) -> tuple[Port, Port]:
     is_vector = (adjoin or job.written.count == count) and target.dtype.bits <= 32
     access = Access(Scratch((count,), target.dtype), 0 if is_vector else None)
     return Port(access, expr), Port(access, None, target)
-
-
-def _dispatch(launch: Launch, when: Condition, ports: dict[str, Port], source: str) -> Dispatch:
-    targets = [port.target for port in ports.values() if port.target]
-    indices = [index for target in targets for index in target.children]
-    reads = expressions.storages(*indices, *(port.expr for port in ports.values() if port.expr))
-    writes = expressions.storages(*(replace(target, gathers=()) for target in targets))
-    return Dispatch(launch, when, ports, source, reads, writes)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.kernel import Access, Kernel, Launch, Scratch
-from delegate.ops.ir.sizes import Condition, Size, any_of, ceil_div, round_up
+from delegate.ops.ir.sizes import Condition, Size, any_of, ceil_div, highest, round_up
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.kernels.folds import Fold, with_folds
 from delegate.ops.kernels.matmul.decoders import Decoder
@@ -31,6 +31,8 @@ Gate: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 
 _VECTOR = "quantized/vector"
 _MOST_VECTOR_ROWS = 12  # each further row decodes the weights again
+# Every workgroup repeats a fused norm, which past so many weights costs more than its dispatch.
+_MOST_WEIGHTS_AFTER_NORM = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,29 @@ class QuantizedMatmul(Kernel):
         choices = _choices(caps, self, call.by_rows, call.by_tiles, call.height)
         yield from map(call.vector, _of_kind(Strip, choices))
         yield from call.tiled(_of_kind(Tile, choices), _of_kind(MatrixTile, choices))
+
+
+def after_norm(product: Launch, norm: Launch) -> Launch | None:
+    """The `product`, if it can also do the work of the RMS `norm` that makes its x.
+
+    It then loads the norm's input as `raw`, gets x from the normalized values, and stores x as
+    `kept`.
+    """
+    is_rms = norm.template == "normalize" and norm.options["kind"] == "rms"
+    if product.route != _VECTOR or not is_rms or norm.options["gain"] or product.options["experts"]:
+        return None
+    raw, length = norm.reads["x"], norm.sizes["n"]
+    if raw.tensor.shape != product.reads["x"].tensor.shape or not norm.options["held"]:
+        return None
+    if highest(product.sizes["N"] * length) > _MOST_WEIGHTS_AFTER_NORM:
+        return None
+    return replace(
+        product,
+        reads={**product.reads, "raw": replace(raw, staged=True)},
+        writes={**product.writes, "kept": norm.writes["y"]},
+        options={**product.options, "raw_loads": ceil_div(length, 4 * product.threads)},
+        floats={**product.floats, "raw_epsilon": norm.floats["epsilon"]},
+    )
 
 
 class _Matrix(NamedTuple):
@@ -111,6 +136,7 @@ class _Call:
                 reads |= {"scales": Access(scales, 1, staged=True), "codes": Access(codes, 1)}
         strips = (0, *accumulate(ceil_div(matrix.rows, strip.rows) for matrix in self.matrices))
         options = {"repeats": passes > 1, "decoders": self.kernel.decoders, "strips": strips}
+        options["raw_loads"] = 0  # `after_norm` sets it
         launch = replace(
             base,
             template="matmul/quantized_matvec",

@@ -1,0 +1,57 @@
+"""Fuses an RMS norm that is stored, with its epilogue, into the quantized matvec that follows.
+
+Gemma 3 normalizes each block's result and adds it to the residual, which later steps read too.
+Only the route for a few tokens can do that work, so this joins dispatches and not jobs.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from delegate.compiler.ir import expressions
+from delegate.compiler.ir.expressions import Load, Produced
+from delegate.compiler.ir.plan import Dispatch, Port
+from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.sizes import all_of, negate
+from delegate.ops.kernels.matmul.quantized import after_norm
+
+
+def norms_in_products(dispatches: Sequence[Dispatch], caps: Caps) -> Iterator[Dispatch]:
+    """The dispatches. A fused norm keeps its own for the sizes at which another route runs."""
+    pending = list(reversed(dispatches))
+    while pending:
+        dispatch = pending.pop()
+        if caps.fuse and pending and (fused := _fused(dispatch, pending[-1], caps)):
+            pending[-1] = fused
+            dispatch = replace(dispatch, when=all_of(dispatch.when, negate(fused.when)))
+        if dispatch.when is not False:
+            yield dispatch
+
+
+def _fused(norm: Dispatch, product: Dispatch, caps: Caps) -> Dispatch | None:
+    launch = after_norm(product.launch, norm.launch)
+    if launch is None or norm.loop or product.loop:
+        return None
+    raw, normed, x = norm.ports["x"], norm.ports["y"], product.ports["x"]
+    assert normed.target is not None
+    if not _reads_exactly(x, normed.target) or norm.writes[0].is_updated:
+        return None
+    epilogue = normed.expr or Produced(normed.target.dtype)
+    # A gather would need the norm's result in the first half of a staged load.
+    if any(isinstance(each, Load) and each.gathers for each in expressions.walk(epilogue)):
+        return None
+    ports = product.ports | {
+        "raw": Port(launch.reads["raw"], raw.expr),
+        "x": Port(x.access, epilogue),
+        "kept": Port(launch.writes["kept"], None, normed.target),
+    }
+    fused = Dispatch.of(launch, product.when, ports, f"{norm.source}+{product.source}")
+    bindings = sum(storage.most_parts(caps.binding_bytes) for storage in fused.reads + fused.writes)
+    fits = bindings < caps.storage_bindings  # one is kept for the failure flag
+    return fused if fits and set(fused.reads).isdisjoint(fused.writes) else None
+
+
+def _reads_exactly(port: Port, stored: Load) -> bool:
+    load = port.expr
+    if not isinstance(load, Load) or load.gathers or stored.gathers or load.reinterpreted:
+        return False
+    return (load.storage, load.layout, load.dtype) == (stored.storage, stored.layout, stored.dtype)

@@ -10,11 +10,13 @@ import numpy as np
 from delegate.compiler.ir.plan import Dispatch, Plan
 from delegate.compiler.pipeline import make_plan
 from delegate.loading import run
-from delegate.ops.kernels.tuning.costs import EVERY_CANDIDATE
+from delegate.ops.ir.caps import Caps
+from delegate.ops.kernels.matmul.block_types import BLOCK_TYPES
+from delegate.ops.kernels.tuning.costs import ANY_MATRIX, EVERY_CANDIDATE
 from delegate.program import Program
 from delegate.runtime.devices import Device
 from delegate.schema.errors import DelegateError
-from delegate.selftest import layers, ops
+from delegate.selftest import blocks, layers, ops, sequences
 from delegate.selftest.distance import element_error
 from delegate.selftest.graph import Graph
 from delegate.selftest.layers import Result
@@ -111,9 +113,39 @@ def checks(device: Device) -> Iterator[Check]:
     yield from (
         Check("convolution", "grouped" + " in fp16" * h, _CONVOLUTION, h) for h in (False, True)
     )
+    yield from language_model_checks(device.caps)
     yield from (Check("other kernels", *item) for item in ops.KERNELS.items())
     yield from indexing_checks()
     yield from (Check("hard values", *item) for item in ops.HARD_VALUES.items())
+
+
+def language_model_checks(caps: Caps) -> Iterator[Check]:
+    """What language models add to the routes above, each on one route of a kind."""
+    vector, tile = "quantized/vector", "quantized/32x32-128"
+    cases: list[tuple[str, str, ops.Sample, str]] = [
+        *(("GGUF", name, partial(blocks.linear, name, 2), vector) for name in BLOCK_TYPES),
+        ("GGUF", "after a norm", blocks.after_norm, vector),
+        ("experts", "two tokens", partial(blocks.experts, 2), vector),
+        ("experts", "a prompt", partial(blocks.experts, 37), tile),
+        ("caches", "batched", sequences.batched, "attention/decode-split"),
+        ("caches", "a window", sequences.windowed, "attention/16x32-64"),
+    ]
+    if caps.matrix:
+        cases += [
+            ("GGUF", "Q5_K", partial(blocks.linear, "Q5_K", 37), ANY_MATRIX),
+            ("experts", "a prompt", partial(blocks.experts, 37), ANY_MATRIX),
+            ("caches", "a window", sequences.windowed, ANY_MATRIX),
+        ]
+    elif caps.int8_dots:
+        cases.append(("GGUF", "Q5_K", partial(blocks.linear, "Q5_K", 37), f"{tile}-int8"))
+    yield Check("GGUF", "an embedding", partial(blocks.lookup, "Q5_K"))
+    yield Check("experts", "the router", blocks.router)
+    for group, name, sample, route in cases:
+        half = route.endswith((ANY_MATRIX, "int8"))
+        yield Check(group, f"{name} on {route}", sample, half, [route])
+    yield Check("scans", "causal convolution", sequences.causal_conv)
+    yield Check("scans", "delta rule", partial(sequences.scan, True))
+    yield Check("scans", "selective", partial(sequences.scan, False))
 
 
 def indexing_checks() -> list[Check]:

@@ -55,12 +55,18 @@ class Graph:
     def call(
         self, name: str, args: Sequence[Argument], *shapes: Sequence[int], dtype: Any = np.float32
     ) -> Ref:
-        """Adds an op with a result of each shape, and returns the first. `dtype` may be a list."""
+        """The first of `results`."""
+        return self.results(name, args, *shapes, dtype=dtype)[0]
+
+    def results(
+        self, name: str, args: Sequence[Argument], *shapes: Sequence[int], dtype: Any = np.float32
+    ) -> tuple[Ref, ...]:
+        """Adds an op with a result of each shape. `dtype` may be a list."""
         dtypes = dtype if isinstance(dtype, list) else [dtype] * len(shapes)
         infos = (TensorInfo(dtype_of(d), tuple(shape)) for d, shape in zip(dtypes, shapes))
         outputs = tuple(map(self._value, infos))
         self._method.nodes.append(Node(name, tuple(args), outputs))
-        return outputs[0]
+        return outputs
 
     def shape(self, value: Ref) -> tuple[int, ...]:
         info = self._method.values[value.id]

@@ -41,6 +41,7 @@ fn body(group: u32, thread: u32) {
   }
   workgroupBarrier();
 
+  storageBarrier();  // every thread has read the counter
   if (thread == 0u) {
     store_step(group, i32(step) + 1);
     var kept = array<u32, {{ words }}>();

@@ -2,6 +2,7 @@
    row. For each `tile` of tokens it loads their operands together, steps through them, and stores
    their results together, so that the serial part does not wait for memory. #}
 {% from "parts/fold.wgsl" import declare_fold %}
+{% from "parts/sequences.wgsl" import locate with context %}
 {% set sums = "vec2f" if normalizes else "f32" %}
 fn add_sums(a: {{ sums }}, b: {{ sums }}) -> {{ sums }} { return a + b; }
 {{ declare_fold("row", along_row, sums, "add_sums") }}
@@ -30,19 +31,22 @@ var<workgroup> results: array<array<f32, {{ block }}>, {{ tile }}>;
 {% endmacro %}
 
 fn body(group: u32, thread: u32) {
-  let head = group / {{ blocks }};
+  let head = group / {{ blocks }} % {{ heads }};
+  let sequence = group / {{ blocks }} / {{ heads }};
+{{ locate("sequence") }}
   let top = group % {{ blocks }} * {{ block }}u;
   let own = thread / {{ lanes }}u;
   let lane = thread % {{ lanes }}u;
   let row = min(top + own, {{ V }} - 1u);
   let is_inside = top + own < {{ V }};
   {% for i in range(vectors) %}var h{{ i }} = vec4f(); {% endfor +%}
-  if ({{ continues }} > 0u && is_inside) {
-  {% call(h, column) each_vector() %}{{ h }} = load_state(head, row, {{ column }});{% endcall %}
+  if (continues && is_inside) {
+  {% call(h, column) each_vector() %}{{ h }} = load_state(slot * {{ heads }} + head, row, {{ column }});{% endcall %}
   }
 
-  for (var first = 0u; first < {{ S }}; first += {{ tile }}u) {
-    let count = min({{ tile }}u, {{ S }} - first);
+  for (var done = 0u; done < {{ S }}; done += {{ tile }}u) {
+    let first = base + done;
+    let count = min({{ tile }}u, {{ S }} - done);
     for (var i = thread; i < count * {{ vectors * lanes }}u; i += {{ threads }}u) {
       let t = i / {{ vectors * lanes }}u;
       let quad = i % {{ vectors * lanes }}u;
@@ -82,6 +86,6 @@ fn body(group: u32, thread: u32) {
   }
 
   if (is_inside) {
-  {% call(h, column) each_vector() %}store_next(head, row, {{ column }}, {{ h }});{% endcall %}
+  {% call(h, column) each_vector() %}store_next(slot * {{ heads }} + head, row, {{ column }}, {{ h }});{% endcall %}
   }
 }

@@ -1,8 +1,9 @@
-"""Batched decoding: derives from `forward` two methods that work on one cache for each sequence.
+"""Batched decoding: derives from `forward` two methods that keep state for each sequence.
 
 A step runs `forward`'s own graph, with one token of each sequence where a prompt's tokens were.
-That is right because `export_llm` has checked that tokens meet only in the caches. So only what
-reads the start position must change, and a graph that reads it in any unknown way does not batch.
+That is right because `export_llm` has checked that tokens meet only in the caches and the
+recurrent ops. So only what reads the start position must change, and a graph that reads it in any
+unknown way does not batch.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from delegate.compiler.frontend.tracer import trace
 from delegate.compiler.ir.graph import in_order
 from delegate.compiler.ir.trace import Trace
+from delegate.llm.signature import read_signature
 from delegate.ops.ir.kernel import Kernel
 from delegate.ops.ir.primitives import Restride, Take
 from delegate.ops.ir.sizes import INT64_MAX, Expr, exact_quotient
@@ -32,11 +34,18 @@ from delegate.schema.graph import (
 
 _UPDATE = "llama.update_cache.default"
 _ATTENTIONS = ("llama.custom_sdpa.default", "delegate.attend.default")
+_RECURRENT = {
+    f"delegate.{name}.default" for name in ("causal_conv", "gated_delta_rule", "selective_scan")
+}
+_ADVANCE = "delegate.advance.default"  # its check is left to the caller, which knows each slot
 _NUMBER, _CONDITION = NumberInfo("int"), NumberInfo("bool")
 
 
 class Batched(NamedTuple):
-    """The names of two private methods. They share caches, which are not those of `forward`."""
+    """The names of two private methods. They share caches, which are not those of `forward`.
+
+    With recurrent layers, a call must start at 0 or where that slot's last call ended.
+    """
 
     prefill: str  # from tokens [1, S], a start [1] and a slot [1] to the last token's logits [1, V]
     step: str  # from tokens [B], positions [B] and distinct slots [B] to logits [B, V]
@@ -49,34 +58,43 @@ class _CannotBatch(Exception):
 def batched(program: Program, max_sequences: int) -> Batched | None:
     """The methods for that many sequences, or None if the file cannot batch. It needs no GPU."""
 
-    def derived(name: str, derive: Callable[[int, Trace], Trace]) -> str:
+    def derived(name: str, derive: Callable[[int, int, Trace], Trace]) -> str:
         name = f"{name} of {max_sequences} sequences"
-        return program._derived_method(name, "forward", partial(derive, max_sequences))
+        return program._derived_method(name, "forward", partial(derive, max_sequences, capacity))
 
     try:
+        capacity = read_signature(program).context or 0
+        _require(capacity)
         step = derived("a step", _step)
         return Batched(derived("the prefill for one", _prefill), step)
     except (_CannotBatch, FormatError, UnsupportedError):
         return None
 
 
-def _prefill(count: int, forward: Trace) -> Trace:
+def _prefill(count: int, capacity: int, forward: Trace) -> Trace:
     """The caches lie end to end, and the ops of `forward` get the slot's part of them."""
-    edit = _Edit(forward, count, lambda capacity: (1, count * capacity))
+    edit = _Edit(forward, count, capacity, (1, count * capacity))
     given = edit.add_input("slot", TensorInfo(DType.INT64, (1,)))
     slot = edit.call("aten.item.default", (given,), _NUMBER)
     for comparison, bound in (("ge", 0), ("lt", count)):
         holds = edit.call(comparison, (slot, bound), _CONDITION)
         edit.add("aten._assert_scalar.default", (holds, f"slot: expected 0 to {count - 1}"))
-    first = edit.call("mul", (slot, edit.capacity), _NUMBER)
-    end = edit.call("add", (first, edit.capacity), _NUMBER)
+    first = edit.call("mul", (slot, capacity), _NUMBER)
+    end = edit.call("add", (first, capacity), _NUMBER)
 
     def own_part(cache: Argument) -> Ref:
         return edit.call("aten.slice_copy.Tensor", (cache, 1, first, end, 1), edit.old_info(cache))
 
+    places = None
     for node in edit.old.nodes:
         args = node.args
-        if node.name == _UPDATE:
+        if node.name == _ADVANCE:
+            places, _ = edit.locate(edit.old.inputs[1].value, given, 1)
+            continue
+        if node.name in _RECURRENT:
+            _require(places)
+            args = args[0], 0, *args[2:], places
+        elif node.name == _UPDATE:
             args = *args[:2], edit.call("add", (first, args[2]), _NUMBER)
         elif node.name in _ATTENTIONS:
             args = args[0], *map(own_part, args[1:3]), *args[3:]
@@ -84,8 +102,8 @@ def _prefill(count: int, forward: Trace) -> Trace:
     return trace(edit.method)
 
 
-def _step(count: int, forward: Trace) -> Trace:
-    traced = trace(_StepEdit(forward, count).method)
+def _step(count: int, capacity: int, forward: Trace) -> Trace:
+    traced = trace(_StepEdit(forward, count, capacity).method)
     (_, tokens), (_, positions), _ = traced.inputs
     (logits,) = traced.outputs
     _require(logits.shape == (tokens.shape[0], forward.outputs[0].shape[1]))
@@ -99,24 +117,32 @@ def _require(condition: object) -> None:
 
 
 class _Edit:
-    """A copy of `forward` that has no nodes yet, and whose caches hold `count` sequences."""
+    """A copy of `forward` that has no nodes yet, and whose states hold `count` sequences."""
 
     def __init__(
-        self, forward: Trace, count: int, leading_dims: Callable[[int], tuple[int, int]]
+        self, forward: Trace, count: int, capacity: int, leading_dims: tuple[int, int]
     ) -> None:
         assert forward.method is not None
         old = self.old = forward.method
         _require([item.name for item in old.inputs] == ["tokens", "input_pos"] and old.states)
         _require(len(forward.outputs) == 1 and not forward.fallbacks)
         self.caches = {state.value for state in old.states}
-        self.capacity = self.old_info(old.states[0].value).shape[1]
+        self._count, self._capacity = count, capacity
         self.method = replace(old, values=[*old.values], inputs=[*old.inputs], nodes=[], states=[])
+        writers = {(n.args[0], n.outputs[-1]): n.name for n in old.nodes if n.args and n.outputs}
         for state in old.states:
-            info = self.old_info(state.value)
-            _require(state.name.startswith("cache_") and state.update == state.value)
-            _require(info.shape[:2] == (1, self.capacity) and info.data is None)
-            shape = (*leading_dims(self.capacity), *info.shape[2:])
-            self.method.values[state.value.id] = replace(info, shape=shape)
+            info, writer = self.old_info(state.value), writers.get((state.value, state.update))
+            if writer == _ADVANCE:
+                continue
+            _require(info.data is None)
+            if writer in _RECURRENT:
+                shape = (count * info.shape[0], *info.shape[1:])
+            else:
+                _require(state.name.startswith("cache_") and state.update == state.value)
+                _require(info.shape[:2] == (1, capacity))
+                shape = (*leading_dims, *info.shape[2:])
+            for value in (state.value, state.update):
+                self.method.values[value.id] = replace(info, shape=shape)
             self.method.states.append(replace(state, name=f"{state.name} of {count} sequences"))
 
     def old_info(self, value: Argument) -> TensorInfo:
@@ -140,16 +166,23 @@ class _Edit:
         self.method.inputs.append(Input(name, value := self.new(info)))
         return value
 
+    def locate(self, positions: Argument, slots: Ref, rows: int) -> tuple[Ref, Ref]:
+        """The places of that many rows at most, and a length that no sequence exceeds."""
+        results = self.new(TensorInfo(DType.INT32, (rows, 2))), self.new(_NUMBER)
+        args = positions, slots, self._count, self._capacity
+        self.add("delegate.locate_tokens.default", args, *results)
+        return results
+
 
 class _StepEdit(_Edit):
-    def __init__(self, forward: Trace, count: int) -> None:
-        super().__init__(forward, count, lambda capacity: (count, capacity))
+    def __init__(self, forward: Trace, count: int, capacity: int) -> None:
+        super().__init__(forward, count, capacity, (count, capacity))
         self._tokens, self._input_pos = (item.value for item in self.old.inputs)
         prompt = self.old_info(self._tokens)
         assert isinstance(self._tokens, Ref)
         symbol = (prompt.sizes or prompt.shape)[-1]
         _require(isinstance(symbol, str) and count <= prompt.shape[-1])
-        self._count, self._most_tokens = count, prompt.shape[-1]
+        self._most_tokens = prompt.shape[-1]
         self.method.symbols = {**self.old.symbols, str(symbol): Symbol(1, count, count)}
         self.method.inputs = []
         vector = TensorInfo(DType.INT64, (count,), sizes=(symbol,))
@@ -157,12 +190,7 @@ class _StepEdit(_Edit):
             self.add_input(name, vector) for name in ("tokens", "positions", "slots")
         )
         self.add("aten.unsqueeze_copy.default", (tokens, 0), self._tokens)
-        self._places, self._longest = (
-            self.new(TensorInfo(DType.INT32, (count, 2))),
-            self.new(_NUMBER),
-        )
-        args = self._positions, slots, count, self.capacity
-        self.add("delegate.locate_tokens.default", args, self._places, self._longest)
+        self._places, self._longest = self.locate(self._positions, slots, count)
 
         # What is known of the old graph's values:
         self._lengths: set[Argument] = set()  # the number of tokens
@@ -201,6 +229,10 @@ class _StepEdit(_Edit):
                 self.add("delegate.attend_batched.default", (q, k, v, *located, scale), *results)
             case "delegate.attend.default", (q, k, v, start, *options) if start in starts:
                 self.add("delegate.attend_batched.default", (q, k, v, *located, *options), *results)
+            case name, (state, start, *operands) if name in _RECURRENT and start in starts:
+                self.add(name, (state, 0, *operands, places), *results)
+            case name, _ if name == _ADVANCE:
+                pass
             case "et_vk.apply_rotary_emb_hf.default", (q, k, cos, sin, start) if start in starts:
                 tables = (self._table_rows(table, -2) for table in (cos, sin))
                 self.add(node.name, (q, k, *tables, 0), *results)

@@ -6,6 +6,7 @@ GPU never waits for the host. It takes them from the GPU, and is wasted on a seq
 
 import math
 from collections.abc import Container
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ class Decoder:
     def recover(self) -> None:
         """After a step that failed, keeps only what earlier steps have left in the caches."""
         if not self._signature.rewinds:
-            self.slots[0].filled = 0
+            for slot in self.slots:
+                slot.filled = 0
         self._drop_queued_calls()
         if self._program._shared is not None:  # or a failure still in flight would reach the next
             self._program._shared.in_flight.forget_state()
@@ -71,8 +73,10 @@ class Decoder:
     def seat(self, sequence: Sequence, slot: Slot) -> None:
         if previous := slot.owner:
             previous.slot = None
-            if not previous.is_over:  # it may come back before the queued call is read
-                self._ahead = None
+            if (ahead := self._ahead) and not previous.is_over:
+                # It may come back before the queued call is read, so a copy takes over its row.
+                rows = [replace(s) if s is previous else s for s in ahead.rows]
+                self._ahead = ahead._replace(rows=rows)
         sequence.fed, sequence.seated_at = (
             self.reusable(slot, sequence.tokens),
             len(sequence.tokens),
@@ -84,8 +88,15 @@ class Decoder:
         """Feeds some of the prompts, and adds a token to each sequence that is past its prompt."""
         ahead, self._ahead = self._ahead, None
         looks_ahead &= self._signature.position is not None
+        fuses = len(rows) == 1 and rows[0].sampler.fuses
+        if ahead and not self._signature.rewinds:
+            # A queued call cannot be made again. If this step would drop it, it is read instead.
+            waiting = [s for s in ahead.rows if s.slot and not s.is_over]
+            is_fused = ahead.choice is not None
+            if waiting and (fuses != is_fused or not set(waiting) <= set(rows)):
+                rows, fuses, looks_ahead = waiting, is_fused, False
         try:
-            if len(rows) == 1 and rows[0].sampler.fuses:
+            if fuses:
                 self._step_alone(rows, ahead, looks_ahead)
             else:
                 self._step_together(rows, ahead, looks_ahead)
@@ -127,6 +138,8 @@ class Decoder:
         if looks_ahead and feed:
             self._run_for_logits(going_on + ready, choice.fed, places)
             self._ahead = _Queued(going_on + ready, None)
+            for sequence in () if self._signature.rewinds else ready:
+                sequence.fed = 0  # where it must start, should that call be lost
         tokens, peaks = choice.token.numpy()[:, 0].tolist(), choice.peak.numpy()[:, 0].tolist()
         logprobs = choice.read_logprobs(options, tokens)
         for sequence, row in places.items():
@@ -145,8 +158,10 @@ class Decoder:
         budget = signature.tokens_per_call
         for sequence in [s for s in rows if s not in queued]:
             count = len(sequence.tokens)
-            if not sequence.fed and not signature.rewinds:
-                self._program._reset_locked()
+            if sequence.slot and not signature.rewinds:
+                sequence.slot.filled = 0  # until it has a token, since its state moves on
+                if not (sequence.fed or self._batched):
+                    self._program._reset_locked()
             while signature.position and count - sequence.fed > last_call:
                 if budget <= 0 and any(s.streams for s in rows):
                     break
@@ -212,7 +227,7 @@ class Decoder:
             )
         slot.filled = sequence.fed = count if self._signature.position else 0
         sequence.add(token)
-        if self._ahead and not self._signature.rewinds:
+        if not self._signature.rewinds and self._ahead and sequence in self._ahead.rows:
             # The queued call cannot be undone. Its token, even a stop token, is likely to come
             # next in the following prompt.
             if len(sequence.tokens) == count:

@@ -9,6 +9,7 @@ from delegate.ops.ir.sizes import Size, ceil_div
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import fixed
 from delegate.ops.kernels.folds import Fold, with_folds
+from delegate.ops.kernels.sequences import Sequences
 
 WIDEST_KEY = 512  # a row of the state stays in registers
 _MOST_LANES = 8  # threads on one row, which then read 128 adjacent bytes
@@ -23,7 +24,8 @@ class LinearScan(Kernel):
         h = decay * h;  h += beta * (v - (h . k if `corrects` else 0)) * k
 
     and gives h . q. It takes the state, q and k [S, G, K], which H / G heads share, v [S, H, V],
-    decay [S, H, V or 1, K or 1] and beta [S, H, V or 1].
+    decay [S, H, V or 1, K or 1] and beta [S, H, V or 1]. With places after those, the state is
+    [slots * H, V, K].
     """
 
     carries_first = True
@@ -33,8 +35,9 @@ class LinearScan(Kernel):
     epsilon: float | None = None  # if given, q and k are first divided by their norms
 
     def launches(self, caps: Caps, out: Tensor, *args: Tensor) -> Iterator[Launch]:
-        state, q, k, v, decay, beta = args
-        heads, rows, width = state.shape
+        state, q, k, v, decay, beta, *places = args
+        (tokens, heads, rows), width = v.shape, state.shape[2]
+        sequences = Sequences.of(tokens, places)
         quads = -(-fixed(width, "the keys' width") // 4)
         # A row's threads share a subgroup, so the loop over a tile's tokens needs no barrier.
         lanes = min(caps.subgroup, _MOST_LANES, 1 << quads.bit_length() - 1)
@@ -47,18 +50,19 @@ class LinearScan(Kernel):
         options = {"threads": threads, "lanes": lanes, "block": block, "vectors": vectors}
         options |= {"tile": tile, "quads": quads, "corrects": self.corrects, "by_key": by_key}
         options |= {"decay_by_row": decay.shape[2] != 1, "beta_by_row": beta.shape[2] != 1}
-        sizes = {"S": out.shape[0], "V": rows, "blocks": blocks, "sharing": heads // q.shape[1]}
+        sizes = {"S": sequences.length, "heads": heads, "V": rows, "blocks": blocks}
+        sizes |= {"sharing": heads // q.shape[1], "continues": self.continues}
         launch = Launch(
             "linear_scan",
             "linear_scan/delta" if self.corrects else "linear_scan/selective",
-            reads,
+            reads | sequences.reads,
             {"y": Access(out), "next": Access(state, 2)},
-            heads * blocks,
+            sequences.count * heads * blocks,
             threads,
-            options | {"normalizes": self.epsilon is not None},
-            sizes | {"continues": self.continues},
+            options | {"normalizes": self.epsilon is not None, "is_batched": bool(places)},
+            sizes,
             {} if self.epsilon is None else {"epsilon": self.epsilon},
-            loops=out.shape[0] * (5 + -(-vectors * lanes // threads)),
+            loops=sequences.length * (5 + -(-vectors * lanes // threads)),
             flops=(7 if self.corrects else 5) * out.numel * width,
         )
         yield with_folds(caps, launch, along_row=Fold(threads, lanes, 1, caps.subgroup))

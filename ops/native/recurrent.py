@@ -2,6 +2,9 @@
 
 Each takes its state and `start`, the position of its first token, and returns its result and the
 next state. At position 0 the state counts as zeros. S is the number of tokens.
+
+For batched decoding, `places` replaces `start`: a slot and a start for all the tokens [1, 2], or
+for each [S, 2]. The slots' states are then joined along dim 0, and the others' stay as they are.
 """
 
 from delegate.ops.aten.binary import mul
@@ -40,17 +43,24 @@ def advance(position: Tensor, start: Size, tokens: Tensor) -> Tensor:
 
 @op("delegate.causal_conv.default")
 def causal_conv(
-    state: Tensor, start: Size, x: Tensor, weight: Tensor, dilation: int
+    state: Tensor,
+    start: Size,
+    x: Tensor,
+    weight: Tensor,
+    dilation: int,
+    places: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Convolves each channel of x [S, C] with its weight [C, taps]. The state has earlier rows."""
-    reach, channels = _fixed_shape(state, 2)
+    channels = _fixed_shape(state, 2)[1]
     taps = _fixed_shape(weight, 2)[1]
+    reach = (taps - 1) * dilation
     _need_shape(x, (*x.shape[:1], channels))
     _need_shape(weight, (channels, taps))
-    need(reach == (taps - 1) * dilation, "{} does not hold what {} taps reach", state, taps)
+    located = _located(state, reach, x.shape[0], places)
     supported(reach <= LONGEST_REACH, f"the taps reach back over {LONGEST_REACH} tokens")
     kernel = CausalConv(_continues(start), dilation)
-    y = Tensor(kernel, (state, x, buffered(permute(weight, (1, 0)))), x.shape, DType.FLOAT32)
+    args = state, x, buffered(permute(weight, (1, 0))), *located
+    y = Tensor(kernel, args, x.shape, DType.FLOAT32)
     return y, final_state(y)
 
 
@@ -64,18 +74,27 @@ def gated_delta_rule(
     decay: Tensor,
     beta: Tensor | None,
     epsilon: float | None,
+    places: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`decay` is [S, H, V or 1, K or 1], and `beta` [S, H, 1]. Without that, v is written as it
     is, which is gated linear attention. With an `epsilon`, q and k are normalized."""
     if decay.shape[3:] != (1,):  # or every row of the state would compute it again
         decay = buffered(decay)
     kernel = LinearScan(_continues(start), beta is not None, epsilon)
-    return _scan(kernel, state, q, k, v, decay, beta or fill(1.0, v.dtype, (*v.shape[:2], 1)))
+    beta = beta or fill(1.0, v.dtype, (*v.shape[:2], 1))
+    return _scan(kernel, state, q, k, v, decay, beta, places)
 
 
 @op("delegate.selective_scan.default")
 def selective_scan(
-    state: Tensor, start: Size, q: Tensor, k: Tensor, v: Tensor, dt: Tensor, rates: Tensor
+    state: Tensor,
+    start: Size,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dt: Tensor,
+    rates: Tensor,
+    places: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Mamba's C, B and x are q, k and v. `dt` is [S, H, V or 1], and `rates`, its A,
     [H, V or 1, K or 1]."""
@@ -83,14 +102,22 @@ def selective_scan(
     if rates.shape[2] == 1:  # then computing it twice costs less than a dispatch
         dt = inline(dt)
     decay = compute("exp(a)", mul(unsqueeze(dt, 3), rates), name="exp")
-    return _scan(LinearScan(_continues(start)), state, q, k, v, decay, dt)
+    return _scan(LinearScan(_continues(start)), state, q, k, v, decay, dt, places)
 
 
 def _scan(
-    kernel: LinearScan, state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor
+    kernel: LinearScan,
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    places: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    heads, rows, width = _fixed_shape(state, 3)
-    need(q.rank == 3, "expected queries [S, G, K], but found {}", q)
+    _, rows, width = _fixed_shape(state, 3)
+    need((q.rank, v.rank) == (3, 3), "expected [S, G, K] and [S, H, V], but found {} and {}", q, v)
+    heads = fixed(v.shape[1], "the number of heads")
     length, groups = q.shape[0], fixed(q.shape[1], "the number of key heads")
     need(groups > 0 and heads % groups == 0, "{} heads cannot share {} keys", heads, groups)
     supported(width <= WIDEST_KEY, f"the state's keys are wider than {WIDEST_KEY}")
@@ -99,8 +126,20 @@ def _scan(
     _need_shape(v, (length, heads, rows))
     _need_shape(decay, (length, heads, rows, width), broadcasts=True)
     _need_shape(beta, (length, heads, rows), broadcasts=True)
-    y = Tensor(kernel, (state, q, k, v, decay, beta), v.shape, DType.FLOAT32)
+    args = state, q, k, v, decay, beta, *_located(state, heads, length, places)
+    y = Tensor(kernel, args, v.shape, DType.FLOAT32)
     return y, final_state(y)
+
+
+def _located(state: Tensor, rows: int, tokens: Size, places: Tensor | None) -> list[Tensor]:
+    """The kernel's last arguments. One sequence's state has that many rows along dim 0."""
+    fits = state.shape[0] == rows if places is None else rows > 0 and state.shape[0] % rows == 0
+    need(fits, "expected {} rows for a sequence, but the state is {}", rows, state)
+    if places is None:
+        return []
+    fits = places.dtype is DType.INT32 and places.shape in ((1, 2), (tokens, 2))
+    need(fits, "expected one place, or one for each of {} tokens, but found {}", tokens, places)
+    return [places]
 
 
 def _continues(start: Size) -> Size:

@@ -1,16 +1,20 @@
 """Recurrent and convolutional layers: their kernels, and models that keep state in them."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 from families import CONTEXT, check_logits, greedy
 from harness import Dyn, assert_matches, check, dispatches, draw, exported, load, rand, to_numpy
+from sequences import check_batches
 from shrinking import tiny_model
 
 import delegate.llm
 from delegate import InputError
 from delegate.export import export_llm
 from delegate.export.llm.decoder import Decoder
+from delegate.program import Program
 
 ops = torch.ops.delegate
 S = Dyn(1, 37)
@@ -63,7 +67,8 @@ def test_scans_with_and_without_subgroups(name):
 
 
 @pytest.mark.parametrize(
-    "kind", ["lfm2", "mamba", "falcon_h1", "zamba", "kimi_linear", "recurrent_gemma"]
+    "kind",
+    ["lfm2", "mamba", "falcon_h1", "zamba", "kimi_linear", "recurrent_gemma", "inkling2_text"],
 )
 @torch.no_grad()
 def test_the_ops_compute_what_transformers_does(kind):
@@ -118,3 +123,62 @@ def test_a_layer_takes_two_dispatches_for_any_length_and_copies_no_state(llm, le
     made = dispatches(llm.program, [np.ones((1, length), np.int64), np.array([0])])
     writers = [d for d in made if any(s.name.startswith("recurrent") for s in d.writes)]
     assert [d.launch.route for d in writers] == ["causal_conv", "linear_scan/delta"]
+
+
+def test_each_slot_has_its_own_state(model, llm):
+    check_batches(model, llm.program, 1e-3, prompts=(4, 1, 2), steps=4)
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """How many tokens each call of the model took."""
+    counts, run = [], Program._run_locked
+
+    def record(self, inputs, name, *args, **kwargs):
+        if "_graph" not in name:
+            counts.append(np.prod(inputs[0].shape))
+        return run(self, inputs, name, *args, **kwargs)
+
+    monkeypatch.setattr(Program, "_run_locked", record)
+    return counts
+
+
+def test_no_token_is_read_twice_as_replies_join_wait_and_end(model, llm, fed, monkeypatch):
+    monkeypatch.setattr("delegate.llm.scheduler._MOST_UNREAD", 3)
+    many, prompts = delegate.llm.load(llm.program, max_sequences=3), [[7, 8, 9], [200], [31, 4]]
+    replies = [many.generate(prompt, 9) for prompt in prompts]
+    found = [[next(reply), next(reply)] for reply in replies]
+    found = [[*tokens, *reply] for tokens, reply in zip(found, replies)]
+    assert found == [greedy(model, prompt, 9) for prompt in prompts]
+    assert sum(fed) == sum(map(len, prompts)) + 3 * 8
+    fed.clear()
+    turns = [[*prompt, *tokens, 5] for prompt, tokens in zip(prompts, found)]
+    assert many.generate_batch(turns, max_new_tokens=2) == [greedy(model, t, 2) for t in turns]
+    assert sum(fed) == 3 * 3
+
+
+@torch.no_grad()
+def test_any_mix_of_replies_gets_the_models_tokens(model, llm, monkeypatch):
+    monkeypatch.setattr("delegate.llm.scheduler._MOST_UNREAD", 3)
+    draw, many = random.Random(0), delegate.llm.load(llm.program, max_sequences=3)
+    running, texts = [], [(0, [5, 6, 7])]
+    for _ in range(250):
+        action = draw.random()
+        if not running or (action < 0.2 and len(running) < 5):
+            _, earlier = draw.choice(texts[-6:])
+            kept = draw.choice([1, 2, len(earlier) - 1, len(earlier), len(earlier)]) % 12
+            texts.append((kept + 1, [*earlier[:kept], draw.randrange(300)]))
+            options = draw.choice([{}, {"logprobs": 1}, {"stop_ids": range(60)}])
+            text = texts[-1][1]
+            running.append((many.generate([*text], draw.randrange(1, 8), **options), text))
+        elif action < 0.93:
+            reply, text = each = draw.choice(running)
+            token = next(reply, None)
+            running.remove(each) if token is None else text.append(token)
+        else:
+            reply, _ = running.pop(draw.randrange(len(running)))
+            draw.choice([reply.close, reply.close, llm.program.reset])()
+    assert sum(len(text) - start for start, text in texts[1:]) > 80
+    for start, text in texts[1:]:
+        best = model(torch.tensor([text]), use_cache=False).logits[0].argmax(-1).tolist()
+        assert text[start:] == best[start - 1 : -1]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from delegate.export.position_buckets import has_buckets
 from delegate.export.prepare import Prepared, prepare
 from delegate.schema.errors import UnsupportedError
 
@@ -16,6 +17,7 @@ Example = tuple[Tensor, tuple[int, ...]]  # an input, and its dims that vary
 
 _BATCH, _TOKENS, _ANSWER_TOKENS = 2, 16, 5
 _IMAGE_SIZE, _SAMPLES = 224, 16000
+_WINDOW_SIZES = ("num_mel_bins", "max_source_positions")  # of a model like Whisper
 _OTHER_SIZE_STEP = 32  # pixels; one more position even after the usual stride of 32
 
 
@@ -24,6 +26,11 @@ def trace_forward(model: Any) -> Prepared:
     inputs = _example(model)
     if _takes_one_row(model, inputs):
         inputs = {name: (x[:1], dims[1:]) for name, (x, dims) in inputs.items()}
+    tower = getattr(model.config, "vision_config", None) or getattr(model.config, "encoder", None)
+    if "pixel_values" in inputs and tower and not _runs(model, _values(inputs)):
+        inputs["pixel_values"] = _image(tower)
+    if has_buckets(model):
+        _runs(model, _values(inputs))  # fills their tables
     image, dims = inputs.get("pixel_values", (None, ()))
     if image is not None and 2 not in dims and _takes_other_sizes(model, image):
         with contextlib.suppress(UnsupportedError), _always_interpolating(model):
@@ -31,13 +38,16 @@ def trace_forward(model: Any) -> Prepared:
     return _traced(model, inputs)
 
 
+def _values(inputs: dict[str, Example]) -> dict[str, Tensor]:
+    return {name: example for name, (example, _) in inputs.items()}
+
+
 def _traced(model: Any, inputs: dict[str, Example]) -> Prepared:
-    kwargs = {name: example for name, (example, _) in inputs.items()}
     shapes = {
         name: dict.fromkeys(dims, torch.export.Dim.AUTO) for name, (_, dims) in inputs.items()
     }
     with model.register_forward_pre_hook(tie_dims, with_kwargs=True):
-        return prepare(model, (), kwargs, shapes, check=True)["forward"]
+        return prepare(model, (), _values(inputs), shapes, check=True)["forward"]
 
 
 def tie_dims(model: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -54,7 +64,7 @@ def _takes_one_row(model: Any, inputs: dict[str, Example]) -> bool:
     """A decoder that classifies finds each row's end by the padding token, which it may lack."""
     if "input_ids" not in inputs or getattr(model.config, "pad_token_id", 0) is not None:
         return False
-    return not _runs(model, {name: x for name, (x, _) in inputs.items()})
+    return not _runs(model, _values(inputs))
 
 
 def _takes_other_sizes(model: Any, image: Tensor) -> bool:
@@ -97,6 +107,13 @@ def _always_interpolating(model: Any) -> Iterator[None]:
             del module.interpolate_pos_encoding
 
 
+def _image(config: Any) -> Example:
+    side = getattr(config, "image_size", None)
+    sides = side if isinstance(side, list | tuple) else [side or _IMAGE_SIZE] * 2
+    image = torch.zeros(_BATCH, getattr(config, "num_channels", 3), *sides)
+    return image, (0,) if side else (0, 2, 3)
+
+
 def _example(model: Any) -> dict[str, Example]:
     """By keyword."""
     config, main = model.config, model.main_input_name
@@ -115,13 +132,10 @@ def _example(model: Any) -> dict[str, Example]:
         if "token_type_ids" in accepted and getattr(config, "type_vocab_size", 0) > 1:
             inputs["token_type_ids"] = tokens()
     elif main == "pixel_values":
-        side = getattr(config, "image_size", None)
-        sides = side if isinstance(side, list | tuple) else [side or _IMAGE_SIZE] * 2
-        image = torch.zeros(_BATCH, getattr(config, "num_channels", 3), *sides)
-        inputs[main] = image, (0,) if side else (0, 2, 3)
+        inputs[main] = _image(config)
     elif main == "input_values":
         inputs[main] = torch.zeros(_BATCH, _SAMPLES), (0, 1)
-    elif main == "input_features" and hasattr(config, "num_mel_bins"):
+    elif main == "input_features" and all(hasattr(config, name) for name in _WINDOW_SIZES):
         frames = 2 * config.max_source_positions
         inputs[main] = torch.zeros(_BATCH, config.num_mel_bins, frames), (0,)
     else:

@@ -13,6 +13,7 @@ from typing import Any
 from delegate.export.checkpoints import Checkpoint
 from delegate.export.example_inputs import trace_forward
 from delegate.export.llm.copying import float32_copy
+from delegate.export.position_buckets import tabulate_buckets
 from delegate.export.prepare import Prepared
 from delegate.schema.errors import InputError, UnsupportedError
 
@@ -87,6 +88,7 @@ class Pretrained:
             with loading(self.name):
                 checkpoint = Checkpoint.load(kind, self.name)
         gather_last_eos(checkpoint.model)
+        tabulate_buckets(checkpoint.model)
         return checkpoint
 
 

@@ -20,7 +20,6 @@ from delegate.export.llm.copying import float32_copy
 from delegate.export.pipelines.logit_rules import LogitRules, generation_settings
 from delegate.export.pipelines.lowering import lowered
 from delegate.export.pipelines.parts import Options, Parts, traced
-from delegate.export.pipelines.position_buckets import tabulate_buckets
 from delegate.pipelines.generation import Rules
 from delegate.schema.dtypes import FAINTEST_HALF
 from delegate.schema.errors import UnsupportedError
@@ -210,7 +209,6 @@ def _checked_calls(
 
 
 def _prepare_attention(model: Any) -> None:
-    tabulate_buckets(model)
     for module in model.modules():
         if getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa":
             module.config._attn_implementation = _IMPLEMENTATION

@@ -12,11 +12,9 @@ from transformers.models.auto.modeling_auto import (
 )
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from delegate.export.llm.copying import float32_copy
 from delegate.export.pipelines.encoder_decoder import generation_parts
 from delegate.export.pipelines.lowering import lowered
 from delegate.export.pipelines.parts import Options, Parts, traced
-from delegate.export.pipelines.position_buckets import tabulate_buckets
 from delegate.export.pipelines.text2text import tidies_spaces
 from delegate.export.pretrained import Pretrained, loading
 from delegate.pipelines.whisper import SILENCE
@@ -126,8 +124,7 @@ class _Transcribe(nn.Module):
 
     def __init__(self, model: Any, normalizes: bool) -> None:
         super().__init__()
-        self.model, self.normalizes = float32_copy(model), normalizes
-        tabulate_buckets(self.model)
+        self.model, self.normalizes = model, normalizes
 
     def forward(self, samples: Tensor) -> tuple[Tensor, Tensor]:
         """The logits come too, for fp16 to check its accuracy on."""
@@ -148,8 +145,6 @@ def _ctc_parts(source: Pretrained, options: Options) -> Parts:
         raise UnsupportedError(f"we lack the decoding of {type(tokenizer).__name__}")
     rate, module = extractor.sampling_rate, _Transcribe(source.model, extractor.do_normalize)
     example = _voice(rate, rate)[None]
-    with torch.no_grad():
-        module(example)
     shortest = 2  # frames, the fewest that torch traces; the loop turns them into samples
     for kernel, stride in zip(config.conv_kernel[::-1], config.conv_stride[::-1]):
         shortest = (shortest - 1) * stride + kernel

@@ -14,6 +14,7 @@ from tiny_models import DETECTORS, IMAGE_CLASSIFIERS, RESNET, TEXT_MODELS, save_
 
 import delegate
 from delegate.cli import main
+from delegate.compiler.printer import text_of
 from delegate.export import export_pipeline
 
 
@@ -27,7 +28,8 @@ def test_embedding_backbones(kind, tmp_path):
     transformer = modules.Transformer(str(tmp_path / "base"), max_seq_length=40)
     pooling = modules.Pooling(32, ("lasttoken", "mean"))
     SentenceTransformer(modules=[transformer, pooling]).save(str(tmp_path / "model"))
-    compare(exported(tmp_path / "model"), tmp_path / "model")
+    compare(pipe := exported(tmp_path / "model"), tmp_path / "model")
+    assert "aten.log." not in text_of(pipe.program._method("embed")), "buckets need a table"
 
 
 def test_a_causal_backbone_embeds_and_still_predicts_tokens(tmp_path, capsys):
@@ -124,3 +126,18 @@ def test_forward_keeps_other_sizes(config):
         program = export_pipeline(model)
     for x in (torch.randn(1, 3, 32, 32), torch.randn(2, 3, 48, 64), torch.randn(1, 3, 16, 64)):
         assert_close(program(pixel_values=x).pooler_output, model(x).pooler_output.detach())
+
+
+def test_forward_takes_the_image_size_of_a_vision_tower():
+    """As in TrOCR, whose task we lack."""
+    encoder = hf.ViTConfig(**SIZES, image_size=24, patch_size=8)
+    decoder = hf.TrOCRConfig(**SIZES, decoder_layers=1, decoder_ffn_dim=32, init_std=0.3)
+    config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, decoder)
+    model = hf.VisionEncoderDecoderModel(config).eval()
+    with pytest.warns(UserWarning, match="no supported task fits VisionEncoderDecoderModel"):
+        program = export_pipeline(model)
+    inputs = {
+        "pixel_values": torch.randn(1, 3, 24, 24),
+        "decoder_input_ids": torch.tensor([[5, 6]]),
+    }
+    assert_close(program(**inputs).logits, model(**inputs).logits.detach())

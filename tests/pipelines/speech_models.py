@@ -11,14 +11,7 @@ import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 RATE = 16000
-T5 = {
-    "d_model": 32,
-    "d_kv": 8,
-    "d_ff": 32,
-    "num_heads": 2,
-    "num_layers": 1,
-    "num_decoder_layers": 2,
-}
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 2}
 T5 |= {"decoder_start_token_id": 0, "relative_attention_max_distance": 32}
 BART = {"d_model": 32, "init_std": 0.3, "decoder_start_token_id": 1, "bos_token_id": 3}
 for side in ("encoder", "decoder"):

@@ -1,4 +1,4 @@
-"""Turns the buckets of relative positions, as in T5 and WavLM, into a table.
+"""Turns the buckets of relative positions, as in T5, MPNet and WavLM, into a table.
 
 The models truncate a logarithm, which at some distances is a whole number. A GPU's logarithm may
 fall just below that, and pick the neighbouring bucket.
@@ -10,8 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_METHODS = ("_relative_position_bucket", "_relative_positions_bucket")
+_METHODS = ("_relative_position_bucket", "_relative_positions_bucket", "relative_position_bucket")
 _FARTHEST = 2**14  # past the last bucket's start in any model
+
+
+def has_buckets(model: nn.Module) -> bool:
+    return any(hasattr(module, name) for module in model.modules() for name in _METHODS)
 
 
 def tabulate_buckets(model: nn.Module) -> None:

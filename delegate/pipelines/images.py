@@ -30,6 +30,7 @@ class Geometry(NamedTuple):
     size: Mapping[str, int]
     crop: Mapping[str, int]
     resample: int
+    rounds_crop: bool = False  # an odd margin is halved to an even number, as torchvision does
 
     def is_known(self) -> bool:
         numbers = [*self.size.values(), *self.crop.values()]
@@ -47,7 +48,7 @@ class Geometry(NamedTuple):
             raise InputError(f"an image of {width} x {height} is too narrow: resized, it is empty")
         cropped = (self.crop["height"], self.crop["width"]) if self.crop else resized
         rows, columns = (
-            resampling.taps(*sizes, self.resample)
+            resampling.taps(*sizes, self.resample, self.rounds_crop)
             for sizes in zip((height, width), resized, cropped)
         )
         # Each pass rounds, so their order shows. This is the order that Pillow 13 takes.
@@ -68,7 +69,8 @@ class ImagePipeline(Pipeline):
         super().__init__(program)
         self._pillow = library("PIL.Image", "images")
         size, crop = self._setting("size", dict), self._setting("crop", dict)
-        self._geometry = Geometry(size, crop, self._setting("resample", int))
+        rules = self._setting("resample", int), self._setting("rounds_crop", bool)
+        self._geometry = Geometry(size, crop, *rules)
         if not self._geometry.is_known():
             raise FormatError(f"the image settings are not valid: {self._geometry!r:.200}")
 

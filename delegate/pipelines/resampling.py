@@ -5,6 +5,7 @@ has the same bytes as that of transformers' processors.
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -55,9 +56,10 @@ def resized_size(height: int, width: int, size: Mapping[str, int]) -> tuple[int,
 
 
 @functools.lru_cache(maxsize=32)
-def taps(size: int, resized: int, cropped: int, kind: int) -> Taps:
+def taps(size: int, resized: int, cropped: int, kind: int, rounds_crop: bool) -> Taps:
     """For an axis of `size` that is resized, and then cut or padded with black about its centre."""
-    places = np.arange(cropped) + (resized - cropped) // 2
+    margin = (resized - cropped) / 2
+    places = np.arange(cropped) + (round(margin) if rounds_crop else math.floor(margin))
     is_inside = ((places >= 0) & (places < resized))[:, None]
     places, scale = places.clip(0, resized - 1), size / resized
     if size == resized:

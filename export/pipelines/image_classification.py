@@ -2,11 +2,13 @@
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForImageClassification
 
-from delegate.export.pipelines.images import Preprocessing
+from delegate.export.checkpoints import Checkpoint
+from delegate.export.pipelines.images import Preprocessing, is_timm
 from delegate.export.pipelines.labels import Scores, classifier_settings, scores_of
 from delegate.export.pipelines.parts import Options, Parts, traced
-from delegate.export.pretrained import Pretrained
+from delegate.export.pretrained import Pretrained, loading
 from delegate.schema.errors import UnsupportedError
 
 
@@ -20,7 +22,20 @@ class _Classify(nn.Module):
 
 
 def fits(source: Pretrained) -> bool:
+    is_saved_by_timm = is_timm(source) and source.architecture == "AutoModel"
+    return _has_head(source) or (is_saved_by_timm and source.config.num_labels > 0)
+
+
+def _has_head(source: Pretrained) -> bool:
     return "ForImageClassification" in source.architecture
+
+
+def _classifier(source: Pretrained) -> nn.Module:
+    """timm's checkpoints name no architecture, so their `forward` ends before the head."""
+    if _has_head(source):
+        return source.model
+    with loading(source.name):
+        return Checkpoint.load(AutoModelForImageClassification, source.name).model
 
 
 def parts(source: Pretrained, options: Options) -> Parts:
@@ -29,6 +44,6 @@ def parts(source: Pretrained, options: Options) -> Parts:
     images = Preprocessing(source)
     example = torch.stack([images.example, images.example.flip(0)])
     dims = {0: torch.export.Dim.AUTO} | images.varying_dims(1)
-    classify = traced(_Classify(source.model, images.normalize), [example], [dims])
+    classify = traced(_Classify(_classifier(source), images.normalize), [example], [dims])
     graphs = {"resize": images.trace_resize(), "classify": classify}
     return Parts(images.settings | classifier_settings(source.config), graphs)

@@ -9,12 +9,15 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from delegate.export.prepare import Prepared, prepare
 from delegate.export.pretrained import Pretrained, loading
+from delegate.pipelines.base import library
 from delegate.pipelines.images import Geometry
 from delegate.pipelines.resampling import FRACTION_BITS
 from delegate.schema.errors import InputError, UnsupportedError
 
 _TRIED_SIZES = ((97, 131), (211, 58), (64, 64))
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
 _BILINEAR = 2
+_TIMM_FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
 _MOST_LEVELS = 2.5  # of 255; releases of Pillow resize the two axes in different orders
 _CONVNEXT_UNCROPPED = 384  # from this size on, ConvNeXt's processor squeezes an image into a square
 
@@ -120,8 +123,13 @@ class Preprocessing:
         return prepare(Resize().eval(), (image, *tables), None, shapes, check=False)["forward"]
 
 
+def is_timm(source: Pretrained) -> bool:
+    return bool(source.config.model_type == "timm_wrapper")
+
+
 def _load_processor(source: Pretrained) -> Any:
-    if not (source.file("preprocessor_config.json") or source.file("processor_config.json")):
+    files = ["config.json"] if is_timm(source) else _PROCESSOR_FILES
+    if not any(map(source.file, files)):
         raise UnsupportedError("the model has no preprocessor_config.json")
     try:
         with loading(source.name):
@@ -138,6 +146,8 @@ def _geometry(processor: Any, name: str) -> Geometry:
         given = getattr(processor, sizes, None) if getattr(processor, flag, False) else None
         return {key: number for key, number in dict(given or {}).items() if number}
 
+    if name == "TimmWrapperImageProcessor":
+        return _timm_geometry(processor.data_config)
     size, crop = stated("do_resize", "size"), stated("do_center_crop", "crop_size")
     edge = size.get("shortest_edge", 0)
     if name == "ConvNextImageProcessor" and edge:
@@ -154,11 +164,18 @@ def _geometry(processor: Any, name: str) -> Geometry:
     return Geometry(size, crop, _BILINEAR if resample is None else int(resample))
 
 
+def _timm_geometry(config: dict[str, Any]) -> Geometry:
+    crop = dict(zip(("height", "width"), config["input_size"][1:]))
+    size = {side: int(number / config["crop_pct"]) for side, number in crop.items()}
+    if config["crop_mode"] != "squash":
+        size = {"shortest_edge": size["height"]}
+    return Geometry(size, crop, _TIMM_FILTERS.get(config["interpolation"], -1), rounds_crop=True)
+
+
 def _processed(processor: Any, image: np.ndarray) -> dict[str, Tensor]:
+    picture = library("PIL.Image", "tasks").fromarray(image)
     try:
-        return dict(
-            processor(images=[image], return_tensors="pt", input_data_format="channels_last")
-        )
+        return dict(processor(images=[picture], return_tensors="pt"))
     except Exception as error:  # each processor has demands of its own
         name = type(processor).__name__
         raise UnsupportedError(f"{name} fails on an RGB image: {error}") from error

@@ -4,6 +4,7 @@ Each is exported by the command line, and runs in a process that cannot import t
 """
 
 import importlib.util
+import os
 import pickle
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 from references import LONG_TEXT, TEXTS, compare, picture
 
 from delegate.cli import main
+from delegate.pipelines.tasks import PIPELINES
 
 WITHOUT_TORCH = """
 import pickle, sys
@@ -33,6 +35,7 @@ MODELS = {
     ),
     "microsoft/resnet-50": ("image-classification", picture(480, 640), {}),
     "google/vit-base-patch16-224": ("image-classification", picture(333, 250), {}),
+    "timm/resnet18.a1_in1k": ("image-classification", picture(302, 237), {}),
     "facebook/detr-resnet-50": ("object-detection", picture(120, 900), {"threshold": 0.001}),
 }
 
@@ -42,16 +45,18 @@ class Elsewhere:
 
     def __init__(self, path, task):
         self.path, self.task = path, task
+        self.takes = next(kind.takes for kind in PIPELINES if kind.task == task)
 
     def __call__(self, inputs, **options):
         command = [sys.executable, "-c", WITHOUT_TORCH, self.path]
         given, root = pickle.dumps((inputs, options)), Path(__file__).parents[2]
-        return pickle.loads(subprocess.check_output(command, input=given, cwd=root))
+        env = os.environ | {"GALLIVM_PERF": ""}  # here, running takes longer than compiling
+        return pickle.loads(subprocess.check_output(command, input=given, cwd=root, env=env))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_results_equal_the_reference_library_s(name, tmp_path, capsys):
-    if "detr" in name and not importlib.util.find_spec("timm"):
+    if name.startswith(("facebook/detr", "timm/")) and not importlib.util.find_spec("timm"):
         pytest.fail("transformers needs timm to load this checkpoint: pip install timm")
     task, inputs, options = MODELS[name]
     assert main(["export", name, "-o", str(tmp_path / "model.pte"), "--no-fallback"]) == 0

@@ -3,6 +3,7 @@
 import numpy as np
 import transformers as hf
 from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 TEXTS = [
     "A cat sat on the mat.",
@@ -70,6 +71,9 @@ def compare(pipe, name, inputs=None, **options):
         assert_close(pipe(inputs, **options), expected)
     else:
         inputs = inputs if inputs is not None else TEXTS if pipe.takes == "text" else pictures()
-        expected = hf.pipeline(pipe.task, str(name))(inputs, **options)
+        reference = hf.pipeline(pipe.task, str(name))
+        if pipe.takes == "images":  # where torchvision is installed, it would resize instead
+            reference.image_processor = AutoImageProcessor.from_pretrained(name, backend="pil")
+        expected = reference(inputs, **options)
         assert expected and expected != [[]] * len(expected)
         assert_same(pipe(inputs, **options), expected)

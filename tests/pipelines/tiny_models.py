@@ -51,10 +51,11 @@ def _detector(*arguments, **settings):
     return _saver(hf.AutoModelForObjectDetection, *arguments, **settings)
 
 
-def _backbone(*stages):
-    return {"backbone_config": hf.ResNetConfig(**RESNET, out_features=list(stages))}
+def _backbone(*stages, **sizes):
+    return {"backbone_config": hf.ResNetConfig(**RESNET | sizes, out_features=list(stages))}
 
 
+_ONE_STAGE = {"hidden_sizes": [8], "depths": [1], "layer_type": "basic"}
 _PATCHES = SIZES | {"image_size": 32, "patch_size": 8}
 IMAGE_CLASSIFIERS = {
     "resnet": _classifier("resnet", RESNET, "ConvNext", size={"shortest_edge": 32}),
@@ -69,7 +70,11 @@ IMAGE_CLASSIFIERS = {
 DETECTORS = {
     "detr": _detector("detr", DETR | _backbone("stage2"), "Detr", size=EDGES),
     "padded": _detector(
-        "detr", DETR | _backbone("stage2"), "Detr", size=EDGES, pad_size={"height": 80, "width": 80}
+        "detr",
+        DETR | _backbone("stage1", **_ONE_STAGE),
+        "Detr",
+        size=EDGES,
+        pad_size={"height": 80, "width": 80},
     ),
     "conditional_detr": _detector(
         "conditional_detr", DETR | _backbone("stage2"), "ConditionalDetr", size=EDGES

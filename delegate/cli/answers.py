@@ -1,6 +1,8 @@
 """`delegate run` on a file's task: its inputs from the command line, and its answers as text."""
 
 import argparse
+import inspect
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,6 +10,7 @@ from typing import Any
 
 from delegate.cli.terminal import Report, table
 from delegate.pipelines.base import Pipeline
+from delegate.pipelines.sentence_embedding import SentenceEmbedding
 from delegate.pipelines.tasks import task_of
 from delegate.pipelines.tokens import MOST_CHARACTERS
 from delegate.program import Program
@@ -21,6 +24,7 @@ _EXPECTED = {
     "images": "the path of an image",
     "audio": "the path of a recording",
 }
+_CONSTANTS = {"True": True, "False": False, "None": None}
 _FIRST_VALUES, _LONGEST_HEADING = 6, 60
 
 
@@ -61,10 +65,25 @@ def _standard_input() -> str:
         raise InputError(f"standard input is not UTF-8 text: {error}") from None
 
 
-def ask(pipe: Pipeline, inputs: list[Any]) -> Any:
+def option(argument: str) -> tuple[str, Any]:
+    """NAME=VALUE. A value that is no JSON, True, False or None is a string."""
+    name, equals, text = argument.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, found {argument!r:.60}")
+    try:
+        return name, _CONSTANTS[text] if text in _CONSTANTS else json.loads(text)
+    except (ValueError, RecursionError):
+        return name, text
+
+
+def ask(pipe: Pipeline, inputs: list[Any], options: dict[str, Any]) -> Any:
     """One result for each input."""
-    is_batched = pipe.task in (*ARRAYS, "text-classification") or pipe.takes == "images"
-    return pipe(inputs) if is_batched else [pipe(item) for item in inputs]
+    call = pipe.embed if isinstance(pipe, SentenceEmbedding) else pipe.__call__
+    try:
+        inspect.signature(call).bind(inputs, **options)
+    except TypeError as error:
+        raise InputError(f"--option: {pipe.task} {error}") from None
+    return pipe(inputs, **options)
 
 
 def lines(report: Report) -> Iterator[str]:

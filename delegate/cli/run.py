@@ -3,7 +3,7 @@
 delegate run sentiment.pte "I loved it" "Never again"
 delegate run ranker.pte "the query" "one text" "another"
 delegate run vit.pte cat.jpg
-delegate run whisper.pte speech.mp3
+delegate run whisper.pte speech.mp3 --option language=de
 delegate run model.pte x.npy -o y.npy
 delegate run bert.pte input_ids=ids.npy attention_mask=mask.npy -o outputs.npz
 """
@@ -36,6 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=_array_file, help="a .npz file for the outputs, or .npy for one"
     )
+    parser.add_argument(
+        "--option",
+        type=answers.option,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an option of the task, such as top_k=3 or max_new_tokens=100; may be repeated",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
@@ -43,6 +51,8 @@ def run(options: argparse.Namespace) -> None:
         if answers.is_for_task(program, options):
             _run_task(program, options)
             return
+        if options.option:
+            raise delegate.InputError("--option is for a file's task, and this runs a method")
         method = program._method(options.method or "forward")
         inputs = calls.read_inputs(method, options.inputs)
         names = calls.output_names(method)
@@ -63,7 +73,7 @@ def _run_task(program: delegate.Program, options: argparse.Namespace) -> None:
         raise delegate.InputError(f"-o saves arrays, and {kind.task} gives none; use --json")
     inputs = answers.read_inputs(kind, options.inputs)
     progress("Compiling and running")
-    results = answers.ask(delegate.pipeline(program), inputs)
+    results = answers.ask(delegate.pipeline(program), inputs, dict(options.option))
     if isinstance(results, np.ndarray):
         _save({answers.ARRAYS[kind.task]: results}, options.output)
         results = results.tolist()

@@ -27,7 +27,8 @@ class Pipeline:
         if not isinstance(self._settings, dict):
             raise FormatError("the task's settings are not a JSON object")
 
-    def __call__(self, inputs: Any, /) -> Any:
+    def __call__(self, inputs: Any, /, *args: Any, **options: Any) -> Any:
+        """Each task has its own options."""
         raise NotImplementedError
 
     def close(self) -> None:

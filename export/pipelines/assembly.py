@@ -12,7 +12,7 @@ from delegate.export.pipelines.tasks import TASKS
 from delegate.export.pretrained import Pretrained
 from delegate.llm.text import Text
 from delegate.program import Program
-from delegate.schema.errors import UnsupportedError
+from delegate.schema.errors import DelegateError, UnsupportedError
 from delegate.schema.graph import Method
 
 
@@ -48,7 +48,7 @@ def export_task(
         return Exported(
             build(graphs | parts.graphs, source.model, *options, methods, bundle=bundle)
         )
-    except UnsupportedError as error:
+    except DelegateError as error:  # also for a damaged tokenizer, which `forward` does without
         if task:
             raise
         return Exported(

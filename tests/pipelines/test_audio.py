@@ -61,8 +61,9 @@ def test_samples_may_come_in_any_layout(given):
     np.testing.assert_allclose(read_audio(given, RATE)[400:-400], CLEAN[400:-400], atol=2e-4)
 
 
-def test_a_long_file_has_no_seams_between_its_blocks(monkeypatch):
-    content = encoded(stereo(44100), 44100)
+@pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3", "OGG"])
+def test_a_long_file_has_no_seams_between_its_blocks(kind, monkeypatch):
+    content = encoded(stereo(44100), 44100, kind)
     whole = read_audio(content, RATE)
     monkeypatch.setattr("delegate.pipelines.audio._BLOCK", 1000)
     np.testing.assert_allclose(read_audio(content, RATE), whole, atol=1e-6)

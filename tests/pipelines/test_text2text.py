@@ -10,11 +10,13 @@ from speech_models import LINES, T5, python_tokenizer, save_text_model, text_ref
 
 import delegate
 from delegate import InputError, UnsupportedError
+from delegate.cli import main
+from delegate.compiler.printer import text_of
 from delegate.export import export_pipeline
 from delegate.export.pipelines import text2text
 from delegate.export.pipelines.encoder_decoder import generation_parts
 from delegate.export.pipelines.parts import Options
-from delegate.export.pipelines.position_buckets import tabulate_buckets
+from delegate.export.position_buckets import tabulate_buckets
 from delegate.llm.text import Text
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
@@ -63,6 +65,17 @@ def test_sampling_follows_the_seed_and_the_rules(pipe):
     assert first == again != other
     letters = [letter for letter in first if letter != " "]
     assert len(set(letters)) == len(letters) > 10 and "a" not in letters
+
+
+def test_no_method_finds_position_buckets_by_a_logarithm(pipe):
+    for method in ("forward", "encode", "decode"):
+        assert "aten.log." not in text_of(pipe.program._method(method))
+
+
+def test_the_command_line_answers(pipe, tmp_path, capsys):
+    pipe.program.save(path := tmp_path / "t5.pte")
+    assert main(["run", str(path), "z", "--option", "max_new_tokens=5"]) == 0
+    assert capsys.readouterr().out == pipe("z", max_new_tokens=5).strip() + "\n"
 
 
 def test_a_token_takes_one_submit_whose_results_stay_on_the_gpu(pipe):

@@ -176,6 +176,13 @@ def test_a_task_that_is_lacking_leaves_forward():
         export_pipeline(model, "summarization")
 
 
+def test_a_damaged_file_of_the_task_leaves_forward(tmp_path):
+    stand_ins.save_embedder(tmp_path)
+    (tmp_path / "1_Pooling" / "config.json").unlink()
+    with pytest.warns(UserWarning, match="only `forward`.* lacks 1_Pooling/config.json"):
+        assert export_pipeline(tmp_path).methods == ["forward"]
+
+
 def test_the_command_line_answers(embedder, classifier, ranker, tmp_path, capsys, monkeypatch):
     def run(model, *arguments, command="run", code=0):
         assert main([command, str(model[1] / "model.pte"), *arguments]) == code
@@ -189,6 +196,11 @@ def test_the_command_line_answers(embedder, classifier, ranker, tmp_path, capsys
     assert_close(np.float32(scores), ranker[0]([("q", "a"), ("q", "b")]))
     assert "float32[24]" in run(embedder, "hello", "42", "-o", str(tmp_path / "vectors.npy"))
     assert_close(np.load(tmp_path / "vectors.npy"), embedder[0](["hello", "42"]))
+    options = "--option", "prompt_name=query", "--option", "truncate_dim=5"
+    (vector,) = json.loads(run(embedder, "hello", *options, "--json"))["results"]
+    assert_close(np.float32(vector), embedder[0]("hello", prompt_name="query")[:5])
+    assert "longer than" in run(classifier, LONG_TEXT, "--option", "truncation=False", code=1)
+    assert "'top_k'" in run(embedder, "hello", "--option", "top_k=2", code=1)
     assert "input 1 is empty" in run(embedder, " ", code=1)
     assert "give a query" in run(ranker, "alone", code=1)
 

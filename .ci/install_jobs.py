@@ -88,15 +88,18 @@ def call(*command: str | Path, code: int = 0, cwd: Path | None = None) -> str:
 
 def make_samples(folder: Path, root: Path) -> None:
     """Models and inputs, with the answers of PyTorch and of transformers."""
-    sys.path[:0] = [str(root), str(root / "tests")]
+    sys.path[:0] = [str(root), str(root / "tests"), str(root / "tests" / "pipelines")]
     import pyarrow as pa
     import pyarrow.parquet as pq
+    import soundfile
+    import speech_models
     import stand_ins
     import torch
     import transformers as hf
     from PIL import Image
 
     from delegate.export import export, export_llm, export_pipeline
+    from delegate.pipelines.audio import read_audio
 
     folder.mkdir()
     hf.logging.disable_progress_bar()
@@ -117,6 +120,12 @@ def make_samples(folder: Path, root: Path) -> None:
         export_pipeline(folder / name).save(folder / f"{name}.pte")
         best = hf.pipeline(task, str(folder / name))(given)[0]
         (folder / f"{name}.json").write_text(json.dumps(best))
+
+    whisper = speech_models.save_whisper(folder / "speech")
+    export_pipeline(whisper).save(folder / "speech.pte")
+    soundfile.write(folder / "sound.flac", speech_models.sound(1, rate=44100), 44100)
+    heard = speech_models.speech_reference(whisper)(read_audio(folder / "sound.flac", 16000))
+    (folder / "transcript.txt").write_text(heard["text"].strip() + "\n")
 
     stand_ins.save_chat_model(folder / "chat")
     tokenizer = hf.AutoTokenizer.from_pretrained(folder / "chat")
@@ -221,15 +230,21 @@ def check_label(install: Install, name: str, given: str) -> None:
     assert label == expected["label"] and abs(float(score) - expected["score"]) < 1e-3, score
 
 
+def check_transcript(found: str) -> None:
+    assert found == Path("transcript.txt").read_text(), found
+
+
 def export_and_label(install: Install) -> None:
     assert "Task: image-classification" in install.delegate(
         "export", "./images", "-o", "images.pte"
     )
     check_label(install, "images", "noise.png")
+    check_transcript(install.delegate("run", "speech.pte", "sound.flac"))
 
 
 def run_examples(install: Install) -> None:
     assert "LABEL_" in install.script("examples/classify_image.py", "noise.png", "--random")
+    check_transcript(install.script("examples/transcribe.py", "sound.flac", "--file", "speech.pte"))
 
 
 def infer_on_ray(install: Install) -> None:
@@ -263,6 +278,7 @@ JOBS: dict[str, Callable[[Install], object]] = {
     "chat": export_and_chat,
     "text": lambda install: check_label(install, "text", PROMPT),
     "images": lambda install: check_label(install, "images", "noise.png"),
+    "audio": lambda install: check_transcript(install.delegate("run", "speech.pte", "sound.flac")),
     "tasks": export_and_label,
     "examples": run_examples,
     "ray": infer_on_ray,

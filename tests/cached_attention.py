@@ -23,10 +23,14 @@ class Variant(NamedTuple):
 SLIDING, CHUNKED = Variant(70, softcap=1.5), Variant(90, chunked=True, has_sinks=True)
 
 
+def first_key(position, variant):
+    window = variant.window or CAPACITY
+    return position // window * window if variant.chunked else max(0, position + 1 - window)
+
+
 def attended(q, keys, values, position, variant, sinks):
     """For one query [H, D] and its cache."""
-    window, chunked, softcap, _ = variant
-    first = position // window * window if chunked else max(0, position + 1 - (window or CAPACITY))
+    first, softcap = first_key(position, variant), variant.softcap
     keys, values = (x[first : position + 1].repeat(HEADS // KEY_HEADS, 1) for x in (keys, values))
     scores = np.einsum("hd,lhd->hl", q.astype(np.float64), keys) * SCALE
     weights = np.exp(softcap * np.tanh(scores / softcap) if softcap else scores)
@@ -44,6 +48,9 @@ def check(variant, positions, slots=None, size=16, routes=(), dtype=np.float32, 
     rows = list(zip(q[0], slots or [0] * count, positions))
     for _, slot, position in rows[-1:] if slots is None else rows:
         keys[slot, position + 1 :] = values[slot, position + 1 :] = np.nan  # must not be read
+    for _, slot, position in rows[:1] if slots is None else rows:
+        first = first_key(position, variant)
+        keys[slot, :first] = values[slot, :first] = np.nan  # nor must these
     expected = [
         attended(x, keys[s], values[s], p, variant, sinks.astype(float)) for x, s, p in rows
     ]

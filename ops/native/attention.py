@@ -119,10 +119,15 @@ def attend_batched(
     if fits_kernel(q, values):
         keys, values = (narrow(cache, 1, 0, longest) for cache in (keys, values))
         return move(_fused(kernel, q, keys, values, sinks=sinks, places=places), 0, 1)
+    seen = positions  # counted from each query's first key
+    if kernel.window:
+        longest = sizes.minimum(longest, kernel.window.size)
+        seen = integers("a % b" if chunked else "min(a, b - 1)", positions, kernel.window.size)
     # Past its position a cache holds what an earlier sequence left, which may be NaN.
-    filled = integers("min(a, b)", count_up(longest), trailed(positions, 1))
+    operands = count_up(longest), trailed(seen, 1), trailed(positions, 1)
+    filled = integers("c - b + min(a, b)", *operands)
     keys, values = (take_at(cache, 0, trailed(slots, 1), filled) for cache in (keys, values))
-    return move(_op_by_op(kernel, q, keys, values, trailed(positions, 3), sinks), 0, 1)
+    return move(_op_by_op(kernel, q, keys, values, trailed(seen, 3), sinks), 0, 1)
 
 
 def _slots_and_positions(places: Tensor, count: Size) -> list[Tensor]:

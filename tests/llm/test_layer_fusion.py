@@ -1,4 +1,4 @@
-"""How many dispatches a layer takes for one token, and that the fused heads are right."""
+"""How many dispatches a layer takes for one token, what they read, and that they are right."""
 
 import functools
 
@@ -6,55 +6,139 @@ import numpy as np
 import pytest
 import torch
 from families import CONTEXT, check_logits, on_the_grid, tiny
+from gguf_files import write_gguf
 
 from delegate.compiler.pipeline import make_plan
 from delegate.export import export, export_llm
 from delegate.llm.batching import batched
-from delegate.ops.ir.caps import Caps
+from delegate.ops.ir.caps import Caps, MatrixShape
 from delegate.ops.ir.evaluation import evaluator
 
-PRODUCT, HEADS, ATTENTION, NORM = (
-    "quantized/vector",
-    "pointwise",
-    "attention/decode",
-    "normalize/64",
-)
-PLAIN = [PRODUCT, HEADS, ATTENTION, PRODUCT, PRODUCT, PRODUCT]
-NORMS_AFTER = [PRODUCT, HEADS, ATTENTION, PRODUCT, NORM, PRODUCT, PRODUCT, NORM]
+PRODUCT, HEADS, ATTENTION = "quantized/vector", "pointwise", "attention/decode"
+DENSE = [PRODUCT, HEADS, ATTENTION, PRODUCT, PRODUCT, PRODUCT]
+MIXTURE = [*DENSE[:4], "normalize/64", "matmul/rows-1", "top_k", PRODUCT, PRODUCT]
+LAPTOP = Caps(workgroup_bytes=32768, storage_bindings=12)  # with 8, some fusions do not fit
+H100 = Caps(132, 49152, 16, subgroup=32, matrix=MatrixShape(16, 16, 16, "f16", (32, 32)))
+# The hidden size, the heads, the key heads and their size. The MLP's width changes no count.
+WIDTHS = {"qwen3": (1024, 16, 8, 128), "gemma3": (1152, 4, 1, 256), "qwen3_moe": (2048, 8, 4, 128)}
+WINDOW, EXPERTS, CHOSEN, MLP = 512, 16, 8, 32
 
 
 @functools.cache
 def exported(name):
-    # The first layer of each kind also picks its rows of the rotary tables, so both are of one.
-    kinds = {"layer_types": ["sliding_attention"] * 2} if name == "gemma3" else {}
-    model = on_the_grid(tiny(name, num_key_value_heads=2, head_dim=16, **kinds))
+    options = {"num_key_value_heads": 2, "head_dim": 16}
+    if name == "qwen3_moe":
+        options |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": MLP}
+    model = on_the_grid(tiny(name, **options))
     return model, export_llm(model, CONTEXT, "int4", "fp32")
 
 
-def routes(program, method, tokens):
-    caps = Caps(storage_bindings=12)  # with fewer, the heads' jobs may take two dispatches
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Exports a real model's widths, from a GGUF file with the types of Q4_K_M."""
+
+    @functools.cache
+    def program(name):
+        sizes = ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+        options = dict(zip(sizes, WIDTHS[name]), intermediate_size=MLP)
+        options |= {
+            "qwen3": {"max_position_embeddings": 4096, "rope_parameters": None},
+            "gemma3": {"sliding_window": WINDOW, "layer_types": None},
+            "qwen3_moe": {
+                "num_experts": EXPERTS,
+                "num_experts_per_tok": CHOSEN,
+                "moe_intermediate_size": MLP,
+            },
+        }[name]
+
+        def type_of(key):
+            is_finer, is_odd = "attn_v" in key or "down" in key, name == "gemma3" or "down" in key
+            return [["Q4_K", "Q6_K"], ["Q5_0", "Q8_0"]][is_odd][is_finer]
+
+        path = tmp_path_factory.mktemp(name) / "model.gguf"
+        return export_llm(write_gguf(path, tiny(name, **options), type_of), 4096)
+
+    return program
+
+
+@functools.cache
+def planned(program, method, caps):
     plan = make_plan(program._traces[method], caps, {})
-    dispatches = [dispatch for segment in plan.segments for dispatch in segment.dispatches]
-    runs = evaluator([dispatch.when for dispatch in dispatches])([0, tokens, 20])
-    return [dispatch.launch.route for dispatch, is_run in zip(dispatches, runs) if is_run]
+    return [dispatch for segment in plan.segments for dispatch in segment.dispatches]
+
+
+def one_layer(program, method, caps, *sizes):
+    """The dispatches from one attention up to the next, for so many tokens and that position."""
+    dispatches = planned(program, method, caps)
+    runs = evaluator([dispatch.when for dispatch in dispatches])([0, *sizes])
+    made = [dispatch for dispatch, is_run in zip(dispatches, runs) if is_run]
+    first, second = (i for i, d in enumerate(made) if d.launch.route.startswith(ATTENTION))
+    return made[first:second]
+
+
+def routes(dispatches):
+    return [dispatch.launch.route for dispatch in dispatches]
+
+
+def value(size, *sizes):
+    return evaluator([size])([0, *sizes])[0]
 
 
 @pytest.mark.parametrize(
     ("name", "layer"),
     [
-        ("qwen3", PLAIN),  # norms on Q and K
-        ("gemma3", NORMS_AFTER),  # also a window, and norms after attention and the MLP
-        ("glm4", NORMS_AFTER),  # biases, a partial rotation, and gate and up in one layer
+        ("qwen3", DENSE),  # norms on Q and K
+        ("gemma3", DENSE),  # also a window, and norms after attention and the MLP
+        ("glm4", DENSE),  # those norms, biases, a partial rotation, and gate and up in one layer
+        ("qwen3_moe", MIXTURE),
     ],
 )
 def test_the_dispatches_of_a_layer(name, layer):
     _, program = exported(name)
-    with_head = [*layer, PRODUCT]
-    assert routes(program, "forward", 1)[-len(with_head) :] == with_head
-    assert routes(program, batched(program, 4).step, 2)[-len(with_head) :] == with_head
+    from_attention = layer[2:] + layer[:2]
+    assert routes(one_layer(program, "forward", LAPTOP, 1, 20)) == from_attention
+    if name != "gemma3":  # each kind of layer picks its own rows of the rotary tables
+        assert routes(one_layer(program, batched(program, 4).step, LAPTOP, 1, 20)) == from_attention
 
 
-@pytest.mark.parametrize("name", ["qwen3", "glm4"])
+@pytest.mark.parametrize(("name", "most"), [("qwen3", 7), ("gemma3", 7), ("qwen3_moe", 11)])
+def test_real_widths_in_mixed_block_types(wide, name, most):
+    for caps in (LAPTOP, H100):
+        for position in (20, 4000):
+            assert len(one_layer(wide(name), "forward", caps, 1, position)) <= most
+
+
+def test_a_sliding_layer_costs_no_more_past_its_window(wide):
+    def keys(position):
+        launch = one_layer(wide("gemma3"), "forward", H100, 1, position)[0].launch
+        return [value(size, 1, position) for size in (launch.sizes["L"], launch.groups)]
+
+    assert keys(4000) == keys(WINDOW) and keys(WINDOW)[0] == WINDOW
+
+
+def test_a_token_reads_only_its_own_experts(wide):
+    launches = [dispatch.launch for dispatch in one_layer(wide("qwen3_moe"), "forward", H100, 1, 9)]
+    weights = []
+    for launch in (launch for launch in launches if launch.options.get("experts")):
+        rows = value(launch.groups, 1, 9) * 4 * launch.threads // launch.options["TX"]
+        weights.append(rows * 32 * launch.sizes["blocks"])
+    one_matrix = MLP * WIDTHS["qwen3_moe"][0]
+    assert weights == [2 * CHOSEN * one_matrix, CHOSEN * one_matrix]
+
+
+def test_a_step_of_many_sequences_reads_the_weights_once(wide):
+    step = batched(wide("qwen3"), 32).step
+    for caps, kind in ((H100, "quantized/matrix"), (LAPTOP, "quantized/")):
+        for count in (16, 32):
+            layer = one_layer(wide("qwen3"), step, caps, count, 192)
+            products = [dispatch.launch for dispatch in layer if "words" in dispatch.ports]
+            assert len(products) == 5  # V has a type of its own
+            for launch in products:
+                assert launch.route.startswith(kind) and launch.route != PRODUCT
+                assert value(launch.sizes["tiles_m"], count, 192) == 1
+
+
+@pytest.mark.parametrize("name", ["gemma3", "glm4"])
 def test_fused_heads_match(name):
     check_logits(*exported(name), 1e-3, calls=[(0, 2), (2, 1)])
 

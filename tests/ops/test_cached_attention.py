@@ -35,6 +35,7 @@ def test_each_query_has_its_own_cache_and_position(variant, routes):
 def test_wide_heads_are_computed_op_by_op():
     check(SLIDING, range(80, 85), size=WIDE)
     check(CHUNKED, [100, 3], [2, 0], size=WIDE)
+    check(SLIDING, [299, 3], [2, 0], size=WIDE)
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,7 @@ class Program:
         self._changes = 0  # counts the calls and resets, any of which may change state
         self._trainers = {name for name, traced in self._traces.items() if states.trains(traced)}
         self._is_trained = False  # whether the weights differ from the file's
+        self._before_call: Callable[[], None] | None = None  # may raise, to end a long task
 
     @property
     def methods(self) -> list[str]:
@@ -352,6 +353,8 @@ class Program:
         on_gpu: OnGpu = False,
         order: Sequence[int] | None = None,
     ) -> list[Any]:
+        if self._before_call is not None:
+            self._before_call()
         self._changes += 1
         try:
             executor = self._executor(name, outputs)

@@ -70,7 +70,8 @@ class Chooser:
         """Chooses from `logits(len(rows))`. `choice_graph` explains `feed`."""
         samplers = [sampler for sampler, _ in rows]
         logits = adjusted = self.logits(len(rows))
-        if any(sampler.penalties or sampler.grammar for sampler in samplers):
+        unfused = [sampler for sampler in samplers if not sampler.fuses]
+        if any(sampler.penalties or sampler.grammar for sampler in unfused):
             adjusted = self.logits(len(rows), "adjusted")
             inputs = [logits, *self._penalties(rows), *self._masks(rows)]
             self._run(graphs.adjustment_graph, (), inputs, [adjusted])
@@ -82,7 +83,7 @@ class Chooser:
         settings = form, self._signature.tokens.dtype
         token, peak, fed = self._run(graphs.choice_graph, settings, inputs)
         logprobs = []
-        if asked := [sampler.logprobs for sampler in samplers if sampler.logprobs is not None]:
+        if asked := [sampler.logprobs for sampler in unfused if sampler.logprobs is not None]:
             count = _FEWEST_LOGPROBS if max(asked) <= _FEWEST_LOGPROBS else _power_of_2(max(asked))
             count = min(count, self._vocabulary)
             logprobs = self._run(graphs.logprobs_graph, (count,), [logits, token])
@@ -93,10 +94,11 @@ class Chooser:
 
     def _shared_form(self, samplers: list[Sampler]) -> Form:
         """Each form costs an executor, so there are three lengths to sort."""
-        ranked = max(sampler.form.ranked for sampler in samplers)
+        forms = {sampler.form for sampler in samplers}
+        ranked = max(form.ranked for form in forms)
         lengths = 0, FEWEST_RANKED, 8 * FEWEST_RANKED, self._vocabulary
         ranked = min(length for length in lengths if length >= ranked)
-        return Form(any(sampler.form.draws for sampler in samplers), ranked)
+        return Form(any(form.draws for form in forms), ranked)
 
     def _penalties(self, rows: list[Row]) -> list[np.ndarray]:
         tables = {

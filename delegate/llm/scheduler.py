@@ -50,7 +50,8 @@ class Scheduler:
         try:
             self._decoder.notice_other_callers()
             for sequence in self._active:
-                if sequence.is_over or len(sequence.tokens) - sequence.read >= _MOST_UNREAD:
+                is_unread = len(sequence.tokens) - sequence.read >= _MOST_UNREAD
+                if sequence.is_over or (is_unread and sequence.streams):
                     self._leave(sequence)
             if self._joining:
                 self._admit()

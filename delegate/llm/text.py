@@ -20,6 +20,7 @@ class Text:
     def __init__(self, definition: str, config: str) -> None:
         """Takes the contents of a tokenizer.json and of a tokenizer_config.json."""
         self.definition, self.config = definition, config
+        self._spellings: dict[int, bytes] = {}
 
     @staticmethod
     def of(tokenizer: Any) -> Text:
@@ -113,6 +114,11 @@ class Text:
 
     def spelling(self, token: int) -> bytes:
         """The token's bytes in the middle of a text. They may be only part of a character."""
+        if token not in self._spellings:
+            self._spellings[token] = self._spell(token)
+        return self._spellings[token]
+
+    def _spell(self, token: int) -> bytes:
         once, twice = (self.decode([token] * count, False) for count in (1, 2))
         if UNFINISHED in once:
             with contextlib.suppress(UnsupportedError):

@@ -97,6 +97,12 @@ async def read_form(request: Request) -> Fields:
     return await asyncio.to_thread(_parse_form, request.headers.get("content-type", ""), body)
 
 
+async def until_disconnect(request: Request) -> None:
+    """ASGI reports one when the client leaves, and also once the response is sent."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
 async def _read(request: Request, most_bytes: int) -> bytearray:
     declared, body = request.headers.get("content-length", "0"), bytearray()
     try:

@@ -16,6 +16,7 @@ from delegate.serve.models import Generator
 from delegate.serve.tool_calls import MARKS, Call, CallFinder
 
 _ANY_OBJECT = {"type": "object"}
+_UNFINISHED = {"logprobs": None, "finish_reason": None}
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
 
@@ -55,7 +56,13 @@ class Chat(Generation):
 
     def openings(self) -> list[dict[str, Any]]:
         delta = {"role": "assistant", "content": ""}
-        return [{"index": n, "delta": delta, "finish_reason": None} for n in range(self.n)]
+        return [{"index": n, "delta": delta, **_UNFINISHED} for n in range(self.n)]
+
+    def streamed(self, choice: dict[str, Any]) -> list[dict[str, Any]]:
+        """As with OpenAI, the finish reason comes alone: some clients read no more of its chunk."""
+        if not (choice["finish_reason"] and choice["delta"]):
+            return [choice]
+        return [{**choice, "finish_reason": None}, {**choice, "delta": {}, "logprobs": None}]
 
     def choice(self, update: Update, logprobs: list[Entry] | None) -> dict[str, Any] | None:
         index, text, _, reason = update

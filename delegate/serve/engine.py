@@ -5,13 +5,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
 from delegate.llm import LanguageModel, Reply
 from delegate.llm.reply import step
 from delegate.serve import limits
-from delegate.serve.errors import ApiError, as_api_error, server_error
+from delegate.serve.errors import ApiError, as_api_error, client_left, server_error
+
+# A stream is written to at most this often, besides its first text and its end. A write costs many
+# times what a token does, and takes the interpreter from the thread that feeds the GPU.
+_WRITE_SECONDS = 0.02
 
 
 class Update(NamedTuple):
@@ -26,23 +31,25 @@ class Update(NamedTuple):
 class Job:
     """One request's replies. The engine's thread reads them, and passes on updates."""
 
-    def __init__(self, replies: list[Reply[str]]) -> None:
-        self.replies = replies
+    def __init__(self, replies: list[Reply[str]], streams: bool) -> None:
+        self.replies, self.streams = replies, streams
         self.is_cancelled = False
-        self.queue: asyncio.Queue[Update | ApiError] = asyncio.Queue()
+        self.queue: asyncio.Queue[list[Update] | ApiError] = asyncio.Queue()
+        # Only the engine's thread uses these:
+        self.unsent: list[Update] = []
+        self.awaits_first_text = streams
 
     async def updates(self) -> AsyncIterator[list[Update]]:
-        """Yields all that have gathered, so that a client that lags gets fewer, larger writes."""
         unfinished = len(self.replies)
         while unfinished:
-            gathered = [await self.queue.get()]
-            gathered += [self.queue.get_nowait() for _ in range(self.queue.qsize())]
-            updates = [item for item in gathered if isinstance(item, Update)]
+            updates = await self.queue.get()
+            if isinstance(updates, ApiError):
+                raise updates
             unfinished -= sum(update.finish_reason is not None for update in updates)
             yield updates
-            for item in gathered:
-                if unfinished and isinstance(item, ApiError):
-                    raise item
+
+
+_News = list[tuple[Job, list[Update] | ApiError]]
 
 
 class Places:
@@ -73,6 +80,7 @@ class Engine:
         self._running: list[tuple[Job, int]] = []
         self._changed = threading.Condition()
         self._is_closed = False
+        self._next_write = 0.0
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread = threading.Thread(target=self._work, name="delegate engine", daemon=True)
         self._thread.start()
@@ -92,7 +100,7 @@ class Engine:
                 if (job, index) in self._waiting:
                     del self._waiting[job, index]
                     self._places.taken -= 1
-        job.queue.put_nowait(ApiError(499, "the client has left"))
+        job.queue.put_nowait(client_left())
 
     def close(self) -> None:
         with self._changed:
@@ -102,7 +110,18 @@ class Engine:
 
     def _work(self) -> None:
         while self._admit():
-            self._step()
+            count = len(self._running)
+            try:
+                step(self._llm._scheduler, [job.replies[index] for job, index in self._running])
+                news = self._read_replies()
+            except BaseException as error:  # a panic in a Rust library is no Exception
+                failure = server_error(error)
+                news = [item for job, _ in self._running for item in _failed(job, failure)]
+                self._running = []
+            ended = count - len(self._running)
+            if self._loop and (news or ended):
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    self._loop.call_soon_threadsafe(self._pass_on, news, ended)
 
     def _admit(self) -> bool:
         """Takes no more than have a cache, so a file that cannot batch serves whole replies."""
@@ -113,9 +132,11 @@ class Engine:
                 del self._waiting[self._running[-1]]
             return not self._is_closed
 
-    def _step(self) -> None:
-        step(self._llm._scheduler, [job.replies[index] for job, index in self._running])
-        news: list[tuple[Job, Update | ApiError]] = []
+    def _read_replies(self) -> _News:
+        """Takes what the step gave, drops the replies that have ended, and returns what is due."""
+        if is_due := (now := time.monotonic()) >= self._next_write:
+            self._next_write = now + _WRITE_SECONDS
+        news: _News = []
         going_on = []
         for job, index in self._running:
             reply = job.replies[index]
@@ -123,21 +144,31 @@ class Engine:
                 text = "".join(reply._drain())
             except Exception as error:
                 is_request_at_fault = str(error).startswith("json_schema: ")
-                news.append((job, (as_api_error if is_request_at_fault else server_error)(error)))
-                job.is_cancelled = True
-            else:
-                if text or reply.finish_reason:
-                    news.append((job, Update(index, text, len(reply.tokens), reply.finish_reason)))
-            if job.is_cancelled or reply.finish_reason:
+                news += _failed(job, (as_api_error if is_request_at_fault else server_error)(error))
+                continue
+            reason = reply.finish_reason
+            if text or reason:
+                job.unsent.append(Update(index, text, len(reply.tokens), reason))
+            if job.unsent and (reason or job.awaits_first_text or (is_due and job.streams)):
+                news.append((job, job.unsent))
+                job.unsent, job.awaits_first_text = [], False
+            if job.is_cancelled or reason:
                 reply.close()
             else:
                 going_on.append((job, index))
-        ended, self._running = len(self._running) - len(going_on), going_on
-        if self._loop and (news or ended):
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._pass_on, news, ended)
+        self._running = going_on
+        return news
 
-    def _pass_on(self, news: list[tuple[Job, Update | ApiError]], ended: int) -> None:
+    def _pass_on(self, news: _News, ended: int) -> None:
         self._places.taken -= ended
         for job, item in news:
             job.queue.put_nowait(item)
+
+
+def _failed(job: Job, error: ApiError) -> _News:
+    """Ends all of a job's replies. Its client gets the text so far, and then the error."""
+    job.is_cancelled = True
+    for reply in job.replies:
+        reply.close()
+    unsent, job.unsent = job.unsent, []
+    return [(job, unsent), (job, error)]

@@ -35,6 +35,10 @@ def bad_field(name: str, problem: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, f"{name}: {problem}", name, code)
 
 
+def client_left() -> ApiError:
+    return ApiError(499, "the client has left")
+
+
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
@@ -46,7 +50,7 @@ def as_api_error(error: Exception) -> ApiError:
     return server_error(error)
 
 
-def server_error(error: Exception) -> ApiError:
+def server_error(error: BaseException) -> ApiError:
     """Logs the error. Its message may quote a request, so that is written with escapes."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     _log.error("%s%s: %a", frames, type(error).__name__, str(error)[:1000])

@@ -7,9 +7,9 @@ import json
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -18,11 +18,13 @@ from delegate.llm import Reply
 from delegate.llm.options import Options
 from delegate.llm.streaming import Detokenizer
 from delegate.serve import limits
-from delegate.serve.bodies import Fields
+from delegate.serve.bodies import Fields, until_disconnect
 from delegate.serve.engine import Job, Update
 from delegate.serve.errors import ApiError, as_api_error, bad_field, json_response, to_json
 from delegate.serve.logprobs import Entry, LogprobReader
 from delegate.serve.models import Generator
+
+T = TypeVar("T")
 
 LARGEST_INTEGER = 2**63 - 1
 # These fields say who asks, or how to bill, store or speed up a request.
@@ -61,6 +63,10 @@ class Generation(ABC):
         """The choices that a stream begins with."""
         return []
 
+    def streamed(self, choice: dict[str, Any]) -> list[dict[str, Any]]:
+        """The choice as those of one or more chunks."""
+        return [choice]
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         context = self.model.llm.max_context
         if context is not None and len(text) > context * limits.CHARACTERS_PER_TOKEN:
@@ -75,6 +81,8 @@ class Generation(ABC):
             options = replace(options, max_new_tokens=count)
         elif len(prompt) > llm.max_context:
             raise self._too_long(f"{len(prompt):,} tokens")
+        room = (llm.max_context or LARGEST_INTEGER) + 1 - len(prompt)
+        self._check_logprobs(min(room, options.max_new_tokens or room))
         seeds = [None if options.seed is None else options.seed + n for n in range(self.n)]
         return [
             llm._reply(prompt, replace(options, seed=seed), detokenizer, overflow_fails=False)
@@ -83,7 +91,7 @@ class Generation(ABC):
 
     async def respond(self, request: Request) -> Response:
         with self.model.places.held(self.n * self.prompt_count):
-            job = Job(await asyncio.to_thread(self.prepare))
+            job = Job(await asyncio.to_thread(self.prepare), self.streams)
         self.model.engine.submit(job)
         watcher = asyncio.create_task(self._cancel_at_the_end(request, job))
         _watchers.add(watcher)
@@ -99,10 +107,21 @@ class Generation(ABC):
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             events = self._events(job, readers, head)
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+        updates = [update async for gathered in job.updates() for update in gathered]
+        return await self._written(self._whole, job, readers, head, updates)
+
+    async def _written(self, write: Callable[..., T], *args: Any) -> T:
+        """Spelling out log-probabilities takes too long for the event loop."""
+        if self.options.logprobs is None:
+            return write(*args)
+        return await asyncio.to_thread(write, *args)
+
+    def _whole(
+        self, job: Job, readers: list[LogprobReader], head: dict[str, Any], updates: list[Update]
+    ) -> Response:
         pieces: list[list[str]] = [[] for _ in job.replies]
-        async for updates in job.updates():
-            for update in updates:
-                pieces[update.choice].append(update.text)
+        for update in updates:
+            pieces[update.choice].append(update.text)
         wholes = [
             Update(index, "".join(pieces[index]), reply.completion_tokens, reply.finish_reason)
             for index, reply in enumerate(job.replies)
@@ -115,13 +134,17 @@ class Generation(ABC):
     ) -> AsyncIterator[str]:
         opening = to_json({**head, "usage": None} if self._includes_usage else head)[:-1]
 
-        def chunks(choices: list[Any]) -> str:
-            return "".join(f'data: {opening},"choices":[{to_json(x)}]}}\n\n' for x in choices if x)
+        def chunks(choices: list[dict[str, Any]]) -> str:
+            return "".join([f'data: {opening},"choices":[{to_json(x)}]}}\n\n' for x in choices])
+
+        def gained(updates: list[Update]) -> str:
+            choices = (self.choice(x, readers[x.choice].read(x)) for x in updates)
+            return chunks([part for choice in choices if choice for part in self.streamed(choice)])
 
         try:
             yield chunks(self.openings())
             async for updates in job.updates():
-                if text := chunks([self.choice(x, readers[x.choice].read(x)) for x in updates]):
+                if text := await self._written(gained, updates):
                     yield text
         except Exception as error:
             yield f"data: {to_json(as_api_error(error).body)}\n\n"
@@ -131,10 +154,8 @@ class Generation(ABC):
         yield "data: [DONE]\n\n"
 
     async def _cancel_at_the_end(self, request: Request, job: Job) -> None:
-        """ASGI reports a disconnect when the client leaves, and also once the response is sent."""
         try:
-            while (await request.receive())["type"] != "http.disconnect":
-                pass
+            await until_disconnect(request)
         finally:
             self.model.engine.cancel(job)
 
@@ -142,6 +163,13 @@ class Generation(ABC):
         prompt = sum(reply.prompt_tokens for reply in job.replies[:: self.n])
         made = sum(reply.completion_tokens for reply in job.replies)
         return {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
+
+    def _check_logprobs(self, tokens: int) -> None:
+        if self.options.logprobs is not None:
+            count = self.n * self.prompt_count * tokens * (self.options.logprobs + 1)
+            if count > limits.LOGPROBS_IN_ALL:
+                problem = f"there may be {count:,}, past the limit of {limits.LOGPROBS_IN_ALL:,}"
+                raise bad_field("logprobs", f"{problem}; lower max_tokens or n")
 
     def _too_long(self, length: str) -> ApiError:
         problem = f"the prompt has {length}, and the context is {self.model.llm.max_context} tokens"

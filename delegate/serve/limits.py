@@ -11,6 +11,7 @@ MESSAGES, TOOLS = 2048, 128
 BIASES = 4096
 STOPS, STOP_CHARACTERS = 16, 256
 LOGPROBS = 20
+LOGPROBS_IN_ALL = 1 << 20  # over a request's choices and tokens; each takes about 500 bytes
 EMBEDDED_TEXTS = 2048
 TOKENS_WITHOUT_CONTEXT = 4096  # the longest reply of a file that states no context
 FLUSH_SECONDS = 5  # at shutdown, for clients to read what has been generated

@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from delegate.serve import limits
-from delegate.serve.bodies import Fields
-from delegate.serve.errors import ApiError, json_response
+from delegate.serve.bodies import Fields, until_disconnect
+from delegate.serve.errors import client_left, json_response
 from delegate.serve.models import Task
 
 
@@ -64,11 +64,25 @@ async def transcribe(request: Request, model: Task, name: str, fields: Fields) -
 
 
 async def _in_turn(request: Request, model: Task, call: Callable[[], Any]) -> Any:
+    """If the client leaves, the work ends before its next call of the model."""
+
+    def check_client() -> None:
+        if leaving.done():
+            raise client_left()
+
     with model.places.held(1):
-        async with model.turn:
-            if await request.is_disconnected():
-                raise ApiError(499, "the client has left")
+        leaving = asyncio.create_task(until_disconnect(request))
+        turn = asyncio.create_task(model.turn.acquire())
+        try:
+            await asyncio.wait((turn, leaving), return_when=asyncio.FIRST_COMPLETED)
+            check_client()
+            model.program._before_call = check_client
             return await asyncio.to_thread(call)
+        finally:
+            leaving.cancel()
+            if not turn.cancel():  # it had its turn
+                model.program._before_call = None
+                model.turn.release()
 
 
 def _subtitles(chunks: list[dict[str, Any]], form: str) -> str:

@@ -322,6 +322,20 @@ def cached_attention_not_causal() -> Case:
     return Case(*_attention(causal=False), options=None)
 
 
+def language_model() -> Case:
+    """From tokens and a start position to the last token's logits, as ExecuTorch's Llama."""
+    attention, steps, (length, *_) = _attention()
+
+    def model(self, tokens, position):
+        q, k, v = self.embedding(tokens).unflatten(2, (8, 8)).split([4, 2, 2], 2)
+        mixed = self.attention(*(x.contiguous() for x in (q, k, v)), position)
+        return self.head(mixed.flatten(2)[:, -1])
+
+    parts = {"embedding": nn.Embedding(16, 64), "head": nn.Linear(32, 16, bias=False)}
+    steps = [(randint(16, q.shape[:2]), position) for q, _, _, position in steps]
+    return Case(Model(model, attention=attention, **parts), steps, (length, None))
+
+
 def rotary_forms() -> Case:
     def model(q, k, cos, sin, table):
         vk = torch.ops.et_vk

@@ -5,7 +5,6 @@ import http.client
 import io
 import json
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -21,12 +20,14 @@ import soundfile
 import stand_ins
 import torch
 import transformers as hf
+from formats.damage import EXECUTORCH_FILES
+from formats.test_versions import FOLDER as RELEASED_FILES
 from pipelines import speech_models
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import delegate.llm
 from delegate.export import export_llm, export_pipeline
-from delegate.serve import limits
+from delegate.serve import engine, limits
 from delegate.serve.models import load
 from delegate.serve.server import Server, listen
 
@@ -91,23 +92,31 @@ def served(file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("embedder")
     stand_ins.save_embedder(folder)
     programs = {"chat": delegate.load(file), "embed": export_pipeline(folder)}
-    programs["hear"] = export_pipeline(speech_models.save_ctc_model(tmp_path_factory.mktemp("ctc")))
+    programs["hear"] = export_pipeline(speech_models.save_whisper(tmp_path_factory.mktemp("hear")))
     served = {name: load(program, SLOTS) for name, program in programs.items()}
     yield served
     for each in served.values():
         each.close()
 
 
-@pytest.fixture(scope="module")
-def port(served):
+@contextlib.contextmanager
+def running(served):
     with listen("127.0.0.1", 0) as listener:
         server = Server(served, listener, KEY, ["http://friend.example"])
         thread = threading.Thread(target=server.serve_until_stopped)
         port = listener.getsockname()[1]
         thread.start()
+        try:
+            yield port
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def port(served):
+    with running(served) as port:
         yield port
-        server.should_exit = True
-        thread.join()
 
 
 def client_of(port, key=KEY):
@@ -143,11 +152,13 @@ def until(condition):
 def begun(port, **fields):
     """A connection that has asked for a long completion, and reads nothing."""
     asked = {"model": "chat", "prompt": "Hi", "max_tokens": CONTEXT, "ignore_eos": True, **fields}
-    body = json.dumps(asked)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
-    connection = socket.create_connection(("127.0.0.1", port))
-    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-    return connection
+    return sent(port, "/v1/completions", json.dumps(asked))
+
+
+def sent(port, path, body, **headers):
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.request("POST", path, body, {"Authorization": f"Bearer {KEY}", **headers})
+    return contextlib.closing(connection)
 
 
 def test_a_chat_has_the_defaults_of_the_models_generation_config(client, model, tokenizer):
@@ -167,6 +178,7 @@ def test_a_chat_has_the_defaults_of_the_models_generation_config(client, model, 
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
     assert chunks[0].choices[0].delta.role == "assistant"
     assert [x.choices[0].finish_reason for x in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert chunks[-1].choices[0].delta.to_dict() == {}
     assert (last.choices, last.usage, last.id) == ([], found.usage, chunks[0].id)
 
 
@@ -243,8 +255,8 @@ def test_a_tool_is_called_and_its_result_reaches_the_template(client, tokenizer,
     if stream:
         chunks = [x.choices[0] for x in client.chat.completions.create(**fields, stream=True)]
         assert not any(choice.delta.content for choice in chunks)
-        choice, message = chunks[-1], {"role": "assistant", **chunks[-1].delta.to_dict()}
-        (call,) = choice.delta.tool_calls
+        choice, message = chunks[-1], {"role": "assistant", **chunks[-2].delta.to_dict()}
+        (call,) = chunks[-2].delta.tool_calls
     else:
         choice = client.chat.completions.create(**fields).choices[0]
         (call,), message = choice.message.tool_calls, choice.message
@@ -281,24 +293,90 @@ def test_embeddings_are_the_pipelines(client, served, port):
             client.embeddings.create(model="embed", input=given)
 
 
+def recording(seconds):
+    file = io.BytesIO()
+    soundfile.write(file, speech_models.sound(seconds), speech_models.RATE, format="WAV")
+    return file.getvalue()
+
+
 def test_a_transcription_is_the_pipelines(client, served):
-    recording = io.BytesIO()
-    soundfile.write(recording, speech_models.sound(1), speech_models.RATE, format="WAV")
-    expected = served["hear"].pipeline(recording.getvalue(), return_timestamps=True)
+    sound, pipeline = recording(1), served["hear"].pipeline
 
-    def transcribe(content=None, **fields):
-        file = "a.wav", content or recording.getvalue()
-        return client.audio.transcriptions.create(model="hear", file=file, **fields)
+    def transcribe(content=sound, **fields):
+        return client.audio.transcriptions.create(model="hear", file=("a.wav", content), **fields)
 
-    assert transcribe().text == transcribe(response_format="text") == expected["text"] != ""
-    first = expected["chunks"][0]
-    times = " --> ".join(f"00:00:{seconds:06.3f}" for seconds in first["timestamp"])
-    cue = f"1\n{times}\n{first['text']}\n"
-    assert transcribe(response_format="vtt").startswith("WEBVTT\n\n" + cue.replace("<", "&lt;"))
-    assert transcribe(response_format="srt").startswith(cue.replace(".", ","))
-    for fields in ({"content": b"no sound"}, {"include": ["logprobs"]}, {"temperature": "warm"}):
+    assert transcribe().text == transcribe(response_format="text") == pipeline(sound)["text"] != ""
+    hints = {"language": "fr", "prompt": "ab"}
+    assert transcribe(**hints).text == pipeline(sound, **hints)["text"] != pipeline(sound)["text"]
+    first = pipeline(sound, return_timestamps=True)["chunks"][0]
+    start = f"1\n00:00:{first['timestamp'][0]:06.3f} --> "
+    subtitles = transcribe(response_format="vtt")
+    assert subtitles.startswith(f"WEBVTT\n\n{start}")
+    assert subtitles.splitlines()[4] == " ".join(first["text"].split())
+    assert transcribe(response_format="srt") == subtitles[8:].replace(".", ",")
+    bad = {"content": b"no sound", "include": ["logprobs"], "temperature": "warm", "language": "xx"}
+    for name, value in bad.items():
         with pytest.raises(openai.BadRequestError):
-            transcribe(**fields)
+            transcribe(**{name: value})
+
+
+def test_a_transcription_ends_when_its_client_leaves(served, port, monkeypatch):
+    model, encoded = served["hear"], []
+    generator = model.pipeline._model._generator
+    encode = generator.encode
+
+    def slowly(*args):
+        encoded.append(encode(*args))
+        until(model.program._before_call)  # which raises once the server has noticed
+
+    monkeypatch.setattr(generator, "encode", slowly)
+    part = b'--x\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+    body = part % (b"model", b"hear") + part % (b"file", recording(1)) + b"--x--"
+    form = {"Content-Type": "multipart/form-data; boundary=x"}
+    with sent(port, "/v1/audio/transcriptions", body, **form):
+        until(lambda: encoded)
+        with sent(port, "/v1/audio/transcriptions", body, **form):
+            until(lambda: model.places.taken == 2)
+        until(lambda: model.places.taken == 1)  # the one that only waited
+    until(lambda: model.places.taken == 0)
+    assert len(encoded) == 1 and not model.turn.locked()
+
+
+@pytest.mark.parametrize(
+    ("file", "at_once"),
+    [(EXECUTORCH_FILES / "language_model.pte", 1), (RELEASED_FILES / "1_llama.pte", 3)],
+    ids=["executorch", "released"],
+)
+def test_files_from_elsewhere_are_served_and_never_evicted(file, at_once, monkeypatch):
+    words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(32)}, "w0"))
+    prompts, seated = [[1, 2, 3, 4, 5], [9], [7, 8, 3], [6, 6]], []
+    with delegate.llm.load(file, words) as alone:
+        expected = [alone.decode(alone.generate(x, 8, stop_ids=())).split() for x in prompts]
+    assert len({*map(tuple, expected)}) > 1
+    with contextlib.closing(load(delegate.load(file), 3, words)) as model:
+        assert model.llm.max_sequences == at_once
+        seat = model.llm._decoder.seat
+        monkeypatch.setattr(model.llm._decoder, "seat", lambda *args: seated.append(seat(*args)))
+        fields = {"max_tokens": 8, "temperature": 0, "extra_body": {"ignore_eos": True}}
+        with running({"old": model}) as port, client_of(port) as client:
+
+            def ask(prompt):
+                found = client.completions.create(model="old", prompt=prompt, **fields)
+                return found.choices[0].text.split()
+
+            with ThreadPoolExecutor(len(prompts)) as pool:
+                assert list(pool.map(ask, prompts)) == expected
+            with pytest.raises(openai.BadRequestError, match="no chat template"):
+                chat(client, model="old")
+    assert len(seated) == len(prompts)
+
+
+def test_a_stream_gets_its_first_text_at_once_and_the_rest_in_few_writes(port, served, monkeypatch):
+    monkeypatch.setattr(engine, "_WRITE_SECONDS", 1e9)
+    monkeypatch.setattr(served["chat"].engine, "_next_write", float("inf"))
+    with begun(port, stream=True, max_tokens=9, logit_bias=LETTERS) as connection:
+        writes = iter(connection.getresponse().read1, b"")
+        assert [write.count(b"data: {") for write in writes] == [1, 8, 0]
 
 
 def test_the_example_of_the_docs_runs(port, capsys):
@@ -322,6 +400,7 @@ def schema_format(schema):
         ({"stop": ["x"] * (limits.STOPS + 1)}, "stop"),
         ({"logit_bias": {"999": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 20, "n": 64, "max_tokens": 999}, "logprobs"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"reasoning_effort": "low"}, "reasoning_effort"),
@@ -343,7 +422,8 @@ def schema_format(schema):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_field_is_a_400_that_names_it(client, fields, param):
+def test_a_bad_field_is_a_400_that_names_it(client, monkeypatch, fields, param):
+    monkeypatch.setattr(limits, "LOGPROBS_IN_ALL", 64 * 20 * CONTEXT // 2)
     with pytest.raises(openai.BadRequestError) as raised:
         chat(client, stream=True, **fields)
     assert (raised.value.param, raised.value.type) == (param, "invalid_request_error")
@@ -390,6 +470,17 @@ def test_a_full_queue_is_a_429_until_its_clients_leave(client, served, port, mon
     assert chat(client).choices[0].finish_reason == "length"
 
 
+def test_a_panic_fails_the_running_replies_and_the_server_goes_on(client, served, monkeypatch):
+    def panic(*args):
+        raise BaseException("as a library in Rust does")
+
+    with monkeypatch.context() as patch, pytest.raises(openai.InternalServerError):
+        patch.setattr(served["chat"].llm._decoder, "step", panic)
+        chat(client, n=3)
+    assert chat(client).choices[0].finish_reason == "length"
+    until(lambda: served["chat"].places.taken == 0)
+
+
 def test_a_failed_step_reaches_only_its_own_client(client, served, monkeypatch, caplog):
     decoder = served["chat"].llm._decoder
     step, expected = decoder.step, chat(client, max_tokens=30).choices[0].message.content
@@ -423,7 +514,7 @@ def test_the_command_needs_no_torch_and_lets_replies_end_at_sigterm(file):
                 chunks = chat(client, stream=True, max_tokens=60, logit_bias=LETTERS)
                 next(chunks)
                 process.send_signal(signal.SIGTERM)
-                assert len("".join(x.choices[0].delta.content for x in chunks)) == 60
+                assert len("".join(x.choices[0].delta.content or "" for x in chunks)) == 60
                 assert process.wait(120) == 0
         finally:
             process.kill()

@@ -11,6 +11,7 @@ import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -97,6 +98,7 @@ def make_samples(folder: Path, root: Path) -> None:
     import torch
     import transformers as hf
     from PIL import Image
+    from sentence_transformers import SentenceTransformer
 
     from delegate.export import export, export_llm, export_pipeline
     from delegate.pipelines.audio import read_audio
@@ -120,6 +122,10 @@ def make_samples(folder: Path, root: Path) -> None:
         export_pipeline(folder / name).save(folder / f"{name}.pte")
         best = hf.pipeline(task, str(folder / name))(given)[0]
         (folder / f"{name}.json").write_text(json.dumps(best))
+
+    stand_ins.save_embedder(folder / "embed")
+    export_pipeline(folder / "embed").save(folder / "embed.pte")
+    np.save(folder / "embedding.npy", SentenceTransformer(str(folder / "embed")).encode(PROMPT))
 
     whisper = speech_models.save_whisper(folder / "speech")
     export_pipeline(whisper).save(folder / "speech.pte")
@@ -202,7 +208,16 @@ def chat_from_file(install: Install) -> None:
 
 
 def serve_from_file(install: Install) -> None:
-    command = install.environment / "bin" / "delegate", "serve", "chat.pte", "--port", "0"
+    """A chat, a schema, an embedding and a transcription, from one server."""
+
+    def post(path: str, body: bytes, content_type: str = "application/json") -> Any:
+        request = urllib.request.Request(f"{url}/{path}", body, {"Content-Type": content_type})
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
+
+    assert not (install.site / "torch").exists()
+    files = "chat.pte", "embed.pte", "speech.pte"
+    command = install.environment / "bin" / "delegate", "serve", *files, "--port", "0"
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(x for x in server.stderr or () if x.startswith("Serving at ")).split()[-1]
@@ -212,9 +227,16 @@ def serve_from_file(install: Install) -> None:
                 ({"max_tokens": REPLY_TOKENS}, Path("reply.txt").read_text("utf-8")),
                 ({"response_format": schema, "ignore_eos": True, "logprobs": True}, '"yes"'),
             ):
-                body = json.dumps(asked | fields).encode()
-                with urllib.request.urlopen(f"{url}/chat/completions", body) as response:
-                    assert json.load(response)["choices"][0]["message"]["content"] == expected
+                found = post("chat/completions", json.dumps(asked | fields).encode())
+                assert found["choices"][0]["message"]["content"] == expected
+            found = post("embeddings", json.dumps({"model": "embed", "input": PROMPT}).encode())
+            vector = found["data"][0]["embedding"]
+            np.testing.assert_allclose(vector, np.load("embedding.npy"), atol=1e-4)
+            part = b'--boundary\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+            form = part % (b"model", b"speech") + part % (b"file", Path("sound.flac").read_bytes())
+            kind = "multipart/form-data; boundary=boundary"
+            found = post("audio/transcriptions", form + b"--boundary--\r\n", kind)
+            check_transcript(found["text"].strip() + "\n")
         finally:
             server.terminate()
     assert server.returncode == 0

@@ -1,9 +1,10 @@
 """Times many sequences at once for a Llama's shape: `generate_batch`, then clients through HTTP.
 
-    python benchmarks/llm_serving.py [--shape 1b] [--file llama.pte] [--peers]
+    python benchmarks/llm_serving.py [--shape 1b] [--file llama.pte] [--peers] [--top-p 0.9]
 
 Rates are of generated tokens, over all sequences. "decode" leaves out the time of the prompts, as
 llama.cpp's batched bench does, and "whole" includes it. `--file` is as for llm.py.
+Tokens are chosen greedily, unless `--top-p` is given.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from common import hold_clocks
@@ -32,12 +34,16 @@ def prompts(count: int, options: argparse.Namespace) -> list[list[int]]:
     return _RANDOM.integers(size, size=(count, options.prompt)).tolist()
 
 
-def time_batch(file: Path, count: int, options: argparse.Namespace) -> float:
-    """Returns the whole rate."""
+def sampling(options: argparse.Namespace) -> dict[str, Any]:
+    return {"temperature": 0 if options.top_p is None else 1, "top_p": options.top_p}
+
+
+def time_batch(file: Path, count: int, options: argparse.Namespace) -> tuple[float, float]:
+    """Returns the decode rate and the whole rate."""
 
     def seconds(tokens: int) -> float:
         batch, began = prompts(count, options), time.perf_counter()
-        llm.generate_batch(batch, max_new_tokens=tokens, stop_ids=())
+        llm.generate_batch(batch, max_new_tokens=tokens, stop_ids=(), **sampling(options))
         return time.perf_counter() - began
 
     with delegate.llm.load(file, max_sequences=count) as llm:
@@ -49,14 +55,14 @@ def time_batch(file: Path, count: int, options: argparse.Namespace) -> float:
         )
     decode, rate = count * (options.tokens - 1) / (whole - first), count * options.tokens / whole
     print(f"generate_batch, {count}: decode {decode:.0f}, whole {rate:.0f} tokens/s", flush=True)
-    return rate
+    return decode, rate
 
 
 def time_clients(file: Path, folder: Path, options: argparse.Namespace) -> float:
     """Each client streams one reply after another, so later prompts arrive under load."""
     words = {f"w{token}": token for token in range(SHAPES[options.shape].vocabulary)}
     Tokenizer(models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
-    asked = {"model": file.stem, "max_tokens": options.tokens, "temperature": 0, "stream": True}
+    asked = {"model": file.stem, "max_tokens": options.tokens, "stream": True, **sampling(options)}
     asked |= {"ignore_eos": True, "stream_options": {"include_usage": True}}
 
     def client(own: list[list[int]]) -> list[float]:
@@ -84,6 +90,15 @@ def time_clients(file: Path, folder: Path, options: argparse.Namespace) -> float
     return rate
 
 
+def compare_with_llama_cpp(
+    rates: dict[int, tuple[float, float]], options: argparse.Namespace
+) -> None:
+    found = llama_cpp_batched(SHAPES[options.shape], [*rates], options.prompt, options.tokens)
+    for count, theirs in found.items():
+        decode, whole = (f"{x:.0f} (ours {own / x:.2f}x)" for x, own in zip(theirs, rates[count]))
+        print(f"llama.cpp, {count}: decode {decode}, whole {whole} tokens/s", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="1b")
@@ -93,6 +108,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--prompt", type=int, default=128, help="tokens in each prompt")
     parser.add_argument("--tokens", type=int, default=64, help="tokens in each reply")
+    parser.add_argument("--top-p", type=float, help="sample, at a temperature of 1")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--file", type=Path, help="is loaded if it exists, and written if not")
     parser.add_argument("--peers", action="store_true", help="also time llama.cpp")
@@ -106,12 +122,10 @@ def main() -> None:
             exported(random_llama(options.shape, None), context, options).save(file)
         counts = sorted({*options.sequences, options.clients})
         rates = {count: time_batch(file, count, options) for count in counts}
-        share = time_clients(file, Path(folder), options) / rates[options.clients]
-        print(f"HTTP has {share:.0%} of generate_batch's rate", flush=True)
-    if options.peers:
-        found = llama_cpp_batched(SHAPES[options.shape], counts, options.prompt, options.tokens)
-        for count, (decode, whole) in found.items():
-            print(f"llama.cpp, {count}: decode {decode:.0f}, whole {whole:.0f} tokens/s")
+        if options.peers:
+            compare_with_llama_cpp(rates, options)
+        share = time_clients(file, Path(folder), options) / rates[options.clients][1]
+        print(f"HTTP has {share:.0%} of generate_batch's whole rate")
 
 
 if __name__ == "__main__":

@@ -48,13 +48,14 @@ async def embed(request: Request, model: Task, name: str, fields: Fields) -> Res
 async def transcribe(request: Request, model: Task, name: str, fields: Fields) -> Response:
     audio = fields.need("file", bytes)
     form = fields.one_of("response_format", "json", "text", "srt", "vtt")
-    options = {key: fields.take(key, str) or None for key in ("language", "prompt")}
+    options: dict[str, Any] = {key: fields.take(key, str) or None for key in ("language", "prompt")}
     try:
         options["temperature"] = float(fields.take("temperature", str, default=0))
     except ValueError:
         raise fields.error("temperature", "expected a number", "invalid_type") from None
     fields.one_of("stream", "false")
     fields.finish()
+    options["show_progress_bar"] = False
     if has_times := form in ("srt", "vtt"):
         options["return_timestamps"] = True
     result = await _in_turn(request, model, partial(model.pipeline, audio, **options))

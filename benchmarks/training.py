@@ -8,13 +8,13 @@ Every side takes its batch from the host and brings the loss back. Without CUDA,
 import argparse
 import copy
 import functools
+import gc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import transformers as hf
 from common import hold_clocks, median_ms
-from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
 import delegate
@@ -41,13 +41,28 @@ def resnet18(size: int | None, tiny: bool) -> Case:
     return Case(hf.ResNetForImageClassification(config), optimizer, batch)
 
 
+class Lora(nn.Module):
+    """A frozen linear layer plus a trained product of rank 8, computed as peft does."""
+
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__()
+        down, up = nn.Linear(base.in_features, 8, False), nn.Linear(8, base.out_features, False)
+        nn.init.zeros_(up.weight)
+        self.base, self.adapter = base, nn.Sequential(nn.Dropout(0.1), down, up)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.adapter(x) * 2.0
+
+
 def bert_lora(size: int | None, tiny: bool) -> Case:
-    small = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 1}
-    model = hf.BertForSequenceClassification(hf.BertConfig(**small if tiny else {}))
-    lora = LoraConfig(task_type="SEQ_CLS", r=8, lora_dropout=0.1, target_modules=["query", "value"])
+    small: Any = {"hidden_size": 24, "intermediate_size": 32, "num_hidden_layers": 1}
+    model: Any = hf.BertForSequenceClassification(hf.BertConfig(**small if tiny else {}))
+    model.bert.requires_grad_(False)
+    for attention in (layer.attention.self for layer in model.bert.encoder.layer):
+        attention.query, attention.value = Lora(attention.query), Lora(attention.value)
     ids = torch.randint(1000, (size or 8, 8 if tiny else 128))
     batch = ids, torch.ones_like(ids), torch.randint(2, ids.shape[:1])
-    return Case(get_peft_model(model, lora), functools.partial(torch.optim.AdamW, lr=1e-4), batch)
+    return Case(model, functools.partial(torch.optim.AdamW, lr=1e-4), batch)
 
 
 CASES = {"resnet18": resnet18, "bert_lora": bert_lora}
@@ -132,6 +147,7 @@ def main() -> None:
         torch.manual_seed(0)
         case = CASES[name](options.batch, options.tiny)
         for side, measure in sides.items():
+            gc.collect()  # so that one side's tensors do not count for the next
             time, nbytes = measure(case)
             print(f"| {name} | {side} | {time:.2f} | {nbytes / 2**20:.0f} |", flush=True)
 

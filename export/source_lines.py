@@ -39,11 +39,18 @@ def _lines(innermost_first: Iterable[tuple[FrameType, int]]) -> str:
     places = [
         (frame.f_code.co_filename, line)
         for frame, line in innermost_first
-        if is_model_code(frame) and not frame.f_code.co_filename.startswith("<eval_with_key>")
+        if is_model_code(frame) and not _is_generated(frame)
     ]
     own = [place for place in places if not place[0].startswith(_LIBRARIES)]
     shown = zip(("at", "called from"), dict.fromkeys(places[:1] + own[:1]))
     return "".join(f"\n  {word} {source_line(*place)}" for word, place in shown)
+
+
+def _is_generated(frame: FrameType) -> bool:
+    """Whether torch wrote this code: a graph's, or a wrapper that belongs to no module."""
+    file = frame.f_code.co_filename
+    is_wrapper = file == "<string>" and "__name__" not in frame.f_globals
+    return is_wrapper or file.startswith("<eval_with_key>")
 
 
 def _module(frame: FrameType) -> str:

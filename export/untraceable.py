@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
@@ -106,6 +106,9 @@ def _violated(pins: Sequence[Pin], error: Exception) -> Pin | None:
 def _cause(error: Exception) -> Cause | None:
     if isinstance(error, _Untraceable):
         return error.cause
+    if isinstance(error, DynamicOutputShapeException):
+        what = f"the shape of a result of {error.func} depends on the values in its inputs"
+        return Cause(what, "Leave that call out of the model, or write it in ops of fixed shapes.")
     return _ON_DATA if is_about_data(error) else None
 
 

@@ -14,16 +14,17 @@ from torch._dynamo.backends.common import aot_autograd
 from delegate.export.api import build
 from delegate.export.dynamo import running
 from delegate.export.dynamo.aliases import EagerLayout
+from delegate.export.torch_compat.differentiable import differentiable_forms
 from delegate.export.torch_compat.inference import refuse_wrong_dtypes
-from delegate.export.training.differentiable import differentiable_forms
-from delegate.export.training.graphs import Interface, as_program, prepared
+from delegate.export.torch_compat.patches import patched
+from delegate.export.training.graphs import NO_EFFECT_TOKENS, Interface, as_program, prepared
 
 
 def with_gradients(
     graph: fx.GraphModule, example_inputs: Sequence[Any], fallback: bool
 ) -> Callable[..., Any]:
     compiler = aot_autograd(fw_compiler=functools.partial(_compiled, fallback=fallback))
-    with differentiable_forms():
+    with patched([NO_EFFECT_TOKENS]), differentiable_forms():
         compiled: Callable[..., Any] = compiler(graph, example_inputs)
     return compiled
 

@@ -127,7 +127,27 @@ def _causal_hint(mask: Any, is_causal: bool | None = None, size: Any = None) -> 
     return is_causal is True
 
 
+def _with_cumulative_average(forward: Callable[[Any, Tensor], Tensor]) -> Callable[..., Tensor]:
+    """With `momentum=None`, torch's batch norm reads its count of batches into Python."""
+
+    def choose(norm: Any, input: Tensor) -> Tensor:
+        averages_all = norm.momentum is None and norm.training and norm.track_running_stats
+        if not averages_all or type(norm.num_batches_tracked) is Tensor:  # a real one can be read
+            return forward(norm, input)
+        norm._check_input_dim(input)
+        averages = norm.running_mean, norm.running_var
+        mean, variance = map(torch.zeros_like, averages)
+        y = functional.batch_norm(input, mean, variance, norm.weight, norm.bias, True, 1, norm.eps)
+        count = norm.num_batches_tracked.add_(1)
+        for average, latest in zip(averages, (mean, variance)):
+            average.add_((latest - average) / count)
+        return y
+
+    return choose
+
+
 _PATCHES = (
+    Patch("torch.nn.modules.batchnorm:_BatchNorm", "forward", _with_cumulative_average, True),
     # Dynamo traces this inside torch.cond, and cannot trace a test of the thread.
     Patch("math", "sqrt", _symbolic_sqrt, all_threads=True),
     # These two branch on tensor values: the first for speed, the second to validate them.

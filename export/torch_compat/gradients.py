@@ -21,8 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from delegate.export.names import aten
-from delegate.export.torch_compat.differentiable import DIFFERENTIABLE_FORMS
-from delegate.export.torch_compat.forms import Forms
+from delegate.export.torch_compat.differentiable import differentiable_forms
 
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _TRANSFORMS = (TransformType.Grad, TransformType.Jvp)  # those of `torch.func`
@@ -55,8 +54,7 @@ def export_with_gradients(
     requires_grad: Sequence[bool], model: torch.nn.Module, *args: Any, **options: Any
 ) -> ExportedProgram:
     """As `torch.export.export`. `requires_grad` has a flag for each flat input."""
-    forms = Forms(lambda arguments: any(requires_grad_flags(arguments)), DIFFERENTIABLE_FORMS)
-    with _gradients_enabled(model, requires_grad), forms:
+    with _gradients_enabled(model, requires_grad), differentiable_forms():
         program = _export(model, *args, pre_dispatch=False, **options)
     program.graph_module.meta[_LEAVES] = requires_grad
     factorize_explicitly(program.graph)

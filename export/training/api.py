@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import itertools
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -57,16 +58,18 @@ def export_training(
         raise InputError(f"model: expected an nn.Module, found {type(model).__name__}")
     if not callable(loss_fn):
         raise InputError(f"loss_fn: expected a function, found {type(loss_fn).__name__}")
-    batch = _as_tuple(args, "args")
+    # A tokenizer's result is a mapping that torch does not look into.
+    batch = pytree.tree_map_only(UserDict, dict, _as_tuple(args, "args"))
+    inputs = _default_inputs(model, batch) if forward_args is None else forward_args
 
-    inputs = batch[:1] if forward_args is None else forward_args
     with torch.inference_mode(False), patched(INFERENCE_PATCHES):
         rules, loss = Optimizer(optimizer, model), loss_module(model, loss_fn, len(batch))
         with _in_mode(model, training=True):
             step = _step(model, loss, rules, batch, dynamic_shapes, check)
-        with _in_mode(model, training=False):
-            declared = _declared_dims(loss, batch, dynamic_shapes)
-            methods = _forward(model, inputs, batch, declared, check)
+            # Nested, since training mode clears what a layer has cached of its weights.
+            with _in_mode(model, training=False):
+                declared = _declared_dims(loss, batch, dynamic_shapes)
+                methods = _forward(model, inputs, batch, declared, check)
         methods |= {"step": step, **rate_setters(rules)}
     program = build(methods, model, fallback=fallback)
 
@@ -88,6 +91,20 @@ def _as_tuple(args: Any, name: str) -> tuple[Any, ...]:
     if not isinstance(args, Tensor | tuple | list):
         raise InputError(f"{name}: expected a tuple of example inputs, found {type(args).__name__}")
     return (args,) if isinstance(args, Tensor) else tuple(args)
+
+
+def _default_inputs(model: nn.Module, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The first of the batch. A dict that holds the labels too is seldom the model's own input."""
+    if batch and isinstance(batch[0], Mapping):
+        try:
+            with Snapshot(model), torch.no_grad(), torch.random.fork_rng([]):
+                model.eval()(batch[0])
+        except Exception:  # the model's own, of any class
+            raise InputError(
+                f"forward_args: {type(model).__name__} does not take the first of args, which is "
+                "a dict; give the model's own inputs, as a tuple or as a dict of keywords"
+            ) from None
+    return batch[:1]
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
@@ -16,12 +17,19 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind, Outpu
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from delegate.export.lowering.decompose import _expand_to_core
+from delegate.export.lowering.decompose import _expand_to_core, decompose
 from delegate.export.lowering.symbols import Refused
 from delegate.export.prepare import Prepared
+from delegate.export.torch_compat.gradients import factorize_explicitly
+from delegate.export.torch_compat.patches import Patch, patched
 
 # From the stored tensors by name and the flat inputs, to the new state by name and the results.
 Function = Callable[[dict[str, Tensor], list[Any]], tuple[dict[str, Tensor], list[Any]]]
+
+# Effect tokens only order assertions, such as that a matrix is not singular. The graph has an order.
+NO_EFFECT_TOKENS = Patch(
+    "torch._higher_order_ops.effects", "has_effects", lambda _: lambda *_: False
+)
 
 
 class Interface(NamedTuple):
@@ -66,7 +74,7 @@ def trace_function(
 def _below_autograd(mode: FakeTensorMode) -> Iterator[None]:
     # The modes and patches are this thread's, so autograd must not use threads of its own.
     threads = torch.autograd.set_multithreading_enabled(False)
-    with threads, mode, enable_python_dispatcher(), torch.no_grad():
+    with patched([NO_EFFECT_TOKENS]), threads, mode, enable_python_dispatcher(), torch.no_grad():
         yield
 
 
@@ -104,6 +112,7 @@ def as_program(
     results = fx.map_arg(returned[len(written) :], copies.__getitem__)
     graph.output((*map(copies.__getitem__, updates.values()), *results))
     graph.eliminate_dead_code()
+    factorize_explicitly(graph)
     outputs = [
         OutputSpec(OutputKind.BUFFER_MUTATION, _argument(copies[new]), name)
         for name, new in updates.items()
@@ -131,4 +140,6 @@ def _argument(value: Any) -> specs.ArgumentSpec:
 
 
 def prepared(program: ExportedProgram, refused: Refused | None = None) -> Prepared:
+    if any(isinstance(node.target, HigherOrderOperator) for node in program.graph.nodes):
+        return Prepared(program, *decompose(program), refused or {})  # scans become loops
     return Prepared(program, program, _expand_to_core(program.graph) or {}, refused or {})

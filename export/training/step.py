@@ -1,9 +1,13 @@
 """Traces a training step: the loss, torch's own backward pass, and the optimizer's update."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+import pickle
+import random
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._guards import detect_fake_mode
@@ -15,12 +19,13 @@ from delegate.export.checking.inputs import traced_inputs
 from delegate.export.checking.sizes import varying_sizes
 from delegate.export.leaks import without_leaks
 from delegate.export.memory import overlap, storage_key
+from delegate.export.messages import warn
 from delegate.export.prepare import Prepared
 from delegate.export.snapshot import Snapshot
 from delegate.export.torch_compat.assignments import Assignments
+from delegate.export.torch_compat.differentiable import differentiable_forms
 from delegate.export.torch_compat.forms import traceable_forms
 from delegate.export.torch_compat.patches import quietly
-from delegate.export.training.differentiable import differentiable_forms
 from delegate.export.training.graphs import Interface, trace_function
 from delegate.export.training.optimizers import Optimizer, Tensors
 from delegate.export.weights import written_tensors
@@ -46,12 +51,29 @@ class _Joint(nn.Module):
             parameters[name].requires_grad_()
             for hook in (*hooks.values(), functools.partial(_note, ready, name)):
                 parameters[name].register_hook(hook)
-        results = pytree.tree_leaves(self._loss(*args))
+        with _warning_of_host_draws():
+            results = pytree.tree_leaves(self._loss(*args))
         leaves = [parameters[name] for name in self._hooks]
         found = torch.autograd.grad(_checked_loss(results), leaves, allow_unused=True)
         gradients = {name: x for name, x in zip(self._hooks, found) if x is not None}
         ordered = {name: gradients[name] for name in ready if name in gradients}
         return ordered, pytree.tree_map_only(Tensor, Tensor.detach, results)
+
+
+@contextlib.contextmanager
+def _warning_of_host_draws() -> Iterator[None]:
+    """The check would miss a branch on such a number that is seldom taken."""
+
+    def generators() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    before = generators()
+    yield
+    if generators() != before:
+        warn(
+            "the loss draws from Python's or numpy's random numbers, and every step will repeat "
+            "that one draw; use torch.rand with torch.where, or pass the numbers in the batch"
+        )
 
 
 def _note(names: list[str], name: str, gradient: Tensor) -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops.scan import scan
 from torch.utils.checkpoint import checkpoint
 from training_harness import assert_matches, train_both
 
@@ -41,6 +42,19 @@ def of(*layers, call=None):
     modules = nn.ModuleList(layers)
     modules.forward = (lambda x: call(x, *layers)) if call else nn.Sequential(*layers).forward
     return modules
+
+
+def smoothed(state, item):
+    state = (state / 2 + item).tanh()
+    return state, state.clone()
+
+
+def sine(x):
+    return x.sin()
+
+
+def cosine(x):
+    return x.cos()
 
 
 def resized(mode, **options):
@@ -123,6 +137,17 @@ CASES = {
         IMAGE,
         lambda: of(call=lambda x: F.grid_sample(x, x[:, :2].movedim(1, -1), align_corners=False)),
     ),
+    "grid_sample, 3-D and bicubic": (
+        VOLUME,
+        lambda: of(
+            call=lambda x: F.grid_sample(
+                F.grid_sample(x, x[:, :3].movedim(1, -1), align_corners=True)[:, 0],
+                x[:, 0, ..., :2],
+                "bicubic",
+                align_corners=False,
+            )
+        ),
+    ),
     "embedding_bag": (
         LINE,
         lambda: of(
@@ -172,6 +197,11 @@ CASES = {
             )
         ),
     ),
+    "scan": (
+        (3, 4),
+        lambda: of(call=lambda x: scan(smoothed, torch.zeros_like(x[0]), x)[1]),
+    ),
+    "cond": (LINE, lambda: of(call=lambda x: torch.cond(x.sum() > 0, sine, cosine, (x,)))),
     "cdist": (LINE, lambda: of(call=lambda x: torch.cdist(x, x.sin()))),
     "own gradients": (LINE, lambda: of(Idioms())),
     "checkpointed": (

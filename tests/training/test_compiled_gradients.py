@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from training_harness import assert_matches, torch_step
 
+from delegate import InputError
 from delegate.export import backend
 from delegate.export.dynamo import gradients
 
@@ -61,6 +62,15 @@ def test_attention_and_dropout_have_their_own_gradients():
     found = torch.autograd.grad(y.sin().sum() + dropped.sum(), [x, scale])
     assert_matches(found[0].numpy(), torch.autograd.grad(attend(x, scale)[0].sin().sum(), x)[0])
     assert found[1].tolist() == dropped.tolist() and set(dropped.tolist()) == {0, 2}
+
+
+def test_an_inverse_has_its_gradient_and_its_check():
+    fast = torch.compile(lambda a: a.inverse().sum(), backend=backend, options=OPTIONS)
+    a = torch.tensor([[1.0, 2.0], [4.0, 3.0]], requires_grad=True)
+    (found,), (expected,) = (torch.autograd.grad(y, a) for y in (fast(a), a.inverse().sum()))
+    assert_matches(found.numpy(), expected)
+    with pytest.raises(InputError, match="singular"):
+        fast(torch.ones_like(a, requires_grad=True))
 
 
 def test_training_takes_no_smaller_weights():

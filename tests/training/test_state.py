@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import random
 from pathlib import Path
 
 import numpy as np
@@ -149,6 +150,16 @@ def test_refusals(message):
     model = nn.Linear(4, 4)
     with pytest.raises((InputError, UnsupportedError), match=message):
         export_training(model, *REFUSED[message](model), X, check=False)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.random])
+def test_a_random_number_that_tracing_freezes_draws_a_warning(draw):
+    def seldom_skipped(model, x):
+        return model(x).sum() * (draw() > 0)
+
+    model = nn.Linear(4, 4)
+    with pytest.warns(UserWarning, match="every step will repeat that one draw"):
+        export_training(model, seldom_skipped, sgd(model), X, check=False)
 
 
 class Rotation(nn.Module):

@@ -7,8 +7,14 @@ import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.export import Dim
-from training_harness import assert_same_forward, assert_same_state, torch_step, train_both
-from transformers import BertConfig, BertForSequenceClassification
+from training_harness import (
+    assert_matches,
+    assert_same_forward,
+    assert_same_state,
+    torch_step,
+    train_both,
+)
+from transformers import BatchEncoding, BertConfig, BertForSequenceClassification
 
 import delegate
 from delegate.export import export_training
@@ -84,6 +90,43 @@ def test_a_cnn_with_batch_norm(tmp_path):
         delegate.run(program, [batch(2)[0], [0, 3]], method="step")
     np.testing.assert_equal(program.state(), before)
     train_both(program, model, loss_fn, optimizer, [batch(2)])
+
+
+class Flow(nn.Module):
+    """Linear algebra, statistics with no momentum, and a cache that training mode clears."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Parameter(torch.eye(4) + torch.rand(4, 4) / 2)
+        self.norm, self.cache = nn.BatchNorm1d(4, momentum=None, affine=False), {}
+
+    def train(self, mode=True):
+        if mode:
+            self.cache.clear()
+        return super().train(mode)
+
+    def forward(self, x):
+        volume = self.mix.det()
+        volume = volume if self.training else self.cache.setdefault("volume", volume)
+        return self.norm(x) @ self.mix.inverse() * volume
+
+
+def test_a_flow_on_a_tokenizer_s_kind_of_batch():
+    def loss_fn(model, batch):
+        return F.mse_loss(model(batch["x"]), batch["y"])
+
+    model, x = Flow().eval(), torch.randn(4, 4)
+    with torch.no_grad():
+        model(x)
+    optimizer, example = torch.optim.SGD(model.parameters(), 0.05), BatchEncoding({"x": x, "y": -x})
+    with pytest.raises(delegate.InputError, match="forward_args: Flow does not take the first"):
+        export_training(model, loss_fn, optimizer, (example,))
+    program = export_training(model, loss_fn, optimizer, (example,), forward_args=x, fallback=False)
+    for x, y in torch.randn(3, 2, 4, 4):
+        (loss,) = delegate.run(program, {"batch_x": x, "batch_y": y}, method="step")
+        assert_matches(loss, torch_step(model.train(), loss_fn, optimizer, [{"x": x, "y": y}]))
+    assert_same_state(program, model)
+    assert_same_forward(program, model, x)
 
 
 class Decoder(nn.Module):

@@ -26,7 +26,7 @@ from delegate.export.torch_compat.patches import Patch, patched
 # From the stored tensors by name and the flat inputs, to the new state by name and the results.
 Function = Callable[[dict[str, Tensor], list[Any]], tuple[dict[str, Tensor], list[Any]]]
 
-# Effect tokens only order assertions, such as that a matrix is not singular. The graph has an order.
+# Effect tokens only order assertions, such as that a matrix is not singular. Our graphs keep order.
 NO_EFFECT_TOKENS = Patch(
     "torch._higher_order_ops.effects", "has_effects", lambda _: lambda *_: False
 )

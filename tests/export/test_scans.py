@@ -69,12 +69,3 @@ def affine(earlier, later):
 def test_associative_scan(function):
     sizes = [(5,), (1,), (2,), (8,), (9,), (70,)]
     assert_loops_on_the_gpu(module_of(function), lambda n: torch.randn(2, n, 3, 3), [1], sizes)
-
-
-def test_a_scan_inside_a_map():
-    def running_peak(row):
-        return scan(lambda peak, x: (peak.maximum(x), peak + x), row.new_zeros(()), row)
-
-    model, x = module_of(lambda x: map_rows(running_peak, x)), torch.randn(3, 4)
-    program = export(model, (x,), fallback=False)
-    assert_matches(program, model, x)

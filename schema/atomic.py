@@ -23,10 +23,27 @@ def write_atomically(path: str | os.PathLike[str], pieces: Iterable[bytes | memo
             os.fsync(file.fileno())
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(target, temporary)
-        temporary.replace(target)
+        _replace(target, temporary)
     except BaseException as error:
         with contextlib.suppress(OSError):
             temporary.unlink()
         if isinstance(error, OSError) and error.filename == str(temporary):
             raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
         raise
+
+
+def _replace(target: Path, new: Path) -> None:
+    try:
+        new.replace(target)
+    except PermissionError:
+        if os.name != "nt":
+            raise
+        # Windows lets a loaded file be renamed and deleted, but not replaced.
+        aside = target.rename(new.with_suffix(".old"))
+        try:
+            new.rename(target)
+        except BaseException:
+            aside.rename(target)
+            raise
+        with contextlib.suppress(PermissionError):  # it is read-only
+            aside.unlink()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -24,9 +25,26 @@ _CHUNK_BYTES = 4 << 20
 _FINGERPRINT_HEAD, _SAMPLES, _SAMPLE_BYTES = 256 << 10, 64, 1 << 10
 
 
+def _duplicate(descriptor: int) -> int:
+    """One that does not keep anybody from renaming or deleting the file."""
+    if sys.platform != "win32":
+        return os.dup(descriptor)
+    import ctypes
+    import msvcrt
+
+    generic_read, share_read_write_delete = ctypes.c_uint32(1 << 31), 7
+    reopen = ctypes.WinDLL("kernel32", use_last_error=True).ReOpenFile
+    reopen.restype = ctypes.c_ssize_t
+    original = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+    handle = reopen(original, generic_read, share_read_write_delete, 0)
+    if handle == -1:
+        raise ctypes.WinError(ctypes.get_last_error())
+    return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+
 class _OpenFile:
     def __init__(self, path: str | os.PathLike[str], descriptor: int) -> None:
-        self._path, self._descriptor = os.path.realpath(path), os.dup(descriptor)
+        self._path, self._descriptor = os.path.realpath(path), _duplicate(descriptor)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._seeking = threading.Lock()
         self._status = os.fstat(self._descriptor)

@@ -139,7 +139,8 @@ def _apply(step, values, fixed):
     return function(random.Random(seed), values[first], values[second], fixed)
 
 
-def check_graph(seed):
+def random_graph(seed):
+    """A function, and its input."""
     rng = random.Random(seed)
     shape = [rng.choice([1, 2, 3, 4, 6, 8]) for _ in range(rng.randrange(2, 5))]
     for dim in rng.sample(range(len(shape)), rng.randrange(3)):
@@ -159,7 +160,11 @@ def check_graph(seed):
             values[position] = _apply(step, values, lambda n, flags=flags: next(flags))
         return [values[position] for position in outputs]
 
-    check(graph, rand(*shape), wide=False)
+    return graph, rand(*shape)
+
+
+def check_graph(seed):
+    check(*random_graph(seed), wide=False)
 
 
 def _outcome(seed):

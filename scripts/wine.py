@@ -74,8 +74,9 @@ def _install_wine() -> None:
     subprocess.run(bootstrap, stdout=subprocess.DEVNULL, check=True)
     for name in ("hosts", "resolv.conf"):
         shutil.copy(f"/etc/{name}", JAIL / "etc")
-    packages = "wine", "wine64", "mesa-vulkan-drivers", "libvulkan1", "xvfb", "xauth"
-    if _in_jail(["apt-get", "-qq", "install", "-y", "--no-install-recommends", *packages], []):
+    packages = "wine wine64 mesa-vulkan-drivers libvulkan1 xvfb xauth"
+    command = f"apt-get -qq install -y --no-install-recommends {packages} >/dev/null"
+    if _in_jail(["sh", "-c", command], []):
         fail("could not install Wine")
 
 

@@ -6,8 +6,8 @@
 struct Item { value: {{ T }}, index: u32 }
 fn beats(a: {{ T }}, b: {{ T }}) -> bool { return {{ beats }}; }
 fn fold(a: Item, b: Item) -> Item {
-  if (beats(b.value, a.value) || (!beats(a.value, b.value) && b.index < a.index)) { return b; }
-  return a;
+  let wins = beats(b.value, a.value) | (!beats(a.value, b.value) & (b.index < a.index));
+  return Item(select(a.value, b.value, wins), select(a.index, b.index, wins));
 }
 {% else %}
 alias Item = {{ T }};

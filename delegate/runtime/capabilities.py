@@ -45,6 +45,7 @@ def capabilities(gpu: Gpu, portable: bool, tuning: Tuning) -> Caps:
         *adapter.features & {"shader-f16"},
     }
     has_subgroups = not gpu.features.isdisjoint(_SUBGROUP_FEATURES)
+    has_fxc = adapter.api == "D3D12" and "shader-f16" not in gpu.features  # DXC has that
     return Caps(
         cores=_FIXED_CORES.get(adapter.kind, Caps.cores) if is_fixed else tuning.cores,
         costs=Caps.costs if is_fixed else tuning.costs,
@@ -57,9 +58,9 @@ def capabilities(gpu: Gpu, portable: bool, tuning: Tuning) -> Caps:
         ),
         binding_bytes=1 << (part.bit_length() - 1),
         f16="shader-f16" in gpu.features,
-        # On Direct3D 12, f16 shows that the compiler is DXC. FXC only emulates packed dot products.
-        int8_dots=not portable
-        and (adapter.api == "Vulkan" or (adapter.api == "D3D12" and "shader-f16" in gpu.features)),
+        # FXC only emulates packed dot products.
+        int8_dots=not portable and adapter.api in ("Vulkan", "D3D12") and not has_fxc,
+        slow_compiler=has_fxc,
         fast_math=portable or adapter.api == "Metal",
         loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in adapter.name else None,
         subgroup=max(1, adapter.least_subgroup) if has_subgroups else 1,

@@ -3,9 +3,10 @@
    and of the result it sums every TX-th vector. A head passes through workgroup memory 16 vectors
    at a time, in slabs of 4: first the queries and keys, then the weights and values in their place.
    With `partial`, a workgroup takes one `chunk` of the keys, and leaves its sums to be merged.
+   With `rolled` the code is short: loops stay loops, and nothing is fetched ahead.
    Sizes below count vectors. #}
 {% from "parts/attention.wgsl" import block_position, cap, first_key, store_result with context %}
-{% from "parts/tiles.wgsl" import each_vector, registers, multiply_add %}
+{% from "parts/tiles.wgsl" import each_vector, registers, multiply_add, repeat %}
 {% set threads, queries, keys = TX * TY, TM * TY, 4 * TX %}
 {% set rows = range(TM) %}
 {% set columns, key_slabs = -(-DV // TX), TX // 4 %}
@@ -38,15 +39,13 @@ var<workgroup> shares: array<array<vec4f, {{ TX }}>, {{ TY }}>;
   {% endcall %}{% endfor %}
 {% endmacro %}
 {% macro score(slab, depth) %}
-  {% for u in range(depth) %}
-      {
-        let four = transpose(mat4x4f({% for e in range(4) %}by_key[{{ slab }}][{{ 4 * e + u }}][tx], {% endfor %}));
+  {% call repeat("u", depth, rolled) %}
+        let four = transpose(mat4x4f({% for e in range(4) %}by_key[{{ slab }}][{{ 4 * e }}u + u][tx], {% endfor %}));
     {% for r in rows %}
-        let query{{ r }} = by_query[{{ slab }}][{{ r }}][ty][{{ u }}];
+        let query{{ r }} = by_query[{{ slab }}][{{ r }}][ty][u];
         {% for e in range(4) %}{{ multiply_add(["score%d" % r], "query%d[%d]" % (r, e), ["four[%d]" % e]) }}{% endfor %}
     {% endfor %}
-      }
-  {% endfor %}
+  {% endcall %}
 {% endmacro %}
 
 fn body(group: u32, thread: u32) {
@@ -68,7 +67,7 @@ fn body(group: u32, thread: u32) {
   var total = vec4f();
 
   if (start < end) {
-{{ fetch_slabs(slabs[0], "start") }}
+{{ fetch_slabs(slabs[0], "start") if not rolled }}
   }
   for (var first = start; first < end; first += {{ keys }}u) {
     let key = first + 4u * tx;
@@ -76,9 +75,12 @@ fn body(group: u32, thread: u32) {
 {% for some in slabs %}
   {% set depth = [D - 4 * some[0], 16] | min %}
     {{ "workgroupBarrier();" if not loop.first }}
+{{ fetch_slabs(some, "first") if rolled }}
 {{ stash_slabs(some) }}
     workgroupBarrier();
+  {% if not rolled %}
 {{ fetch_strip(strips[0]) if loop.last else fetch_slabs(loop.nextitem, "first") }}
+  {% endif %}
   {% for r in rows if masked and some == slabs[-1] %}
     let bias{{ r }} = score_biases(load_mask(batch, head, min(top + ty + {{ r * TY }}u, {{ S }} - 1u), min(key, (end - 1u) / 4u * 4u)));
   {% endfor %}
@@ -87,7 +89,7 @@ fn body(group: u32, thread: u32) {
 {{ score("slab", 4) }}
     }
   {% endif %}
-{{ score(depth // 4, depth % 4) }}
+{{ score(depth // 4, depth % 4) if depth % 4 }}
 {% endfor %}
     var mine = peak;
 {% for r in rows %}
@@ -119,23 +121,24 @@ fn body(group: u32, thread: u32) {
     {% for c in range(columns) %}sum{{ r }}_{{ c }} *= decay[{{ r }}]; {% endfor +%}
 {% endfor %}
 {% for strip in strips %}
+{{ fetch_strip(strip) if rolled }}
   {% for c in range(strip | length) %}{% for first in range(0, keys, TY) %}
     by_key[{{ c * key_slabs + first // 16 }}][ty + {{ first % 16 }}u][tx] = select(vec4f(), finish_v(v{{ c }}_{{ loop.index0 }}), first + ty + {{ first }}u < end);
   {% endfor %}{% endfor %}
     workgroupBarrier();
+  {% if not rolled %}
 {{ fetch_slabs(slabs[0], "first + %du" % keys) if loop.last else fetch_strip(loop.nextitem) }}
+  {% endif %}
     for (var slab = 0u; slab < {{ key_slabs }}u; slab++) {
-  {% for u in range(4) %}
-      {
+  {% call repeat("u", 4, rolled) %}
     {% for c in strip %}{% for e in range(4) %}
-        let value{{ c }}_{{ e }} = by_key[slab + {{ (c - strip[0]) * key_slabs }}u][{{ 4 * u + e }}][tx];
+        let value{{ c }}_{{ e }} = by_key[slab + {{ (c - strip[0]) * key_slabs }}u][4u * u + {{ e }}u][tx];
     {% endfor %}{% endfor %}
     {% for r in rows %}
-        let p{{ r }} = by_query[slab][{{ r }}][ty][{{ u }}];
+        let p{{ r }} = by_query[slab][{{ r }}][ty][u];
         {% for e in range(4) %}{% for c in strip %}{{ multiply_add(["sum%d_%d" % (r, c)], "p%d[%d]" % (r, e), ["value%d_%d" % (c, e)]) }}{% endfor %}{% endfor %}
     {% endfor %}
-      }
-  {% endfor %}
+  {% endcall %}
     }
     workgroupBarrier();
 {% endfor %}

@@ -1,11 +1,12 @@
 {# Many rows of x, as `quantized_rows.wgsl` leaves them, times quantized weights [rows, K].
    A workgroup takes BM rows of x and BN of the weights, KB blocks of K at a time, and a thread
    TM by 8 of those. `slices` copies of the thread grid share each step, and are summed at the end.
-   A line of the tile holds one word for each row: a float, or with `int8` four int8 values. #}
+   A line of the tile holds one word for each row: a float, or with `int8` four int8 values.
+   With `rolled` the code is short: loops stay loops, and nothing is fetched ahead. #}
 {% from "parts/experts.wgsl" import declare_tile_decoder, enter_tile, target with context %}
 {% from "parts/matmul.wgsl" import declare_epilogue with context %}
 {% from "parts/quantized.wgsl" import levels with context %}
-{% from "parts/tiles.wgsl" import each_vector, registers, multiply_add %}
+{% from "parts/tiles.wgsl" import each_vector, registers, multiply_add, repeat %}
 {% set d, bits = decoder, decoder.bits %}
 {% set TX, TY = BN // 8, BM // TM %}
 {% set plane, a_pitch, b_pitch = TX * TY, BM // 4, BN // 4 + 1 %}
@@ -37,6 +38,15 @@ var<workgroup> b_tile: array<array<array<vec4u, {{ b_pitch }}>, {{ b_page }}>, {
 {% endmacro %}
 {% macro a_line(line) %}array({% for g in range(TM // 4) %}a_tile[page][{{ line }}][ty + {{ g * TY }}u], {% endfor %}){% endmacro %}
 {% macro b_line(line) %}array(b_tile[page][{{ line }}][tx], b_tile[page][{{ line }}][tx + {{ TX }}u]){% endmacro %}
+{% macro multiply_line(line) %}
+      {
+        let a = {{ a_line(line) }};
+        let b = {{ b_line(line) }};
+  {% for r in range(TM) %}
+{{ multiply_add(numbered("sum%d_%%d" % r, 2), "bitcast<f32>(a[%d][%d])" % (r // 4, r % 4), ["bitcast<vec4f>(b[0])", "bitcast<vec4f>(b[1])"]) }}
+  {% endfor %}
+      }
+{% endmacro %}
 {# Repeats `caller` for the thread's results, with the indices into a line of each operand. #}
 {% macro results() %}
   {% for r in range(TM) %}
@@ -69,9 +79,10 @@ fn body(group: u32, thread: u32) {
 {{ registers("next_b", "vec4u", BN // 4, words, threads) }}
 {{ registers("next_scales", "Fetched_scales", BN // 4, words, threads) }}
 
-  var first = 0u;
-{{ fetch() }}
+  var first = {{ zero if rolled else "0u" }};  {#- FXC simulates a loop whose count it knows. +#}
+{{ fetch() if not rolled }}
   while (first < {{ blocks }}) {
+{{ fetch() if rolled }}
 {% call(i) each_vector(KB * a_lines, a_pitch, threads) %}
       a_tile[tile_row / {{ a_page }}u][tile_row % {{ a_page }}u][tile_column] = {{ "select(vec4u(), next_a%d, first + tile_row / %du < %s)" % (i, a_lines, blocks) if ragged else "next_a%d" % i }};
 {% endcall %}
@@ -110,7 +121,7 @@ fn body(group: u32, thread: u32) {
 {% endcall %}
     workgroupBarrier();
     first += {{ KB }}u;
-{{ fetch() }}
+{{ fetch() if not rolled }}
 {% if int8 %}
   {% for block in range(0, KB, slices) %}
     {
@@ -139,25 +150,26 @@ fn body(group: u32, thread: u32) {
     {% call(n, row, column, r) results() %}{ let scale = bitcast<f32>(b_scales{{ column }}); {% set sum = "sum%d_%s" % (r, column[1] ~ column[3:]) %}{{ sum }} = fma(fma(bitcast<f32>(dots{{ n }}), scale, scale * -12582912.0), bitcast<f32>(a_scales{{ row }}), {{ sum }}); }{% endcall %}
     }
   {% endfor %}
+{% elif rolled %}
+    for (var line = slice; line < {{ 8 * pages }}u; line += {{ slices }}u) {
+      let page = line / 8u;
+{{ multiply_line("line % 8u") }}
+    }
 {% else %}
     for (var page = slice; page < {{ pages }}u; page += {{ slices }}u) {
   {% for line in range(8) %}
-      let a{{ line }} = {{ a_line(line) }};
-      let b{{ line }} = {{ b_line(line) }};
-    {% for r in range(TM) %}
-{{ multiply_add(numbered("sum%d_%%d" % r, 2), "bitcast<f32>(a%d[%d][%d])" % (line, r // 4, r % 4), ["bitcast<vec4f>(b%d[0])" % line, "bitcast<vec4f>(b%d[1])" % line]) }}
-    {% endfor %}
+{{ multiply_line(line) }}
   {% endfor %}
     }
 {% endif %}
     workgroupBarrier();
   }
 
-{% for r in range(TM) %}
-  {
-    let row = top + 4u * (ty + {{ r // 4 * TY }}u) + {{ r % 4 }}u;
-    let low = sum{{ r }}_0;
-    let high = sum{{ r }}_1;
+  {{ "var" if rolled else "let" }} sums = array({% for r in range(TM) %}sum{{ r }}_0, sum{{ r }}_1, {% endfor %});
+{% call repeat("r", TM, rolled) %}
+    let row = top + 4u * (ty + r / 4u * {{ TY }}u) + r % 4u;
+    let low = sums[2u * r];
+    let high = sums[2u * r + 1u];
   {% if slices == 1 %}
     finish(row, left + 8u * tx, low, high);
   {% else %}
@@ -169,6 +181,5 @@ fn body(group: u32, thread: u32) {
     }
     workgroupBarrier();
   {% endif %}
-  }
-{% endfor %}
+{% endcall %}
 }

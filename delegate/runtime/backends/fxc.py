@@ -7,6 +7,8 @@ masks, shifts and remainders are tied to a 1 that is known only at run time.
 
 import re
 
+from delegate.runtime.backends.flat_arrays import with_flat_arrays
+
 _LITERAL = r"(?:0x[0-9a-f]+|\d+)u\b"
 # After another literal, the expression is a constant, and may have to stay one.
 _MASK_OR_SHIFT = re.compile(rf"(\b\d+u? *)?(&|<<|>>)(=? *)({_LITERAL})")
@@ -17,6 +19,10 @@ _REMAINDER = re.compile(rf"% *{_LITERAL}")
 _ELEMENT_LOAD = re.compile(r"\bfn get_\d+\(i: u32\)[^{]*\{\s*let j = i\b")
 _CONSTANT = re.compile(r"(\bconst +\w+ *[:=][^;]*;)")
 _ENTRY = re.compile(r"\bfn main\([^{]*\{")
+
+
+def adapted(code: str) -> str:
+    return with_hidden_bit_fields(with_flat_arrays(code))
 
 
 def with_hidden_bit_fields(code: str) -> str:

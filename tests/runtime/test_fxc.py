@@ -1,4 +1,4 @@
-"""The integer arithmetic that FXC miscompiles, and the rewrite that guards against it."""
+"""The integer arithmetic that FXC miscompiles, and the forms that shaders take for it."""
 
 import random
 import re
@@ -8,8 +8,11 @@ import pytest
 import torch.nn.functional as F
 from harness import check, rand
 
-from delegate.runtime.backends.fxc import with_hidden_bit_fields
+from delegate.runtime.backends.flat_arrays import with_flat_arrays
+from delegate.runtime.backends.fxc import adapted, with_hidden_bit_fields
 from delegate.runtime.backends.interface import Command, Source
+from delegate.selftest import layers
+from delegate.selftest.cases import Layer, with_caps
 
 KNOWN = [
     "(x * 6u + 3u) % 4u * 2u",
@@ -65,13 +68,44 @@ def test_masks_shifts_and_remainders(device, rewrite, monkeypatch):
         np.testing.assert_array_equal(results, wanted, code)
 
 
-def test_generated_shaders_survive_the_rewrite(device, monkeypatch):
-    rewritten = []
+@pytest.fixture
+def rewritten(device, monkeypatch):
+    """Compiles as for FXC, and collects the shaders."""
+    shaders = []
 
-    def adapted(gpu, code):
-        rewritten.append(with_hidden_bit_fields(code))
-        return rewritten[-1]
+    def rewrite(gpu, code):
+        shaders.append(adapted(code))
+        return shaders[-1]
 
-    monkeypatch.setattr(type(device.gpu), "_adapted", adapted)
+    monkeypatch.setattr(type(device.gpu), "_adapted", rewrite)
+    return shaders
+
+
+def test_generated_shaders_survive_the_rewrite(rewritten):
     check(lambda x: F.pad(x, (1, 2)).flip(0).softmax(1), rand(23, 5))
     assert any("let j = i * fxc_one" in code for code in rewritten)
+
+
+@pytest.mark.parametrize(
+    ("layer", "route"),
+    [
+        (Layer(layers.quantized, False, (70, 44, 96)), "quantized/64x32-128"),
+        (Layer(layers.attention, False, (2, 20, 45, 88)), "attention/16x32-64"),
+    ],
+    ids=str,
+)
+def test_the_short_forms_of_the_tiles(device, rewritten, layer, route):
+    assert layer.check(route).outcome(with_caps(device, slow_compiler=True)).passed
+    tiles = [code for code in rewritten if re.search(r"for \(var (line|u) ", code)]
+    assert tiles and not any("array<array" in code for code in tiles)
+
+
+def test_only_arrays_that_are_always_fully_indexed_are_flattened():
+    declared = "var<workgroup> t: array<array<u32, 4>, 2>;"
+    flat = with_flat_arrays(f"{declared} t[1][t[0][i]] = s.t; // t")
+    inner = "t[u32(0) * 4u + u32(i) * 1u]"
+    assert (
+        flat == f"var<workgroup> t: array<u32, 8>; t[u32(1) * 4u + u32({inner}) * 1u] = s.t; // t"
+    )
+    for other_use in ("let row = t[1];", "let t = 3;"):
+        assert with_flat_arrays(declared + other_use) == declared + other_use

@@ -26,6 +26,19 @@ def test_sparse_attention_is_taken_only_within_its_budget():
         export_llm(model, CONTEXT + 1)
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "capacity"),
+    [
+        ("mpt", {"max_seq_len": 20}, 20),
+        ("whisper", {"max_target_positions": 20}, 20),
+        ("ministral3/scaled", {}, CONTEXT),
+    ],
+)
+@torch.no_grad()
+def test_the_context_ends_only_where_the_positions_do(kind, changes, capacity):
+    assert Decoder(tiny_model(kind, **changes), CONTEXT, calibrate=False).capacity == capacity
+
+
 class Smoothing(torch.nn.Module):
     """Adds so little of the earlier tokens that neither the logits nor any layer shows it."""
 
@@ -45,6 +58,9 @@ def test_mixing_is_refused_by_its_module_whatever_the_weights():
     [
         ("rwkv", r"\(RwkvSelfAttention\) depends on other tokens"),
         ("minimax", "MiniMaxLightningAttention needs a cache of its own kind"),
+        ("zaya", r"\(ZayaCCAProjection\) depends on other tokens"),
+        ("xlnet", "it is not causal"),
+        ("roberta", "does not number positions from 0"),
         ("deepseek_v4", "picks or compresses keys"),
     ],
 )

@@ -127,7 +127,10 @@ def _trace(
         warnings.warn(message, stacklevel=3)
     length = torch.export.Dim("tokens", min=1, max=min(_TOKENS_PER_CALL, capacity))
     example = torch.zeros((1, 3), dtype=torch.long), torch.zeros(1, dtype=torch.long)
-    program = capture(decoder, example, None, ({1: length}, None))["forward"]
+    try:
+        program = capture(decoder, example, None, ({1: length}, None))["forward"]
+    except UnsupportedError as error:  # it names our wrapper, which the user has never seen
+        raise UnsupportedError(str(error).replace(Decoder.__name__, name, 1)) from error.__cause__
     decoder.check_graph(program.graph)
     join_rotations(program.graph)
     fuse_routing(program.graph)

@@ -56,6 +56,7 @@ SPECIAL = {
     "qwen4_exp_text": _INDEXER | {"indexer_budget": CONTEXT, "indexer_compress_ratio": 4},
     "dbrx": {"d_model": 64, "attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0}},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "doge": {"keep_window_size": CONTEXT},
     "dory": {"num_hidden_layers": 6, "layer_types": None},
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},

@@ -61,6 +61,7 @@ def test_mixing_is_refused_by_its_module_whatever_the_weights():
         ("zaya", r"\(ZayaCCAProjection\) depends on other tokens"),
         ("xlnet", "it is not causal"),
         ("roberta", "does not number positions from 0"),
+        ("dbrx", "(?s)capture DbrxForCausalLM: .* for expert_idx in expert_hit"),
         ("deepseek_v4", "picks or compresses keys"),
     ],
 )

@@ -84,6 +84,7 @@ def main() -> None:
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[32, 128, 512])
     options = parser.parse_args()
 
+    transformers.logging.disable_progress_bar()
     hold_clocks()
     torch.manual_seed(0)
     draw = random.Random(0)

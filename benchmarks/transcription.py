@@ -51,6 +51,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=100)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     hold_clocks()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     dtype = torch.half if options.precision == "fp16" else torch.float32

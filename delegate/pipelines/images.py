@@ -18,7 +18,7 @@ from delegate.schema.errors import FormatError, InputError
 Resize = Callable[[list[np.ndarray]], np.ndarray]  # the method `resize`, on its flat inputs
 
 _MOST_PIXELS, _LONGEST_SIDE = 80_000_000, 65_535
-_SIZE_KEYS = (
+_SIZE_KEYS: tuple[set[str], ...] = (
     *(set(), {"height", "width"}, {"max_height", "max_width"}, {"shortest_edge"}),
     *({"shortest_edge", "longest_edge"}, {"shortest_edge", "longest_edge", "multiple"}),
 )

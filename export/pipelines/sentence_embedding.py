@@ -38,7 +38,7 @@ def parts(source: Pretrained, options: Options) -> Parts:
     embed, settings = text_method(
         stack, source.config, stack.reading, stack.padding_sides, prompt_length=no_prompt
     )
-    width = int(embed.functional.graph.output_node().args[0][-1].meta["val"].shape[-1])  # type: ignore[index, union-attr]
+    width = int(embed.functional.graph.output_node().args[0][-1].meta["val"].shape[-1])
     settings |= sentence_stack.prompt_settings(saved, ("query", "document"))
     settings["untruncated_dimensions"] = width
     settings["dimensions"] = min(saved.get("truncate_dim") or width, width)

@@ -11,7 +11,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from references import LONG_TEXT, TEXTS, compare, picture
+from sklearn.datasets import load_sample_image
 
 from delegate.cli import main
 from delegate.pipelines.tasks import PIPELINES
@@ -24,6 +26,7 @@ inputs, options = pickle.load(sys.stdin.buffer)
 pickle.dump(delegate.pipeline(sys.argv[1])(inputs, **options), sys.stdout.buffer)
 """
 PAIRS = [("Where is the cat?", text) for text in TEXTS]
+SHORE = Image.fromarray(load_sample_image("china.jpg")[250:340])  # a strip, for less work
 MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("sentence-embedding", [*TEXTS, LONG_TEXT], {}),
     "intfloat/e5-small-v2": ("sentence-embedding", TEXTS, {"prompt": "query: "}),
@@ -36,7 +39,7 @@ MODELS = {
     "microsoft/resnet-50": ("image-classification", picture(480, 640), {}),
     "google/vit-base-patch16-224": ("image-classification", picture(333, 250), {}),
     "timm/resnet18.a1_in1k": ("image-classification", picture(302, 237), {}),
-    "facebook/detr-resnet-50": ("object-detection", picture(120, 900), {"threshold": 0.001}),
+    "facebook/detr-resnet-50": ("object-detection", SHORE, {"threshold": 0}),
 }
 
 

@@ -135,8 +135,8 @@ def _layers(m: Size, n: Size) -> Iterator[Any]:
     yield _call("delegate.causal_conv.default", _input(F32, 3, 8), n, rows, taps, 1)
     places, states = _input(DType.INT32, m, 2), _input(F32, 4, 128, 128)
     yield _call("delegate.causal_conv.default", _input(F32, 6, 8), 0, rows, taps, 1, places)
-    gates = _input(F32, m, 2, 1, 1), beta, None
-    yield _call("delegate.gated_delta_rule.default", states, *scanned[1:], *gates, places)
+    rates = _input(F32, m, 2, 1, 1), beta, None
+    yield _call("delegate.gated_delta_rule.default", states, *scanned[1:], *rates, places)
 
 
 def _geometry(m: Size, n: Size) -> Iterator[Any]:

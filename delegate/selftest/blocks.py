@@ -83,8 +83,8 @@ def _factors(graph: Graph, kind: BlockType, rows: int) -> tuple[list[Array], Arr
     """The tables of scales, and the one or two factors that they give each block."""
     blocks, scale = _COLUMNS // BLOCK, 2.0**-kind.bits * _COLUMNS**-0.5
     if not kind.has_supers:
-        scales = graph.random(rows, blocks, 1 + kind.has_offsets, scale=scale).astype(np.float16)
-        return [scales], scales.astype(np.float64)
+        halves = graph.random(rows, blocks, 1 + kind.has_offsets, scale=scale).astype(np.float16)
+        return [halves], halves.astype(np.float64)
     scales = graph.integers(64, rows, blocks, 2, dtype=np.int8) - np.int8(32 * kind.has_halves)
     # As in real files, most of these are subnormal, which a GPU must not flush.
     supers = graph.random(rows, blocks // SUPER_BLOCK, 2, scale=scale / 32).astype(np.float16)

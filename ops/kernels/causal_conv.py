@@ -35,13 +35,13 @@ class CausalConv(Kernel):
         strip, vectors = max(_STRIP, reach), ceil_div(channels, 4)
         reads = {"state": Access(state, 1), "x": Access(x, 1), "w": Access(weights, 1)}
         options = {"threads": _THREADS, "strip": strip, "reach": reach, "dilation": self.dilation}
-        sizes = {"S": sequences.length, "sequences": sequences.count, "vectors": vectors}
+        sizes = {"S": sequences.length, "sequences": sequences.number, "vectors": vectors}
         yield Launch(
             "causal_conv",
             "causal_conv",
             reads | sequences.reads,
             {"y": Access(out, 1), "next": Access(state, 1)},
-            ceil_div(vectors * sequences.count * ceil_div(sequences.length, strip), _THREADS),
+            ceil_div(vectors * sequences.number * ceil_div(sequences.length, strip), _THREADS),
             _THREADS,
             options | {"is_batched": bool(places)},
             sizes | {"continues": self.continues},

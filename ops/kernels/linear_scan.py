@@ -57,7 +57,7 @@ class LinearScan(Kernel):
             "linear_scan/delta" if self.corrects else "linear_scan/selective",
             reads | sequences.reads,
             {"y": Access(out), "next": Access(state, 2)},
-            sequences.count * heads * blocks,
+            sequences.number * heads * blocks,
             threads,
             options | {"normalizes": self.epsilon is not None, "is_batched": bool(places)},
             sizes,

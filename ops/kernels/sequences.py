@@ -9,7 +9,7 @@ from delegate.ops.ir.tensor import Tensor
 
 
 class Sequences(NamedTuple):
-    count: Size
+    number: Size
     length: Size  # the tokens of each
     reads: dict[str, Access]
 

@@ -1,6 +1,7 @@
 """Records a call of each method with PyTorch's results, for `delegate check`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -16,12 +17,16 @@ from delegate.export.weights import Weights, constant, read_tensors, written_ten
 from delegate.schema.errors import UnsupportedError
 from delegate.schema.examples import Example, dump_examples
 from delegate.schema.graph import Method
+from delegate.selftest.bundled import error, value_of
 
 # "made up" is for the command line: `forward` alone, on other values of the example's shapes, and
 # only a warning if that cannot be done.
 Bundle: TypeAlias = bool | Literal["made up"]
 
 TOLERANCE, LOSSY_TOLERANCE = 1e-3, 3e-2
+# Relative changes of a few roundings, which show how firmly the example decides each output.
+_NUDGE, _LOSSY_NUDGE = 2.0**-20, 2.0**-8
+_MOST_TOLERANCE = 0.25
 HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -44,12 +49,23 @@ def bundled(prepared: Mapping[str, Prepared], store: Weights, bundle: Bundle) ->
 class _AsStored(GraphRun):
     """Runs on the weights as quantization left them, so that only the GPU's errors remain."""
 
-    def __init__(self, program: ExportedProgram, store: Weights) -> None:
+    def __init__(self, program: ExportedProgram, store: Weights, nudge: float = 0) -> None:
         super().__init__(program, list(written_tensors(program).values()), lowered=False)
-        self._store = store
+        self._store, self._nudge = store, nudge
+        self._random = torch.Generator().manual_seed(0)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        return super().__call__([self._nudged(_copy(x)) for x in inputs])
 
     def stored(self, name: str) -> Tensor:
-        return self._store.rounded(super().stored(name))
+        weight: Tensor = self._nudged(self._store.rounded(super().stored(name)))
+        return weight
+
+    def _nudged(self, x: Any) -> Any:
+        if not (self._nudge and isinstance(x, Tensor) and x.is_floating_point()):
+            return x
+        noise = torch.empty(x.shape).uniform_(-1, 1, generator=self._random)
+        return (x * noise.mul_(self._nudge).add_(1)).to(x.dtype)
 
 
 def _example(name: str, graphs: Prepared, store: Weights, is_made_up: bool) -> Example:
@@ -65,13 +81,21 @@ def _example(name: str, graphs: Prepared, store: Weights, is_made_up: bool) -> E
     stored_inputs = [_stored(x) for x in inputs]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         before = torch.random.get_rng_state()
-        outputs = _AsStored(program, store)([_copy(x) for x in inputs])
+        outputs = _AsStored(program, store)(inputs)
         if not torch.equal(before, torch.random.get_rng_state()):
             raise UnsupportedError("it draws random numbers, which differ from PyTorch's")
     tensors = [*inputs, *outputs, *(tensor for _, _, tensor in read_tensors(program))]
     has_halves = any(getattr(x, "dtype", None) in HALVES for x in tensors)
-    tolerance = LOSSY_TOLERANCE if has_halves or store.precision == "fp16" else TOLERANCE
-    return Example(name, stored_inputs, [_stored(x) for x in outputs], tolerance)
+    is_lossy = has_halves or store.precision == "fp16"
+    tolerance, nudge = (LOSSY_TOLERANCE, _LOSSY_NUDGE) if is_lossy else (TOLERANCE, _NUDGE)
+    limits, expected = [tolerance] * len(outputs), [_stored(x) for x in outputs]
+    for sign in (1, -1):
+        with torch.no_grad(), suppress(Exception):  # the model may refuse inexact inputs
+            nudged = _AsStored(program, store, sign * nudge)(inputs)
+            moves = (error(value_of(_stored(x)), value_of(y)) for x, y in zip(nudged, expected))
+            limits = list(map(max, limits, moves))
+    tolerances = [limit if limit < _MOST_TOLERANCE else None for limit in limits]
+    return Example(name, stored_inputs, expected, tolerances)
 
 
 def _made_up(noise: Any, zeros: Any) -> Any:

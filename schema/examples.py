@@ -20,11 +20,12 @@ class Example(NamedTuple):
     method: str
     inputs: Sequence[Any]
     outputs: Sequence[Any]
-    tolerance: float  # as a share of each output's largest magnitude
+    # For each output, a share of its largest magnitude; None if rounding alone can decide it.
+    tolerances: Sequence[float | None]
 
 
 def dump_examples(examples: Sequence[Example]) -> Method:
-    headings = [[e.method, len(e.inputs), len(e.outputs), e.tolerance] for e in examples]
+    headings = [[e.method, len(e.inputs), list(e.tolerances)] for e in examples]
     method = Method(EXAMPLES, [], [], [], [json.dumps(headings)])
     for value in (x for example in examples for x in (*example.inputs, *example.outputs)):
         if isinstance(value, TensorInfo):
@@ -44,8 +45,13 @@ def load_examples(method: Method) -> list[Example]:
     try:
         values = iter([stored(output) for output in method.outputs])
         return [
-            Example(str(name), [*islice(values, inputs)], [*islice(values, outputs)], float(limit))
-            for name, inputs, outputs, limit in json.loads(next(values, ""))
+            Example(
+                str(name),
+                [*islice(values, inputs)],
+                [*islice(values, len(limits))],
+                [None if limit is None else float(limit) for limit in limits],
+            )
+            for name, inputs, limits in json.loads(next(values, ""))
         ]
     except (ValueError, TypeError, RecursionError) as error:
         raise FormatError(f"the file's examples are damaged: {error}") from None

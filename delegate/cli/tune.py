@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     device = open_device(options.device)
+    tunings.save(device.gpu, tunings.of(device.gpu))  # fails before the work, not after it
     path = tunings.path_of(device.gpu)
-    path.parent.mkdir(parents=True, exist_ok=True)  # fails before the work, not after it
     with meter() as update:
         tuning, fits = tune(device, options.seconds, update)
     tunings.save(device.gpu, tuning)

@@ -60,7 +60,7 @@ def capabilities(gpu: Gpu, portable: bool, tuning: Tuning) -> Caps:
         f16="shader-f16" in gpu.features,
         # FXC only emulates packed dot products.
         int8_dots=not portable and adapter.api in ("Vulkan", "D3D12") and not has_fxc,
-        slow_compiler=has_fxc,
+        fxc=has_fxc,
         fast_math=portable or adapter.api == "Metal",
         loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in adapter.name else None,
         subgroup=max(1, adapter.least_subgroup) if has_subgroups else 1,

@@ -170,7 +170,7 @@ class Pool:
             if nbytes is None:
                 self.close()
             weights, activations = self._persistent_bytes, sum(needed)
-            raise DeviceError(
+            raise OutOfMemory(
                 f"{self.device.name} has too little memory free: the method needs "
                 f"{(weights + activations) / 1e6:,.1f} MB, of which {weights / 1e6:,.1f} are "
                 f"weights and state ({error})"

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 from delegate.compiler.ir.plan import Dispatch
 from delegate.ops.ir.evaluation import evaluator
 from delegate.ops.ir.sizes import Size, highest
+from delegate.ops.kernels.tuning.costs import ANY_MATRIX
 
 SUBMIT_SECONDS = 0.1
 _CAUTION = 16  # a kernel that has not been timed is taken to reach this fraction of the peak
+_MATRIX_GAIN = 16  # how far subgroup matrices can pass the peak of multiply-adds
 # Effort is counted in floating-point operations. These convert a kernel's other work.
 _PER_BYTE, _PER_THREAD_ITERATION = 8, 256
 _MOST_BYTES_PER_FLOP = 2  # a kernel may read only a part of a tensor, as of a cache
@@ -29,6 +31,7 @@ class Pace:
     numbers: int  # where its sizes start among those that `Pacer` evaluates
     threads: int
     seconds_per_effort: float
+    fastest: float  # the least that `seconds_per_effort` can be
     count: int = 0
     is_measured: bool = False
 
@@ -44,7 +47,6 @@ class Pacer:
     """Knows the pace of each of a segment's dispatches."""
 
     def __init__(self, peak_flops: float, dispatches: Iterable[Dispatch]) -> None:
-        self._fastest = 1 / peak_flops
         self.generation = 0  # rises when a pace changes
         self.pace_of: dict[Dispatch, Pace] = {}
         alike: dict[tuple[object, ...], Pace] = {}
@@ -53,7 +55,8 @@ class Pacer:
             launch, sizes = dispatch.launch, _sizes(dispatch)
             key = launch.route, launch.threads, dispatch.when, *sizes
             if key not in alike:
-                alike[key] = Pace(len(numbers), launch.threads, _CAUTION * self._fastest)
+                fastest = 1 / peak_flops / (_MATRIX_GAIN if ANY_MATRIX in launch.route else 1)
+                alike[key] = Pace(len(numbers), launch.threads, _CAUTION / peak_flops, fastest)
                 numbers += sizes
             alike[key].count += 1
             self.pace_of[dispatch] = alike[key]
@@ -71,7 +74,7 @@ class Pacer:
         factor = seconds / sum(pace.seconds_per_effort * effort for pace, effort in done.items())
         for pace in done:
             # A small kernel among large ones shares their factor, and must not become free by it.
-            pace.seconds_per_effort = max(pace.seconds_per_effort * factor, self._fastest)
+            pace.seconds_per_effort = max(pace.seconds_per_effort * factor, pace.fastest)
             pace.is_measured = True
         self.generation += 1
 

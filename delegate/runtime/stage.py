@@ -15,7 +15,7 @@ from delegate.compiler.ir.expressions import Load, Storage
 from delegate.compiler.ir.host import count_iterations
 from delegate.compiler.ir.plan import Segment
 from delegate.ops.ir.evaluation import evaluator
-from delegate.runtime.backends.interface import Copy
+from delegate.runtime.backends.interface import Copy, OutOfMemory
 from delegate.runtime.io_binding import IoBinding
 from delegate.runtime.linker import FAILURE_BYTES, ParameterImage, error_for
 from delegate.runtime.pacing import Pacer
@@ -101,7 +101,7 @@ class Stage:
         if resized is None or resized.generation != self._linker.generation:
             if len(self.recent) >= _KEPT_SHAPES:
                 del self.recent[next(iter(self.recent))]
-            resized = self.recent[key] = self._resize(symbols, placement)
+            resized = self.recent[key] = self._resize_within_memory(symbols, placement)
         results = list(resized.sizes.results)
         wanted = []
         for position, (value, load) in enumerate(self.segment.results):
@@ -196,6 +196,15 @@ class Stage:
         io.causes = shared.in_flight.watch(future, io.causes, self._advice)
         io.deliver(results, future, resized.readbacks)
 
+    def _resize_within_memory(self, symbols: list[Any], placement: _Placement) -> _Resized:
+        try:
+            return self._resize(symbols, placement)
+        except OutOfMemory:
+            if self.segment is not self._workspace.first_segment:  # the pool holds its operands
+                raise
+        self._workspace.shrink()
+        return self._resize(symbols, placement)
+
     def _resize(self, symbols: list[Any], placement: _Placement) -> _Resized:
         sizes, linker, last = self._resizer(symbols), self._linker, self._last
         is_current = last and (last.placement, last.generation) == (placement, linker.generation)
@@ -231,6 +240,9 @@ class Stage:
         if can_fail:
             down.add_buffer(linker.failure, FAILURE_BYTES)
         trip = RoundTrip(up, self._workload(sizes, symbols), down)
+        if self.transfer and placement.waits:
+            with self._workspace.pool.needs_reported(nbytes):
+                self.transfer.reserve(trip)
         self._last = _Resized(
             sizes, placement, trip, image, parameters, can_fail, linker.generation, readbacks
         )

@@ -69,6 +69,12 @@ class Transfer:
     def close(self) -> None:
         self._ahead = self._last = self._staging = None
 
+    def reserve(self, trip: RoundTrip) -> None:
+        """Makes the staging buffers now, while a lack of memory can still be mended."""
+        if not _fits(trip, self._staging) and _fits_device(trip, self._gpu):
+            self._ahead = self._staging = None
+            self._staging = self._allocate(trip)
+
     def run(
         self,
         trip: RoundTrip,
@@ -80,12 +86,8 @@ class Transfer:
         gpu = self._gpu
         # The kept buffers are put back only on success, since an interrupt may leave one mapped.
         staging, ahead, self._staging, self._ahead = self._staging, self._ahead, None, None
-        if (
-            not staging
-            or trip.up.nbytes > staging[0].buffer.nbytes
-            or trip.down.nbytes > staging[1].buffer.nbytes
-        ):
-            if max(trip.up.nbytes, trip.down.nbytes) > gpu.largest_buffer:
+        if not staging or not _fits(trip, staging):
+            if not _fits_device(trip, gpu):
                 self._run_in_pieces(trip, arrays, results, timer)
                 return
             staging, ahead = self._allocate(trip), None
@@ -165,6 +167,17 @@ class Transfer:
         self._planned = up_bytes - _ALIGNMENT, down_bytes - _ALIGNMENT
         up.request()
         return up, down
+
+
+def _fits(trip: RoundTrip, staging: tuple[Staging, Staging] | None) -> bool:
+    if staging is None:
+        return False
+    up, down = staging
+    return trip.up.nbytes <= up.buffer.nbytes and trip.down.nbytes <= down.buffer.nbytes
+
+
+def _fits_device(trip: RoundTrip, gpu: Gpu) -> bool:
+    return max(trip.up.nbytes, trip.down.nbytes) <= gpu.largest_buffer
 
 
 def fill(up: Staging, layout: StagingLayout, arrays: Sequence[np.ndarray[Any, Any]]) -> None:

@@ -18,6 +18,7 @@ from delegate.runtime.cache import cache_folder, version
 from delegate.runtime.calibration import calibrate
 from delegate.schema.atomic import write_atomically
 
+_NO_CACHE = OSError, RuntimeError  # the second if the user has no home folder
 _RECOUNTS = 2  # later processes that count again, if the GPU seemed busy
 
 
@@ -48,10 +49,10 @@ _known: weakref.WeakKeyDictionary[Gpu, Tuning] = weakref.WeakKeyDictionary()
 def of(gpu: Gpu) -> Tuning:
     """From the cache, or else from a quick calibration."""
     if gpu not in _known:
-        tuning = _read(path_of(gpu))
+        tuning = _read(gpu)
         if tuning is None or tuning.recounts:
             tuning = calibrated(gpu, tuning)
-            with suppress(OSError):  # it is measured again by the next process
+            with suppress(*_NO_CACHE):  # it is measured again by the next process
                 save(gpu, tuning)
         _known[gpu] = tuning
     return _known[gpu]
@@ -64,6 +65,8 @@ def calibrated(gpu: Gpu, earlier: Tuning | None = None) -> Tuning:
         return found
     if earlier is None:
         return replace(found, recounts=_RECOUNTS)
+    if not earlier.recounts:
+        return earlier
     best = max(earlier, found, key=lambda tuning: tuning.peak_flops)
     return replace(best, recounts=earlier.recounts - 1)
 
@@ -85,10 +88,10 @@ def path_of(gpu: Gpu) -> Path:
     return cache_folder() / "devices" / f"{digest[:24]}.txt"
 
 
-def _read(path: Path) -> Tuning | None:
+def _read(gpu: Gpu) -> Tuning | None:
     """The first line is the digest of the second, so that damage cannot pass for a measurement."""
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        digest, body = path.read_text(encoding="utf-8").splitlines()
+    with suppress(*_NO_CACHE, ValueError, TypeError, KeyError):
+        digest, body = path_of(gpu).read_text(encoding="utf-8").splitlines()
         if digest == _digest(body):
             data = json.loads(body)
             data["kernels"] = {route: Cost(*numbers) for route, numbers in data["kernels"].items()}

@@ -92,7 +92,7 @@ class Workload:
 
     def took(self, seconds: float) -> None:
         """Learns from a call that went as one submit."""
-        if seconds > SUBMIT_SECONDS and self._efforts:
+        if (seconds > SUBMIT_SECONDS or not self.is_brief) and self._efforts:
             done = {p: p.count * e.times * e.amount for p, e in self._efforts.items()}
             self._pacer.learn(done, seconds)
 
@@ -118,7 +118,8 @@ class Workload:
         except DeviceError:
             raise
         except BaseException:  # an interrupt must not leave the state half updated
-            if self._submitter.writes_state and call.submits and not self.runs:
+            # A loop may be very long, so it is finished only if it has to be.
+            if self._submitter.writes_state and (call.wrote_state if self.runs else call.submits):
                 call.finish(None)
             raise
         return call.stamp
@@ -192,6 +193,11 @@ class _CallInParts:
         self._workload, self._before, self._after, self._target = workload, before, after, target
         self._order, self._position = workload._order(), _Position()
         self.stamp, self.submits = workload._submitter.stamps.new(), 0
+
+    @property
+    def wrote_state(self) -> bool:
+        begun = set(self._order[: self._position.command + bool(self._position.group)])
+        return any(s.role == "state" for i in begun for s in self._workload._dispatches[i].writes)
 
     def finish(self, most_queued_seconds: float | None) -> None:
         """Submits what is left. Unless the limit is None, it also waits to time new kernels."""

@@ -18,6 +18,7 @@ from delegate.runtime.transfer import Transfer
 class Workspace:
     def __init__(self, plan: Plan, shared: Shared, used: Collection[Storage]) -> None:
         self._shared = shared
+        self.first_segment = plan.segments[0]
         self.planning_values = plan.trace.tracing.planning_values
         self.lasting = lasting = [s for s in used if s.is_lasting]
         # The pool comes first: it refuses a method that cannot fit, before anything is computed.
@@ -77,6 +78,13 @@ class Workspace:
             if needed > part * self._parts.get(storage, 1):
                 self.linker.forget_shaders()
                 self._parts[storage] = -(-needed // part)
+
+    def shrink(self) -> None:
+        """Gives up the memory that was allocated ahead. Only for the start of a call."""
+        for transfer in self._transfers:
+            transfer.close()
+        self.linker.forget_buffers()
+        self.pool.shrink()
 
     def close(self) -> None:
         for transfer in self._transfers:

@@ -24,25 +24,30 @@ def outcomes(program: Program) -> Iterator[Outcome]:
     for example in load_examples(program._examples):
         program.reset()
         try:
-            results = run(program, list(map(_value, example.inputs)), example.method)
-        except DelegateError as error:
-            yield Outcome(example.method, "the call", 0, example.tolerance, str(error))
+            results = run(program, list(map(value_of, example.inputs)), example.method)
+        except DelegateError as failure:
+            yield Outcome(example.method, "the call", 0, 0, str(failure))
             continue
         # Inputs that the call wrote come first.
         first = max(0, len(results) - len(example.outputs))
-        for place, expected in enumerate(example.outputs, first):
-            error_found = _error(results[place] if place < len(results) else None, _value(expected))
-            yield Outcome(example.method, f"output {place}", error_found, example.tolerance)
+        for place, (expected, limit) in enumerate(zip(example.outputs, example.tolerances), first):
+            found = results[place] if place < len(results) else None
+            if limit is not None:
+                yield Outcome(
+                    example.method, f"output {place}", error(found, value_of(expected)), limit
+                )
+        if not any(limit is not None for limit in example.tolerances):
+            yield Outcome(example.method, "the call, with no output to compare", 0, 0)
 
 
-def _value(stored: Any) -> Any:
+def value_of(stored: Any) -> Any:
     if not isinstance(stored, TensorInfo):
         return stored
     assert stored.data is not None
     return np.frombuffer(read(stored.data), stored.dtype.numpy).reshape(stored.shape)
 
 
-def _error(found: Any, expected: Any) -> float:
+def error(found: Any, expected: Any) -> float:
     if isinstance(expected, np.ndarray | float) and found is not None:
         return array_error(found, expected)
     return 0.0 if np.array_equal(found, expected) else np.inf

@@ -102,13 +102,17 @@ _FORCED_SPLITS = [
 _CONVOLUTION = partial(layers.convolution, batch=2, side=11, channels=10, taps=3, groups=2)
 
 
-def checks(device: Device) -> Iterator[Check]:
+def route_checks(device: Device) -> Iterator[Check]:
     seen: set[str] = set()
     for layer in _LAYERS:
         for route in dict.fromkeys(map(route_of, layer.every_candidate(device)[1])):
             if route not in seen:
                 seen.add(route)
                 yield layer.check(route)
+
+
+def checks(device: Device) -> Iterator[Check]:
+    yield from route_checks(device)
     yield from _FORCED_SPLITS
     yield from (
         Check("convolution", "grouped" + " in fp16" * h, _CONVOLUTION, h) for h in (False, True)

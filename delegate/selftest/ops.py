@@ -102,6 +102,15 @@ def _packed_lookup(width: int, graph: Graph) -> Result:
     return _call(graph, "et_vk.embedding_q4gsw.default", args, expected)
 
 
+def _bit_field(graph: Graph) -> Result:
+    x = graph.integers(2**20, 64, dtype=np.int32)
+    value = graph.input(x)
+    for name, number in (("mul", 6), ("add", 3), ("bitwise_and", 3), ("mul", 2)):
+        args = [value, number, *[1] * (name == "add")]
+        value = graph.call(f"aten.{name}.Scalar", args, x.shape, dtype=x.dtype)
+    return Result(value, lambda: (x * 6 + 3 & 3) * 2)
+
+
 def _cast(values: Array, dtype: Any, graph: Graph) -> Result:
     args = values, dtype_of(dtype), None, None, None, False, None
     return _call(graph, "aten._to_copy.default", args, values.astype(dtype))
@@ -142,6 +151,7 @@ KERNELS: dict[str, Sample] = {
 }
 INDEXING: dict[str, Sample] = {
     "padding": _padding,
+    "a bit field": _bit_field,
     **{f"rotary of {size}": partial(_rotary, size) for size in (6, 8, 24)},
     **{f"4-bit lookup of {width}": partial(_packed_lookup, width) for width in (12, 24, 64)},
 }

@@ -14,7 +14,7 @@ from delegate.runtime.devices import Device
 from delegate.runtime.pacing import SUBMIT_SECONDS
 from delegate.runtime.tunings import Tuning
 from delegate.schema.errors import DeviceError, UnsupportedError
-from delegate.selftest.cases import Layer, route_of, with_caps
+from delegate.selftest.cases import Layer, route_checks, route_of, with_caps
 from delegate.tuning.cases import FAMILIES
 from delegate.tuning.fitting import Fit, fit_kernel, kernel_of
 from delegate.tuning.timing import Sample, Stopwatch
@@ -24,11 +24,11 @@ def tune(
     device: Device, seconds: float, on_progress: Callable[[float, str], None]
 ) -> tuple[Tuning, list[Fit]]:
     """`on_progress` gets the share of the time that has passed, and what is being timed."""
-    start, tuning = time.monotonic(), tunings.calibrated(device.gpu)
-    # With sizes as parameters, one shader serves a route's check and nearly all of its shapes.
-    caps = {"cores": tuning.cores, "barred_routes": frozenset(), "specialise": False}
+    if "timestamp-query" not in device.gpu.features:
+        raise DeviceError("tuning needs timestamp queries, which this device lacks")
+    start, tuning = time.monotonic(), tunings.calibrated(device.gpu, tunings.of(device.gpu))
     survey = _Survey(
-        with_caps(device, **caps),
+        with_caps(device, cores=tuning.cores, barred_routes=frozenset()),
         lambda name: on_progress(min((time.monotonic() - start) / seconds, 1), name),
     )
     for place, family in enumerate(FAMILIES):
@@ -48,12 +48,15 @@ def tune(
 class _Survey:
     def __init__(self, device: Device, announce: Callable[[str], None]) -> None:
         self._device, self._announce = device, announce
+        # With sizes as parameters, one shader serves nearly all of a route's shapes.
+        self._timed_device = with_caps(device, specialise=False)
+        self._checks = {check.routes[0]: check for check in route_checks(device)}
         self.samples: list[Sample] = []
         self.checked, self.wrong = set[str](), set[str]()
 
     def cover(self, layers: list[Layer], deadline: float) -> None:
-        """The first layer is small, and checks the routes. The others come in a mixed order, so
-        that they span the sizes whenever time runs out."""
+        """The first layer is small, and finds each pace. The others come in a mixed order,
+        so that they span the sizes whenever time runs out."""
         first, *others = layers
         random.Random(0).shuffle(others)
         seconds_per_flop: dict[str, float] = {}
@@ -65,7 +68,7 @@ class _Survey:
         for layer in (first, *others):
             if time.monotonic() > deadline:
                 return
-            program, planned = layer.every_candidate(self._device)
+            program, planned = layer.every_candidate(self._timed_device)
             if layer is not first and not any(map(is_affordable, planned)):
                 continue
             try:
@@ -87,7 +90,7 @@ class _Survey:
 
     def _is_right(self, layer: Layer, route: str) -> bool:
         if route not in self.checked:
-            outcome = layer.check(route).outcome(self._device)
+            outcome = self._checks.get(route, layer.check(route)).outcome(self._device)
             self._device.gpu.check()
             self.checked.add(route)
             self.wrong.update([route] * (not outcome.passed))

@@ -60,7 +60,7 @@ class Caps:
     f16: bool = False
     int8_dots: bool = False  # whether `dot4I8Packed` is likely to be one instruction
     fast_math: bool = True  # whether arithmetic on infinities may be undefined, as on Metal
-    slow_compiler: bool = False  # FXC: kernels take small tiles, and loop rather than unroll
+    fxc: bool = False  # whether the compiler is FXC, which needs short shaders, and few constants
     loop_budget: int | None = None  # iterations after which the driver silently ends a loop
     subgroup: int = 1  # every subgroup has at least so many threads; 1 without the feature
     enables_subgroups: bool = True  # whether WGSL needs `enable subgroups`, which wgpu refuses

@@ -70,6 +70,24 @@ def test_a_bundled_example_is_checked_and_catches_a_wrong_result(command, monkey
     assert "FAILED forward, output 3" in command.run("check", "model.pte", code=1).out
 
 
+def test_outputs_that_rounding_decides_are_not_compared(command):
+    class Fragile(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y, y > 0, nn.functional.layer_norm(y, y.shape[1:]).mean(1)
+
+    model, x = Fragile(64, 256).eval(), torch.randn(200, 64)
+    export(model, (x,), precision="fp16", bundle=True).save("model.pte")
+    report = command.json("check", "model.pte")
+    assert report["passed"] and [each["name"] for each in report["checks"]] == ["output 0"]
+
+
+def test_tuning_fails_at_once_without_timestamps(command, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("DELEGATE_LIMITS", "portable")
+    assert "timestamp queries" in command.error("tune")
+
+
 def test_a_file_has_no_example_unless_asked(command, scorer):
     assert "bundle=True" in command.error("check", scorer.pte)
 
@@ -78,7 +96,7 @@ def test_the_command_line_bundles_values_of_its_own(command, scorer):
     command.run("export", scorer.pt2, "-o", "a.pte")
     assert command.json("check", "a.pte")["passed"]
     (example,) = load_examples(delegate.load("a.pte")._examples)
-    assert bundled._value(example.inputs[0]).std() > 0.5  # the file's own example is all ones
+    assert bundled.value_of(example.inputs[0]).std() > 0.5  # the file's own example is all ones
     command.run("export", scorer.pt2, "-o", "b.pte", "--no-bundle")
     assert "no example" in command.error("check", "b.pte")
 

@@ -85,6 +85,14 @@ def test_a_cache_that_cannot_be_written_is_harmless(fresh, tmp_path):
     assert tunings.of(fresh(kind="CPU")).cores >= 1
 
 
+def test_a_user_with_no_home_folder_needs_no_cache(fresh, monkeypatch):
+    def homeless():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(tunings, "cache_folder", homeless)
+    assert tunings.of(fresh(kind="CPU")).cores >= 1
+
+
 def test_fixed_choices_ignore_what_was_measured(device, monkeypatch):
     monkeypatch.setenv("DELEGATE_TUNING", "auto")
     caps = capabilities(device.gpu, False, TUNED)

@@ -5,8 +5,9 @@ import re
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
-from harness import check, rand
+from harness import check, exported, load, rand
 
 from delegate.runtime.backends.flat_arrays import with_flat_arrays
 from delegate.runtime.backends.fxc import adapted, with_hidden_bit_fields
@@ -95,7 +96,7 @@ def test_generated_shaders_survive_the_rewrite(rewritten):
     ids=str,
 )
 def test_the_short_forms_of_the_tiles(device, rewritten, layer, route):
-    assert layer.check(route).outcome(with_caps(device, slow_compiler=True)).passed
+    assert layer.check(route).outcome(with_caps(device, fxc=True)).passed
     tiles = [code for code in rewritten if re.search(r"for \(var (line|u) ", code)]
     assert tiles and not any("array<array" in code for code in tiles)
 
@@ -109,3 +110,10 @@ def test_only_arrays_that_are_always_fully_indexed_are_flattened():
     )
     for other_use in ("let row = t[1];", "let t = 3;"):
         assert with_flat_arrays(declared + other_use) == declared + other_use
+
+
+def test_a_model_s_integers_stay_out_of_the_text(rewritten):
+    x = torch.arange(64, dtype=torch.int32)
+    program = load(exported(lambda x: (x * 6 + 3 & 12345) * 2, x), fxc=True)
+    np.testing.assert_array_equal(program(x), (x * 6 + 3 & 12345) * 2)
+    assert rewritten and not any("12345" in code for code in rewritten)

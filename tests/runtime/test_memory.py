@@ -214,6 +214,11 @@ def test_with_little_memory_buffers_grow_on_demand(small_memory, most_rows):
         assert_matches([program(x)], reference(model, [x]))
 
 
+def test_memory_allocated_ahead_makes_way_for_a_call_s_staging(small_memory):
+    program = load(exported(torch.neg, rand(Dyn(1, 1300), 256)))  # 2.7 MB, if all ahead
+    assert (program(np.ones((300, 256), np.float32)) == -1).all()
+
+
 def test_a_model_that_does_not_fit_says_what_it_needs(small_memory):
     program = export(nn.Embedding(4000, 256).eval(), (torch.tensor([0, 1]),))
     with pytest.raises(delegate.DeviceError, match=r"needs 4.1 MB, of which 4.1 are weights"):

@@ -1,6 +1,7 @@
 """Long calls go in short submits; dropped work and a GPU that never answers are errors."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -149,6 +150,33 @@ def test_an_interrupt_between_submits_leaves_the_state_whole(counter, device, mo
     values = [device.gpu.read(program._open().persistent[s].buffers[0]) for s in (first, second)]
     np.testing.assert_array_equal(np.frombuffer(values[0], "f4"), 2 * ones)
     np.testing.assert_array_equal(np.frombuffer(values[1], "f4"), np.cumsum(2 * ones))
+
+
+def test_an_interrupt_in_a_loop_leaves_the_state_whole(device, monkeypatch):
+    class Around(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.RNN(4, 4)
+            self.register_buffer("before", torch.zeros(3, 4))
+            self.register_buffer("after", torch.zeros(3, 4))
+
+        def forward(self, x, row):
+            self.before.index_copy_(0, row, x[0] * 0 + 1)
+            y = self.layer(x + self.before[0])[0]
+            self.after.index_copy_(0, row, y[-1] * 0 + 1)
+
+    def interrupting(recording, submit=device.gpu.submit):
+        submit(recording)
+        if next(submits) == 1:
+            raise KeyboardInterrupt
+
+    shapes, submits = ({0: torch.export.Dim.AUTO}, None), itertools.count()
+    program = export(Around().eval(), (torch.ones(3, 1, 4), torch.tensor([0])), None, shapes)
+    program(torch.ones(400, 1, 4), [0])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(device.gpu, "submit", interrupting)
+        program(torch.ones(400, 1, 4), [1])
+    np.testing.assert_array_equal(program.state()["before"], program.state()["after"])
 
 
 def test_a_gpu_that_never_answers_is_given_up(content, request_device, monkeypatch):

@@ -52,7 +52,7 @@ def write_shader(
     With `specialise`, fixed sizes are literals: that runs faster, but is compiled for each shape.
     With `slices`, its workgroups can be spread over several submits.
     """
-    writer, launch = ShaderWriter(failures, specialise, dispatch.writes), dispatch.launch
+    writer, launch = ShaderWriter(failures, specialise, dispatch.writes, caps.fxc), dispatch.launch
     variables: dict[str, Any] = dict(launch.options)
     sizes = {name: writer.size(size) for name, size in launch.sizes.items()}
     floats = {name: writer.literal(x, DType.FLOAT32) for name, x in launch.floats.items()}

@@ -19,8 +19,11 @@ from delegate.schema.dtypes import DType
 class ShaderWriter:
     """Collects what the generated functions of one shader share."""
 
-    def __init__(self, failures: list[str], specialise: bool, written: Container[Storage]) -> None:
+    def __init__(
+        self, failures: list[str], specialise: bool, written: Container[Storage], fxc: bool
+    ) -> None:
         self._written = written
+        self._inlines_integers = specialise and not fxc  # FXC would miscompile a model's masks
         self.failures = failures
         self.specialise = specialise
         self.parameters: list[Parameter] = []
@@ -46,7 +49,7 @@ class ShaderWriter:
         if isinstance(value, Expr | Real):
             count = max(1, dtype.bits // 32)
             words = [self._parameter(Parameter(value, dtype, word)) for word in range(count)]
-        elif dtype.is_float or dtype.is_complex or not self.specialise:
+        elif dtype.is_float or dtype.is_complex or not self._inlines_integers:
             words = [self._parameter(Parameter(word)) for word in words_of(value, dtype)]
         elif kind == "i32":
             return f"i32({(words_of(value, dtype)[0] ^ 2**31) - 2**31})"

@@ -17,6 +17,8 @@ _REMAINDER = re.compile(rf"% *{_LITERAL}")
 # A load of one element, as in `shaders/parts/binding.wgsl`. Four neighbours would become one load,
 # which gives zeros for all of them if the first is padding, from before the start of the buffer.
 _ELEMENT_LOAD = re.compile(r"\bfn get_\d+\(i: u32\)[^{]*\{\s*let j = i\b")
+# A size that `shaders/custom.wgsl` gives to a registered kernel.
+_RETURNED = re.compile(rf"\{{ return {_LITERAL}(?=;)")
 _CONSTANT = re.compile(r"(\bconst +\w+ *[:=][^;]*;)")
 _ENTRY = re.compile(r"\bfn main\([^{]*\{")
 
@@ -27,7 +29,9 @@ def adapted(code: str) -> str:
 
 def with_hidden_bit_fields(code: str) -> str:
     """`code` has the entry point of `shaders/parts/entry.wgsl`. Its line numbers do not change."""
-    pieces = _CONSTANT.split(_ELEMENT_LOAD.sub(r"\g<0> * fxc_one", code))
+    for pattern in (_ELEMENT_LOAD, _RETURNED):
+        code = pattern.sub(r"\g<0> * fxc_one", code)
+    pieces = _CONSTANT.split(code)
     pieces[::2] = (
         _REMAINDER.sub(r"\g<0> * fxc_one", _MASK_OR_SHIFT.sub(_hidden, piece))
         for piece in pieces[::2]

@@ -61,7 +61,7 @@ def launches(
                 writes=partials.accesses if is_split else whole.writes,
                 groups=problem.layers * blocks * (choice.splits if is_split else 1),
                 threads=tile.threads,
-                options={**whole.options, "partial": is_split, "rolled": caps.slow_compiler},
+                options={**whole.options, "partial": is_split, "rolled": caps.fxc},
                 sizes=sizes | ({"chunk": steps * tile.keys} if is_split else {}),
                 when=when,
                 work=choice.work,

@@ -279,7 +279,7 @@ class _Call:
     def _base(self, problem: Problem) -> Launch:
         """What every template reads of the kernel and the sizes."""
         kernel = self.kernel
-        options = {"gate": kernel.gate, "norm": bool(self.gain), "rolled": self.caps.slow_compiler}
+        options = {"gate": kernel.gate, "norm": bool(self.gain), "rolled": self.caps.fxc}
         sizes = {"M": problem.m, "N": problem.n, "blocks": problem.k // BLOCK}
         return Launch(
             "",
@@ -324,7 +324,7 @@ def _choices(
     matrices = [tile for tile in matrices if height in (0, tile.BM)]
     tiles = [tile for tile in TILES if tile.int8 == int8 and height in (0, tile.BM)]
     tiles = [tile for tile in tiles if tile.fits(caps.workgroup_bytes, has_offsets)]
-    tiles = [tile for tile in tiles if tile.TM <= 4 or not caps.slow_compiler]
+    tiles = [tile for tile in tiles if tile.TM <= 4 or not caps.fxc]
     tiles = [tile for tile in tiles if not matrices or tile.name in caps.forced_routes]
     may_split = not kernel.gate and not experts and len(decoders) == 1
     candidates += by_tiles.candidates(caps, tiles, may_split=False)

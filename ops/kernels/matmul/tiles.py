@@ -82,6 +82,6 @@ def usable_tiles(caps: Caps, half_sums: bool, k: Size) -> list[Tile]:
         return half_sums and caps.f16 and finishes
 
     fitting = (tile for tile in TILES if tile.workgroup_bytes <= caps.workgroup_bytes)
-    if caps.slow_compiler:
+    if caps.fxc:
         fitting = (tile for tile in fitting if tile.TM * tile.TN <= _QUICKLY_COMPILED_SUMS)
     return [tile for tile in fitting if not tile.half or can_sum_halves(tile)]

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from delegate import llm
 from delegate.cli import files
-from delegate.cli.terminal import duration, note, one_line, plain, progress
+from delegate.cli.terminal import duration, note, one_line, plain, progress, quiet_imports
 from delegate.program import Program
 from delegate.runtime.cache import cache_folder
 from delegate.schema.errors import FormatError, InputError
@@ -148,6 +148,7 @@ def _program(options: argparse.Namespace) -> Program:
     for file in (kept, home / "delegate" / "models" / kept.name):
         with contextlib.suppress(FileNotFoundError, FormatError):  # a damaged file is made again
             return read(file)
+    quiet_imports()
     from delegate.export import export_llm  # says what to install, if torch is missing
     from delegate.export.spool import to_be_saved_in
 

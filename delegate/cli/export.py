@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from delegate.cli import files, summary
-from delegate.cli.terminal import Report, one_line, progress, show, size
+from delegate.cli.terminal import Report, one_line, progress, quiet_imports, show, size
 from delegate.pipelines.tasks import PIPELINES, task_of
 from delegate.program import Program
 from delegate.schema.errors import InputError
@@ -73,6 +73,7 @@ def run(options: argparse.Namespace) -> None:
     files.check_output(output, source)
     files.register_ops(options)
     progress(f"Loading {options.model}")
+    quiet_imports()
     from delegate.export.spool import to_be_saved_in  # says what to install, without torch
 
     with to_be_saved_in(output.parent):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import logging
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +27,12 @@ def note(line: str) -> None:
     """Writes to standard error. If that is full or closed, the command goes on."""
     with contextlib.suppress(OSError):
         print(line, file=sys.stderr, flush=True)
+
+
+def quiet_imports() -> None:
+    """transformers imports torchao if it is installed, which logs lines that concern no export."""
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def progress(message: str) -> None:

@@ -3,7 +3,6 @@
 import importlib.util
 import operator
 import os
-import sys
 import warnings
 from typing import Any, Literal
 
@@ -61,11 +60,10 @@ def export_llm(
             name="transformers",
         )
     # These import transformers, which takes seconds and which `export` does without.
-    from tqdm import tqdm
-
     from delegate.export.llm.attention import STAND_INS, with_caches
     from delegate.export.llm.calibration import sample_prompt
     from delegate.export.llm.experts import make_experts_quantizable
+    from delegate.export.llm.progress import progress_bar
     from delegate.export.llm.recurrent_ops import with_recurrent_states
     from delegate.export.llm.sources import generation_settings, load, stop_ids
 
@@ -76,9 +74,7 @@ def export_llm(
     if spools:
         check_room_for_file(_expected_bytes(loaded, weights, precision))
     text = None if tokenizer is None else Text.of(tokenizer)
-    shown = sys.stderr.isatty() if progress is None else progress
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}"
-    with tqdm(desc="Tracing", total=1, disable=not shown, leave=False, bar_format=layout) as bar:
+    with progress_bar("Tracing", progress) as bar:
         traced, capacity, importance = _trace(loaded, max_context, weights == "int4")
         program, expansions = decompose(traced)
         _fix_position_checks(program.graph, capacity)  # after `decompose`, which may rebuild them

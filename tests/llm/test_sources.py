@@ -43,7 +43,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def test_a_folder_gives_the_same_file_as_its_model_in_memory(tmp_path):
+def test_a_folder_gives_the_same_file_as_its_model_in_memory(tmp_path, capsys):
     settings = {"num_hidden_layers": 1, "vocab_size": 40_000, "tie_word_embeddings": True}
     model = tiny("mixtral", **settings).bfloat16()
     model.generation_config.top_k, model.generation_config.do_sample = 7, True
@@ -54,7 +54,9 @@ def test_a_folder_gives_the_same_file_as_its_model_in_memory(tmp_path):
         lazy(TOKENS)
     assert largest.elements < lazy.lm_head.weight.numel() / 2
     model = type(model).from_pretrained(tmp_path, dtype=torch.float32)
-    assert read(export_llm(tmp_path, 16)._content) == read(export_llm(model, 16)._content)
+    from_folder = export_llm(tmp_path, 16, progress=True)
+    assert re.search("Tracing.*Quantizing.*Writing", capsys.readouterr().err, re.DOTALL)
+    assert read(from_folder._content) == read(export_llm(model, 16)._content)
 
 
 def refusal(folder, capsys):

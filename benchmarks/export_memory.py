@@ -1,12 +1,13 @@
 """Measures the memory that exporting a language model takes, beyond mapped files. Linux only.
 
-    python benchmarks/export_memory.py [--shape 1b] [--layers 2 16] [--model FOLDER_OR_GGUF]
+    python benchmarks/export_memory.py [--shape 1b] [--layers 2 16] [--exact] [--model FOLDER_OR_GGUF]
 
 It saves a Llama of that shape in bfloat16, at each depth, and exports the folder in a new process,
 whose anonymous memory it samples. This needs no GPU.
 """
 
 import argparse
+import json
 import re
 import subprocess
 import sys
@@ -19,23 +20,30 @@ from llm import SHAPES, llama_config
 from safetensors.torch import save_file
 from transformers import LlamaForCausalLM
 
+from delegate.export.quantization.rounding import GROUP
+
 _INTERVAL = 0.01  # seconds between samples
 
 
-def save_llama(folder: Path, shape: str, layers: int) -> None:
+def save_llama(folder: Path, shape: str, layers: int, exact: bool) -> None:
     config = llama_config(shape, layers)
     config.architectures = [LlamaForCausalLM.__name__]
     config.save_pretrained(folder)
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
-    noise = (0.02 * torch.randn(1_000_003)).bfloat16()  # repeated, since drawing is slow
-
-    def drawn(weight: torch.Tensor) -> torch.Tensor:
-        values = noise.repeat(weight.numel() // len(noise) + 1)[: weight.numel()]
-        return values.view(weight.shape) + (weight.dim() == 1)
-
-    weights = {name: drawn(weight) for name, weight in model.named_parameters()}
-    save_file(weights, folder / "model.safetensors")
+    groups = 0.02 * torch.randn(31_253, GROUP)  # repeated, since drawing is slow
+    if exact:
+        groups = (groups * 256).round().clamp(-8, 7).index_fill(1, torch.tensor([0]), -8) / 256
+    noise = groups.flatten().bfloat16()
+    shards = {}
+    for number, (name, weight) in enumerate(model.named_parameters()):
+        # Equal weights would be stored once, so each starts elsewhere in the noise.
+        values = noise.roll(GROUP * number).repeat(weight.numel() // len(noise) + 1)
+        values = values[: weight.numel()]
+        shards[name] = f"model-{number}.safetensors"
+        save_file({name: values.view(weight.shape).add_(weight.dim() == 1)}, folder / shards[name])
+    index = json.dumps({"metadata": {}, "weight_map": shards})
+    (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
 
 
 def measure(model: Path, output: Path) -> str:
@@ -57,6 +65,9 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="1b")
     parser.add_argument("--layers", type=int, nargs="+", help="default: 2, and the shape's own")
     parser.add_argument("--model", type=Path, help="measures this model instead")
+    parser.add_argument(
+        "--exact", action="store_true", help="weights that int4 holds exactly, which round faster"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, output = Path(name), Path(name, "model.pte")
@@ -64,7 +75,7 @@ def main() -> None:
             print(f"{options.model}: {measure(options.model, output)}")
             return
         for layers in options.layers or (2, SHAPES[options.shape].layers):
-            save_llama(folder, options.shape, layers)
+            save_llama(folder, options.shape, layers, options.exact)
             print(f"{options.shape}, {layers} layers: {measure(folder, output)}", flush=True)
 
 

@@ -3,23 +3,37 @@
     python benchmarks/gguf_decode.py [--shapes llama-1b qwen3-0.6b ...] [--file model.gguf]
 
 The files have random weights, in the types that llama-quantize picks for Q4_K_M. It needs
-`llama-bench`, built for Vulkan, on the path.
+`llama-bench`, built for Vulkan, on the path, and 45 GB of disk for the default shapes. They are all
+exported first, side by side, and then timed one by one.
+
+`decode` reads the logits back for each token, as llama-bench does; `generate` picks on the GPU.
+The error is that of the logits against PyTorch on the dequantized weights; fp16 allows 3e-2.
 """
 
 import argparse
+import math
+import multiprocessing
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
+import torch
 from common import hold_clocks
+from llm import inputs
 from llm_peers import llama_bench
 
 import delegate.llm
 from delegate.export import export_llm
+from delegate.export.gguf.file import GgufFile
+from delegate.export.gguf.model import model_of
+
+Array = np.ndarray[Any, Any]
 
 
 class Shape(NamedTuple):
@@ -41,7 +55,8 @@ SHAPES = {
     "llama-8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
     "qwen3-0.6b": Shape("qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
     "gemma3-1b": Shape("gemma3", 1152, 6912, 26, 4, 1, 256, 262144),
-    "qwen3-30b-a3b": Shape("qwen3moe", 2048, 768, 48, 32, 4, 128, 151936, False, 128, 8),
+    # Qwen3 30B-A3B, with a quarter of its layers. All 48 make a file of 19 GB.
+    "qwen3-moe": Shape("qwen3moe", 2048, 768, 12, 32, 4, 128, 151936, False, 128, 8),
 }
 TINY = {"tiny": Shape("qwen3moe", 256, 96, 2, 2, 1, 64, 512, False, 4, 2)}
 # Which of a block's 16-bit words are floats, and values for them that give weights of about 0.02.
@@ -52,6 +67,7 @@ _FLOATS = {
     "Q8_0": ([0], [3e-4]),
 }
 _FOR_OTHER_WIDTHS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0"}  # where 256 does not divide a row
+_CHECKED = 40  # tokens: all but the last in one call
 
 
 def tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...], str]]:
@@ -104,56 +120,114 @@ def write_gguf(path: Path, shape: Shape) -> None:
         file.add_expert_count(shape.experts)
         file.add_expert_used_count(shape.chosen)
         file.add_expert_feed_forward_length(shape.mlp)
-    drawn: dict[Any, np.ndarray[Any, Any]] = {}  # layers repeat their blocks, to save memory
+    stored = []
     for name, sizes, kind in tensors(shape):
-        if kind == "F32":
-            values = random.normal(len(sizes) == 1, 0.05, sizes).astype(np.float32)
-            file.add_tensor(f"{name}.weight", values)
-            continue
-        kind = _FOR_OTHER_WIDTHS[kind] if sizes[-1] % 256 else kind
+        kind = _FOR_OTHER_WIDTHS[kind] if kind != "F32" and sizes[-1] % 256 else kind
         length, size = gguf.GGML_QUANT_SIZES[ggml_type := gguf.GGMLQuantizationType[kind]]
-        if (key := (name.rpartition(".")[2], kind)) not in drawn:
-            blocks = random.integers(256, size=(np.prod(sizes) // length, size), dtype=np.uint8)
-            blocks.view(np.float16)[:, _FLOATS[kind][0]] = _FLOATS[kind][1]
-            drawn[key] = blocks.reshape(*sizes[:-1], -1)
-        file.add_tensor(f"{name}.weight", drawn[key], raw_dtype=ggml_type)
+        nbytes = math.prod(sizes) // length * size
+        file.add_tensor_info(f"{name}.weight", sizes, np.dtype("f4"), nbytes, ggml_type)
+        stored.append((sizes, kind, nbytes, size))
     file.write_header_to_file()
     file.write_kv_data_to_file()
-    file.write_tensors_to_file()
+    file.write_ti_data_to_file()
+    # No two tensors are equal: our file would hold them once, and the GPU could cache them.
+    for sizes, kind, nbytes, size in stored:
+        if kind == "F32":
+            file.write_tensor_data(random.normal(len(sizes) == 1, 0.05, sizes).astype(np.float32))
+            continue
+        words = random.integers(2**64, size=-(-nbytes // 8), dtype=np.uint64)
+        blocks = words.view(np.uint8)[:nbytes].reshape(-1, size)
+        blocks.view(np.float16)[:, _FLOATS[kind][0]] = _FLOATS[kind][1]
+        file.write_tensor_data(blocks)
     file.close()
 
 
-def compare(name: str, path: Path, contexts: list[int], count: int) -> None:
-    ours = []
-    with delegate.llm.load(export_llm(path, max(contexts) + 2 * count)) as llm:
-        for context in contexts:
-            prompt = np.random.default_rng(0).integers(256, size=context)
-            times = [time.perf_counter() for _ in llm.generate(prompt, 2 * count, stop_ids=())]
-            ours.append(count / (times[-1] - times[-1 - count]))
-    theirs = llama_bench(path, p=0, n=count, d=",".join(map(str, contexts)))
-    for context, rate, peer in zip(contexts, ours, theirs):
-        rates = f"{rate:.0f} tokens/s, llama.cpp {peer:.0f}: {rate / peer:.2f}x"
-        print(f"{name}, context {context}: {rates}", flush=True)
+def prepare(source: Shape | Path, folder: Path, tokens: Array, threads: int) -> tuple[Path, Array]:
+    """Writes model.pte. Returns the GGUF file, and PyTorch's logits for the checked calls."""
+    torch.set_num_threads(threads)
+    folder.mkdir()
+    path = source if isinstance(source, Path) else folder / "model.gguf"
+    if isinstance(source, Shape):
+        write_gguf(path, source)
+    export_llm(path, len(tokens), progress=False).save(folder / "model.pte")
+    with torch.no_grad():
+        model = model_of(GgufFile(str(path)))
+        logits = model(torch.from_numpy(tokens[None, :_CHECKED]), logits_to_keep=2).logits
+    return path, logits[0].numpy()
+
+
+def error(program: delegate.Program, tokens: Array, expected: Array) -> float:
+    last = len(tokens[:_CHECKED]) - 1
+    calls = inputs(tokens, 0, last), inputs(tokens, last, 1)
+    found = np.concatenate([delegate.run(program, call)[0] for call in calls])
+    return float(np.abs(found - expected).max() / np.abs(expected).max())
+
+
+def rates(llm: Any, tokens: Array, context: int, count: int) -> dict[str, float]:
+    """Tokens a second, over `count` steps that follow as many to warm up."""
+    steps = {"generate": llm.generate(tokens[:context], 2 * count, stop_ids=())}
+    calls = (inputs(tokens, start, 1) for start in range(context, context + 2 * count))
+    steps["decode"] = (delegate.run(llm.program, call) for call in calls)  # over generate's cache
+    found = {}
+    for name, each in steps.items():
+        times = [time.perf_counter() for _ in each]
+        found[name] = count / (times[-1] - times[-1 - count])
+    return found
+
+
+def compare(name: str, folder: Path, path: Path, expected: Array, options: Any) -> None:
+    tokens, count = sample_tokens(options), options.tokens
+    with delegate.llm.load(folder / "model.pte") as llm:
+        wrong = error(llm.program, tokens, expected)
+        ours = [rates(llm, tokens, context, count) for context in options.contexts]
+        profile = llm.program.profile(inputs(tokens, options.contexts[0], 1))
+    cost = f"{len(profile.dispatches)} dispatches and {profile.seconds * 1e3:.2f} ms on the GPU"
+    print(f"{name}: error {wrong:.1e}; a token takes {cost}", flush=True)
+    if options.profiles:
+        options.profiles.mkdir(parents=True, exist_ok=True)
+        (options.profiles / f"{name}.txt").write_text(str(profile), encoding="utf-8")
+    theirs = llama_bench(path, p=0, n=count, d=",".join(map(str, options.contexts)))
+    for context, found, peer in zip(options.contexts, ours, theirs):
+        ratios = (f"{kind} {rate:.0f} ({rate / peer:.2f}x)" for kind, rate in found.items())
+        print(f"  at {context}, tokens/s: llama.cpp {peer:.0f}, {', '.join(ratios)}", flush=True)
+
+
+def sample_tokens(options: Any) -> Array:
+    """As many as the cache must hold."""
+    length = max(options.contexts) + 2 * options.tokens
+    return np.random.default_rng(0).integers(256, size=length)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES | TINY, default=list(SHAPES))
-    parser.add_argument("--layers", type=int, help="makes shallower models")
+    parser.add_argument("--layers", type=int, help="replaces each shape's depth")
     parser.add_argument("--file", type=Path, help="times this file instead")
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 2048])
     parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--profiles", type=Path, help="a folder for each shape's time by dispatch")
     options = parser.parse_args()
-    hold_clocks()
-    if options.file:
-        compare(options.file.name, options.file, options.contexts, options.tokens)
-        return
-    for name in options.shapes:
-        shape = (SHAPES | TINY)[name]
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "model.gguf")
-            write_gguf(path, shape._replace(layers=options.layers or shape.layers))
-            compare(name, path, options.contexts, options.tokens)
+    if not shutil.which("llama-bench"):
+        parser.error("llama-bench is not on the path")
+    shapes = {name: (SHAPES | TINY)[name] for name in options.shapes}
+    sources: dict[str, Any] = {
+        name: shape._replace(layers=options.layers or shape.layers)
+        for name, shape in shapes.items()
+    }
+    sources = {options.file.name: options.file} if options.file else sources
+    threads, began = max(1, torch.get_num_threads() // len(sources)), time.perf_counter()
+    with tempfile.TemporaryDirectory() as root:
+        with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+            jobs = {
+                name: pool.submit(
+                    prepare, source, Path(root, name), sample_tokens(options), threads
+                )
+                for name, source in sources.items()
+            }
+        print(f"exported in {time.perf_counter() - began:.0f} s", flush=True)
+        hold_clocks()
+        for name, job in jobs.items():
+            compare(name, Path(root, name), *job.result(), options)
 
 
 if __name__ == "__main__":

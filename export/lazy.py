@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from delegate.export.memory import count_short_lived
 from delegate.export.names import aten
 from delegate.export.quantization.blocks import Blocks
 from delegate.schema.errors import UnsupportedError
@@ -96,11 +97,17 @@ def row_chunks(tensor: Tensor, elements: int = _CHUNK) -> Iterator[Tensor]:
         yield from (_whole(tensor) if isinstance(tensor, LazyWeight) else tensor).split(step)
         return
     for start in range(0, len(tensor), step):
-        yield tensor.source.read(slice(start, start + step))
+        yield _read(tensor, slice(start, start + step))
+
+
+def _read(weight: LazyWeight, rows: slice) -> Tensor:
+    values = weight.source.read(rows)
+    count_short_lived(values.nbytes)
+    return values
 
 
 def _whole(weight: LazyWeight) -> Tensor:
-    return weight.source.read(slice(None)).contiguous()
+    return _read(weight, slice(None)).contiguous()
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -186,7 +193,7 @@ def _selected(weight: Any, dim: int, index: int) -> Any:
     if dim:
         return NotImplemented
     index = range(len(weight))[index]
-    return weight.source.read(slice(index, index + 1))[0]
+    return _read(weight, slice(index, index + 1))[0]
 
 
 def _stacked(weights: Sequence[Tensor], dim: int = 0) -> Any:

@@ -10,6 +10,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 _MAX_WORK = 10_000  # for `np.shares_memory`, whose exact search is exponential at worst
+_RELEASE_EVERY = 1 << 27  # bytes
+_short_lived = 0  # bytes since the last release
 
 
 def storage_key(x: torch.Tensor) -> StorageWeakRef:
@@ -26,6 +28,15 @@ def release_free_memory() -> None:
     """glibc reuses little of what torch's aligned tensors have freed, and keeps it all."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def count_short_lived(nbytes: int) -> None:
+    """Releases free memory now and then, so that a long run of such tensors does not pile up."""
+    global _short_lived
+    _short_lived += nbytes
+    if _short_lived >= _RELEASE_EVERY:
+        _short_lived = 0
+        release_free_memory()
 
 
 def is_expanded(x: torch.Tensor) -> bool:

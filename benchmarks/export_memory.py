@@ -1,6 +1,6 @@
 """Measures the memory that exporting a language model takes, beyond mapped files. Linux only.
 
-    python benchmarks/export_memory.py [--shape 1b] [--layers 2 16] [--exact] [--model FOLDER_OR_GGUF]
+    python benchmarks/export_memory.py [--shape 1b] [--layers 2 16] [--exact] [--model PATH]
 
 It saves a Llama of that shape in bfloat16, at each depth, and exports the folder in a new process,
 whose anonymous memory it samples. This needs no GPU.

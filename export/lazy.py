@@ -43,7 +43,8 @@ class LazyWeight(Tensor):
 
     @staticmethod
     def __new__(cls, source: Source) -> LazyWeight:
-        weight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=torch.float32, device="cpu")
+        cpu = torch.device("cpu")
+        weight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=torch.float32, device=cpu)
         weight.source = source
         return weight
 
@@ -74,7 +75,7 @@ class LazyWeight(Tensor):
             return func(*args, **kwargs or {}) if result is NotImplemented else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         for declared, given in zip(func._schema.arguments, args):
             if declared.is_write and isinstance(given, LazyWeight):
                 raise UnsupportedError(READ_ONLY)

@@ -90,7 +90,7 @@ def make_experts_quantizable(model: nn.Module, may_round: bool) -> None:
 def _matrices(experts: Any, is_transposed: bool, splits: bool) -> dict[str, Any]:
     """As [experts, outputs, inputs]. A plain gate is split off, to be fused as a dense layer's."""
     has_gate = hasattr(experts, "gate_up_proj")
-    stored = [
+    stored: list[Any] = [
         getattr(experts, name, None) for name in ("gate_" * has_gate + "up_proj", "down_proj")
     ]
     if not all(isinstance(w, nn.Parameter) and w.dim() == 3 for w in stored):

@@ -60,6 +60,7 @@ SPECIAL = {
     "dory": {"num_hidden_layers": 6, "layer_types": None},
     "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1, "L_cycles": 1},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "longcat_flash": {"head_dim": 8, "num_layers": 2, "num_hidden_layers": 4},

@@ -30,6 +30,7 @@ _VARIABLES = {
     "WINEPATH": "Z:/python/Library/bin",
     # Microsoft's own compiler and C library, and no dialog that offers Mono, Gecko or a debugger.
     "WINEDLLOVERRIDES": "d3dcompiler_47,ucrtbase=n,b;mscoree,mshtml,winedbg.exe=",
+    "GALLIVM_PERF": "nopt",  # Mesa's optimiser costs more than it saves here
     "PYTHONPATH": f"Z:{ROOT};Z:{ROOT}/tests",
     "PYTHONDONTWRITEBYTECODE": "1",
 }

@@ -72,7 +72,7 @@ class Program:
         self._changes = 0  # counts the calls and resets, any of which may change state
         self._trainers = {name for name, traced in self._traces.items() if states.trains(traced)}
         self._is_trained = False  # whether the weights differ from the file's
-        self._before_call: Callable[[], None] | None = None  # may raise, to end a long task
+        self._before_call: Callable[[], None] | None = None
 
     @property
     def methods(self) -> list[str]:
@@ -196,6 +196,15 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<delegate.Program {', '.join(self._methods)}{' (closed)' * self._closed}>"
+
+    @contextmanager
+    def _checking_before_calls(self, check: Callable[[], None]) -> Iterator[None]:
+        """`check` may raise, to end a task of many calls."""
+        self._before_call = check
+        try:
+            yield
+        finally:
+            self._before_call = None
 
     def _on(self, choice: devices.Choice) -> Program:
         """This program, or a fresh one from its file if it cannot run on that device."""

@@ -77,12 +77,11 @@ async def _in_turn(request: Request, model: Task, call: Callable[[], Any]) -> An
         try:
             await asyncio.wait((turn, leaving), return_when=asyncio.FIRST_COMPLETED)
             check_client()
-            model.program._before_call = check_client
-            return await asyncio.to_thread(call)
+            with model.program._checking_before_calls(check_client):
+                return await asyncio.to_thread(call)
         finally:
             leaving.cancel()
             if not turn.cancel():  # it had its turn
-                model.program._before_call = None
                 model.turn.release()
 
 

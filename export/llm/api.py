@@ -7,6 +7,7 @@ import warnings
 from typing import Any, Literal
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from delegate.export.api import check_choice
 from delegate.export.capture import capture
@@ -127,10 +128,22 @@ def _trace(
         program = capture(decoder, example, None, ({1: length}, None))["forward"]
     except UnsupportedError as error:  # it names our wrapper, which the user has never seen
         raise UnsupportedError(str(error).replace(Decoder.__name__, name, 1)) from error.__cause__
+    _fold_maxima(program.graph)
     decoder.check_graph(program.graph)
     join_rotations(program.graph)
     fuse_routing(program.graph)
     return program, capacity, decoder.importance
+
+
+def _fold_maxima(graph: torch.fx.Graph) -> None:
+    """Resolves `max(0, 1 - tokens so far)`, by which a dim of size 1 would seem to vary."""
+    for node in graph.find_nodes(op="call_function", target=torch.sym_max):
+        floor, other = node.args
+        if isinstance(floor, torch.fx.Node):
+            floor, other = other, floor
+        is_bounded = type(floor) is int and isinstance(other, torch.fx.Node)
+        if is_bounded and statically_known_true(other.meta["val"] <= floor):
+            node.replace_all_uses_with(floor)
 
 
 def _fix_position_checks(graph: torch.fx.Graph, capacity: int) -> None:

@@ -39,6 +39,8 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Size = 0) -> T
 @op("aten.histc.default")
 def histc(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     need(bins > 0 and low <= high, "cannot cut [{}, {}] into {} bins", low, high, bins)
+    if x.dtype is DType.FLOAT32 and low == high and bins == 1:  # the range is then the values' own
+        return _tally(integers("select(-1, 0, a)", flags("is_finite(a)", flat(x))), bins)
     supported(x.dtype is DType.FLOAT32 and low != high, "needs float32 values and a given range")
     value, start, end = flat(x), float(low), float(high)
     inside = flags("is_finite(a) & (a >= b) & (c >= a)", value, start, end)

@@ -65,6 +65,7 @@ SPECIAL = {
     "hunyuan_v1_moe": {"head_dim": 16},
     "longcat_flash": {"head_dim": 8, "num_layers": 2, "num_hidden_layers": 4},
     "ministral": {"head_dim": 16},
+    "moshi": {"sliding_window": CONTEXT},  # past it, `generate` and `forward` disagree
     "nemotron": {"num_key_value_heads": 2},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": [32, 32]},

@@ -12,8 +12,9 @@ from delegate.export.llm.decoder import Decoder
 from delegate.export.llm.positions import check_positions
 
 
-def test_attention_outside_the_interface_runs_over_the_cache():
-    model = tiny_model("bloom")  # ALiBi
+@pytest.mark.parametrize("kind", ["bloom", "mpt"])  # two forms of ALiBi
+def test_attention_outside_the_interface_runs_over_the_cache(kind):
+    model = tiny_model(kind)
     with export_llm(model, CONTEXT, None, "fp32") as program:
         check_logits(model, program, 1e-3, [(0, 3), (3, 1), (2, 3), (0, 1)])
 

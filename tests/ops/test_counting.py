@@ -13,6 +13,7 @@ def test_histograms():
             x.bincount(values, 30),
             values.histc(7, -1, 2),
             x.float().histc(9, 0, 8),
+            x.float().histc(1),
         )
 
     count = Dyn(2, 300)

@@ -201,7 +201,7 @@ def sample_tokens(options: Any) -> Array:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES | TINY, default=list(SHAPES))
-    parser.add_argument("--layers", type=int, help="replaces each shape's depth")
+    parser.add_argument("--layers", type=int, help="each shape's depth; Gemma 3 needs 6 or more")
     parser.add_argument("--file", type=Path, help="times this file instead")
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 2048])
     parser.add_argument("--tokens", type=int, default=64)

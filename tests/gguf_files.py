@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 # Which of a block's 16-bit words are floats, and a size for those that gives weights of about 0.15.
 _RANDOM = {"Q4_K": ([0, 1], [4e-4, 3e-3]), "Q5_K": ([0, 1], [2e-4, 3e-3]), "Q6_K": ([104], [1e-4])}
-_NAMES = {"gemma3_text": "gemma3", "mixtral": "llama", "mistral": "llama"}
+_NAMES = {"gemma3_text": "gemma3", "mixtral": "llama", "mistral": "llama", "olmo3": "olmo2"}
 _NAMES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
 _PERMUTED = ("llama", "granite", "granitemoe", "smollm3")
 

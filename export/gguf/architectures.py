@@ -141,16 +141,28 @@ def _gemma(get: _Settings, layers_of_27b: int) -> dict[str, Any]:
     }
 
 
-def _gemma3(get: _Settings) -> dict[str, Any]:
-    local = {"rope_type": "default", "rope_theta": get("rope.freq_base_swa", 10000.0)}
+def _sliding_layers(get: _Settings, period: int, base: float) -> dict[str, Any]:
+    """Rotary scaling applies only to the other layers."""
+    local = {"rope_type": "default", "rope_theta": get("rope.freq_base_swa", base)}
     rope = {"full_attention": _common(get)["rope_parameters"], "sliding_attention": local}
-    pattern = (
-        get("attention.sliding_window_pattern", 6) if get("attention.sliding_window", 0) else 1
-    )
+    has_window = get("attention.sliding_window", 0)
+    pattern = get("attention.sliding_window_pattern", period) if has_window else 1
     layers = range(1, get("block_count") + 1)
     slides = pattern if isinstance(pattern, list) else [layer % pattern for layer in layers]
     kinds = ["sliding_attention" if is_local else "full_attention" for is_local in slides]
-    return _gemma(get, 62) | {"rope_parameters": rope, "layer_types": kinds}
+    return {"rope_parameters": rope, "layer_types": kinds}
+
+
+def _gemma3(get: _Settings) -> dict[str, Any]:
+    return _gemma(get, 62) | _sliding_layers(get, 6, 10000.0)
+
+
+def _olmo(get: _Settings) -> dict[str, Any]:
+    """OLMo 3's files differ from OLMo 2's only by having a window."""
+    if not (window := get("attention.sliding_window", 0)):
+        return {}
+    layers = _sliding_layers(get, 4, get("rope.freq_base", 10000.0))
+    return {"model_type": "olmo3", "sliding_window": window, **layers}
 
 
 def _phi3(get: _Settings) -> dict[str, Any]:
@@ -209,7 +221,7 @@ ARCHITECTURES = {
     "gemma2": Architecture("gemma2", lambda get: _gemma(get, 46), norm_offset=1),
     "gemma3": Architecture("gemma3_text", _gemma3, norm_offset=1),
     "phi3": Architecture("phi3", _phi3, rotates_a_part=True),
-    "olmo2": Architecture("olmo2"),
+    "olmo2": Architecture("olmo2", _olmo),
     "olmoe": Architecture("olmoe", lambda get: _experts(get, "num_experts")),
     "lfm2": Architecture("lfm2", _lfm2),
 }
@@ -230,6 +242,8 @@ def architecture_of(file: GgufFile) -> str:
 def config_of(file: GgufFile) -> Any:
     name = architecture_of(file)
     get, architecture = _Settings(file, name), ARCHITECTURES[name]
+    if not get("attention.causal", True):
+        raise UnsupportedError(f"{file.path} is not a causal model: its tokens see later ones")
     try:
         settings = {"model_type": architecture.model_type} | _common(get)
         config = AutoConfig.for_model(**settings | architecture.settings(get))

@@ -18,6 +18,7 @@ _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp stops at these too, since many files name only one of a model's stop tokens.
 _TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
 _TURN_ENDS |= {"<|endoftext|>", "<|end_of_text|>"}
+_KEEP_SPACES = {"<unk>", "<s>", "<|endoftext|>"}  # Phi-3's other tokens swallow those that follow
 
 
 def _get(file: GgufFile, key: str, default: Any = None) -> Any:
@@ -87,15 +88,21 @@ def _assembled(file: GgufFile, tokenizer: Tokenizer) -> Any:
     """Adds the tokens that are matched whole, those around a text, and the chat template."""
     tokens, types = _get(file, "tokens"), gguf.TokenType
     whole = (types.CONTROL, types.UNKNOWN, types.USER_DEFINED)
+    is_pieces = _get(file, "model") == "llama"
+    is_phi3 = is_pieces and file.metadata.get("general.architecture") == "phi3"
     tokenizer.add_tokens(
         [
-            AddedToken(token, special=kind != types.USER_DEFINED, normalized=False)
+            AddedToken(
+                token,
+                special=kind != types.USER_DEFINED,
+                normalized=False,
+                rstrip=is_phi3 and token not in _KEEP_SPACES,
+            )
             for token, kind in zip(tokens, _get(file, "token_type", []))
             if kind in whole
         ]
     )
     ids = {name: _get(file, f"{key}_token_id") for name, key in _NAMED.items()}
-    is_pieces = _get(file, "model") == "llama"
     ids |= {name: n for name, n in (("bos", 1), ("eos", 2)) if is_pieces and ids[name] is None}
     named = {name: tokens[n] for name, n in ids.items() if n is not None and n < len(tokens)}
     adds_bos = _get(file, "add_bos_token", is_pieces or _get(file, "pre") in TAKE_WHOLE_WORDS)

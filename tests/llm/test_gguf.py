@@ -28,6 +28,12 @@ DELTA = GROUPED | {"head_dim": 32, "layer_types": ["linear_attention", "full_att
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
 DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 DELTA |= rope("default", partial_rotary_factor=0.5, mrope_section=[3, 3, 2])
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=64)["rope_parameters"]
+OLMO3 = {"num_hidden_layers": 4, "sliding_window": 8, "max_position_embeddings": 256}
+OLMO3["rope_parameters"] = {
+    "full_attention": YARN,
+    "sliding_attention": rope("default")["rope_parameters"],
+}
 ARCHITECTURES = {
     "llama": {"attention_bias": True},
     "mixtral": {},
@@ -47,6 +53,7 @@ ARCHITECTURES = {
     "lfm2": GROUPED
     | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "olmo2": GROUPED,
+    "olmo3": GROUPED | OLMO3,
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
 }
 TEXT = "Ça va? 1889 naïve words,  and\n\n<think> 你好 <｜end｜>"  # noqa: RUF001
@@ -153,6 +160,14 @@ def test_sentencepiece_merges_by_score_and_falls_back_on_bytes(written):
     assert tokenizer.decode(ids, skip_special_tokens=True) == "ab aé"
 
 
+def test_phi3s_special_tokens_swallow_the_spaces_after_them(written):
+    file, tokens = GgufFile(str(written[1])), ["<unk>", "<s>", "</s>", "<|user|>", "▁", "a", "▁a"]
+    described = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 3, 1, 1, 1]}
+    file.metadata = {f"tokenizer.ggml.{key}": value for key, value in described.items()}
+    file.metadata["general.architecture"] = "phi3"
+    assert tokenizer_of(file).encode("<|user|>\na</s> a<s> a") == [1, 3, 6, 2, 6, 1, 4, 6]
+
+
 def _with_nan_scale(content, path):
     start = gguf.GGUFReader(path).tensors[0].data_offset
     return content[:start] + b"\xff\x7f" + content[start + 2 :]
@@ -194,6 +209,8 @@ def test_what_is_not_read_is_named(tmp_path):
     write_gguf(path, model, lambda name: "BF16", attention__max_alibi_bias=8.0)
     with pytest.warns(UserWarning, match="not applied: llama.attention.max_alibi_bias"):
         model_of(GgufFile(str(path)))
+    with pytest.raises(delegate.UnsupportedError, match="not a causal model"):
+        export_llm(write_gguf(path, model, lambda name: "BF16", attention__causal=False))
     path.write_bytes(path.read_bytes().replace(b"llama", b"bloom"))
     with pytest.raises(delegate.UnsupportedError, match="the architecture 'bloom'"):
         export_llm(path)

@@ -80,6 +80,8 @@ def model_with(auto: Any, config: Any, weights: dict[str, torch.Tensor]) -> Chec
     kind = auto._model_mapping[type(config)]
     text = config.get_text_config()
     own = text if kind.config_class is type(text) else config
+    if getattr(config, "tie_word_embeddings", False):  # the text part's may not say so
+        own.tie_word_embeddings = True
     # The weights are not read yet, so a bar of their loading would mislead.
     hook = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | _NO_BAR))
     try:

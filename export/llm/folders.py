@@ -54,16 +54,25 @@ def _with_adapter(name: str, lazily: bool) -> Checkpoint:
             f"the adapter {name} is for the model {base!r}, which cannot be found; correct "
             f"base_model_name_or_path in its {ADAPTER_CONFIG}"
         )
-    checkpoint = _base(base, lazily)
-    adapted = peft.PeftModel.from_pretrained(checkpoint.model, name, torch_device="cpu")
+    # An adapter names the layers as the class that it was trained on does.
+    keys = peft.load_peft_weights(name, device="cpu").keys()
+    checkpoint = _base(base, lazily, with_encoders=any(".language_model." in key for key in keys))
+    try:
+        adapted = peft.PeftModel.from_pretrained(
+            checkpoint.model, name, torch_device="cpu", strict_adapter_check="error"
+        )
+    except RuntimeError as error:
+        if "adapter keys" not in str(error):
+            raise
+        raise InputError(f"the adapter {name} does not fit {base}: {error!s:.250}") from error
     return checkpoint._replace(model=merged(adapted))
 
 
-def _base(name: str, lazily: bool) -> Checkpoint:
+def _base(name: str, lazily: bool, with_encoders: bool = False) -> Checkpoint:
     config = read_config(name)
     auto = AutoModelForCausalLM
-    if type(config) not in auto._model_mapping:
-        is_multimodal = type(config) in AutoModelForImageTextToText._model_mapping
+    is_multimodal = type(config) in AutoModelForImageTextToText._model_mapping
+    if type(config) not in auto._model_mapping or (with_encoders and is_multimodal):
         if config.is_encoder_decoder or not is_multimodal:
             raise InputError(f"model: {name} is a {config.model_type}, not a causal language model")
         auto = AutoModelForImageTextToText

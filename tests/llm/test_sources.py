@@ -7,6 +7,7 @@ import shutil
 import peft
 import pytest
 import torch
+import transformers as hf
 from families import SIZES, tiny
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -155,6 +156,32 @@ def test_an_adapter_is_merged_into_a_copy(options, tmp_path):
         assert not any("lora" in name for name in merged.state_dict())
         assert_same_logits(merged, model)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+def test_a_multimodal_model_keeps_its_tied_head_and_its_adapter(tmp_path):
+    text = SIZES | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    text |= {"num_key_value_heads": 2, "head_dim": 32}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 64}
+    config = hf.Qwen3_5Config(
+        text_config=text, vision_config=vision | {"num_heads": 2}, tie_word_embeddings=True
+    )
+    base = hf.AutoModelForImageTextToText.from_config(config).eval()
+    base.save_pretrained(tmp_path / "base")
+    assert_same_logits(load(tmp_path / "base", None).checkpoint.model, base)
+    base.name_or_path = str(tmp_path / "base")
+    lora = peft.LoraConfig(target_modules=["v_proj", "qkv"], init_lora_weights=False)
+    model = peft.get_peft_model(base, lora).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    assert_same_logits(load(tmp_path / "adapter", None).checkpoint.model, model)
+
+
+def test_an_adapter_of_another_model_is_refused(tmp_path):
+    tiny("llama", num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    deeper = tiny("llama")
+    deeper.name_or_path = str(tmp_path / "base")
+    peft.get_peft_model(deeper, peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(delegate.InputError, match=r"does not fit .*layers\.1\."):
+        export_llm(tmp_path / "adapter")
 
 
 def test_adapters_that_cannot_be_merged_are_refused(tmp_path):

@@ -88,7 +88,9 @@ def run_tests(arguments: list[str]) -> None:
     os.chdir(ROOT)
     os.environ["OMP_NUM_THREADS"] = "1"
     # Each worker holds torch and a device, so many would cost more memory than they save time.
-    run(python, "-m", "pytest", "-n", str(min(os.cpu_count() or 1, 8)), *arguments)
+    workers = min(os.cpu_count() or 1, 8)
+    # Neighbouring tests stay on one worker, and so share their exports.
+    run(python, "-m", "pytest", f"-n{workers}", "--dist=worksteal", *arguments)
 
 
 def install_system_packages(*names: str) -> None:

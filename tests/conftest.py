@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -57,6 +58,12 @@ def pytest_ignore_collect(collection_path):
     return (
         collection_path == Path(__file__).with_name("dawn") and bool(reason_to_leave_dawn_out())
     ) or None
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector from walking torch's modules over and over."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_terminal_summary(terminalreporter):

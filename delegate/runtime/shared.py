@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cached_property
 from random import Random
 
 from delegate.compiler.passes.rewrite import Canonical
@@ -20,12 +21,17 @@ class Shared:
         self.persistent = PersistentMemory(device)
         self.constants: Canonical = {}
         self.seeds = Random()
-        self.stamps = Stamps(device.gpu)
         self.in_flight = InFlightQueue(device.gpu)
         self.buffer_cache = BufferCache()
+
+    @cached_property
+    def stamps(self) -> Stamps:
+        """Made late, so that a file which is refused has allocated nothing."""
+        return Stamps(self.device.gpu)
 
     def close(self) -> None:
         self.in_flight.close()
         self.buffer_cache.close()
         self.persistent.close()
-        self.stamps.close()
+        if "stamps" in vars(self):
+            self.stamps.close()

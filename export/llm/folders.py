@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +47,15 @@ def _with_adapter(name: str, lazily: bool) -> Checkpoint:
     if not has_file(name, ADAPTER_CONFIG):
         return _base(name, lazily)
     peft = import_peft()
-    base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+    config = peft.PeftConfig.from_pretrained(name)
+    base = config.base_model_name_or_path
     if has_file(name, "config.json") and _weight_files(name):
         base = name
+    elif config.revision not in (None, "main") and not os.path.isdir(base or ""):
+        raise InputError(
+            f"the adapter {name} is for revision {config.revision} of {base}: load that with "
+            "transformers and peft, and pass the PeftModel to export_llm"
+        )
     elif not base or not has_file(base, "config.json"):
         raise InputError(
             f"the adapter {name} is for the model {base!r}, which cannot be found; correct "

@@ -39,6 +39,7 @@ def test_every_variant_compiles(monkeypatch):
     names = {path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.wgsl")}
     templates = {name for name in names if not name.startswith(("parts/", "library/", "custom"))}
     templates -= {"matmul/matrix", "attention/matrix"}  # tests/dawn has those
+    templates -= {"calibration"}  # no plan has it; test_calibration.py runs it
     # A new template needs a call that uses it in delegate/compiler/variants.py.
     assert {variant.template for variant in variants} == templates | {"library"}
     fitting = [tile.name for tile in TILES if tile.workgroup_bytes <= 16384 and not tile.half]

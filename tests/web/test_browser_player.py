@@ -124,6 +124,7 @@ def test_calls_take_turns_and_copy_their_inputs_at_once(lookup):
 
 
 def test_a_steady_call_makes_nothing_and_submits_once(lookup):
+    lookup.run(lookup_inputs(x=np.ones((2, 3), np.float32), ids=np.array([0])))  # staging grows
     lookup.run(lookup_inputs())
     lookup.script("""() => {
         const watched = [

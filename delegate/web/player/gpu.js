@@ -80,7 +80,8 @@ export class SizedBuffer {
   }
 
   free() {
-    if (this.#buffers.length) this.gpu.generation++;
+    const isBound = !(this.usage & GPUBufferUsage.MAP_READ); // staging is only copied to
+    if (isBound && this.#buffers.length) this.gpu.generation++;
     this.#buffers.splice(0).forEach((buffer) => buffer.destroy());
     this.bytes = 0;
   }

@@ -106,7 +106,7 @@ def _bit_field(graph: Graph) -> Result:
     x = graph.integers(2**20, 64, dtype=np.int32)
     value = graph.input(x)
     for name, number in (("mul", 6), ("add", 3), ("bitwise_and", 3), ("mul", 2)):
-        args = [value, number, *[1] * (name == "add")]
+        args: list[Argument] = [value, number, *[1] * (name == "add")]
         value = graph.call(f"aten.{name}.Scalar", args, x.shape, dtype=x.dtype)
     return Result(value, lambda: (x * 6 + 3 & 3) * 2)
 

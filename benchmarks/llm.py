@@ -16,14 +16,15 @@ from typing import Any
 import numpy as np
 import torch
 from common import hold_clocks, median_ms
-from llm_peers import Shape, llama_cpp
+from llm_peers import llama_cpp
+from random_gguf import Shape
 
 import delegate.llm
 
 SHAPES = {
-    "tiny": Shape(128, 256, 2, 4, 2, 512, True),
-    "1b": Shape(2048, 8192, 16, 32, 8, 128256, True),
-    "8b": Shape(4096, 14336, 32, 32, 8, 128256, False),
+    "tiny": Shape("llama", 128, 256, 2, 4, 2, 32, 512),
+    "1b": Shape("llama", 2048, 8192, 16, 32, 8, 64, 128256),
+    "8b": Shape("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
 }
 PREFILL = 512
 GENERATED = 64
@@ -38,15 +39,15 @@ SAMPLING: dict[str, dict[str, Any]] = {
 def llama_config(shape: str, layers: int | None) -> Any:
     from transformers import LlamaConfig
 
-    hidden, mlp, depth, heads, key_heads, vocabulary, tied = SHAPES[shape]
+    sizes = SHAPES[shape]
     return LlamaConfig(
-        hidden_size=hidden,
-        intermediate_size=mlp,
-        num_hidden_layers=layers or depth,
-        num_attention_heads=heads,
-        num_key_value_heads=key_heads,
-        vocab_size=vocabulary,
-        tie_word_embeddings=tied,
+        hidden_size=sizes.hidden,
+        intermediate_size=sizes.mlp,
+        num_hidden_layers=layers or sizes.layers,
+        num_attention_heads=sizes.heads,
+        num_key_value_heads=sizes.key_heads,
+        vocab_size=sizes.vocabulary,
+        tie_word_embeddings=sizes.tied,
         max_position_embeddings=131072,
     )
 

@@ -45,7 +45,6 @@ def capabilities(gpu: Gpu, portable: bool, tuning: Tuning) -> Caps:
         *adapter.features & {"shader-f16"},
     }
     has_subgroups = not gpu.features.isdisjoint(_SUBGROUP_FEATURES)
-    has_fxc = adapter.api == "D3D12" and "shader-f16" not in gpu.features  # DXC has that
     return Caps(
         cores=_FIXED_CORES.get(adapter.kind, Caps.cores) if is_fixed else tuning.cores,
         costs=Caps.costs if is_fixed else tuning.costs,
@@ -59,8 +58,8 @@ def capabilities(gpu: Gpu, portable: bool, tuning: Tuning) -> Caps:
         binding_bytes=1 << (part.bit_length() - 1),
         f16="shader-f16" in gpu.features,
         # FXC only emulates packed dot products.
-        int8_dots=not portable and adapter.api in ("Vulkan", "D3D12") and not has_fxc,
-        fxc=has_fxc,
+        int8_dots=not portable and adapter.api in ("Vulkan", "D3D12") and not adapter.has_fxc,
+        fxc=adapter.has_fxc,
         fast_math=portable or adapter.api == "Metal",
         loop_budget=_LLVMPIPE_LOOP_BUDGET if "llvmpipe" in adapter.name else None,
         subgroup=max(1, adapter.least_subgroup) if has_subgroups else 1,

@@ -34,6 +34,11 @@ class Adapter:
     matrices: tuple[MatrixShape, ...]
     native: object
 
+    @property
+    def has_fxc(self) -> bool:
+        """Whether FXC compiles the shaders. Direct3D's other compiler, DXC, brings float16."""
+        return self.api == "D3D12" and "shader-f16" not in self.features
+
 
 class Buffer(Protocol):
     nbytes: int

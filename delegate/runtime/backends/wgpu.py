@@ -114,7 +114,7 @@ class WgpuGpu(c_api.CGpu):
             super().check()
 
     def _adapted(self, code: str) -> str:
-        return fxc.adapted(code) if self.adapter.api == "D3D12" else code
+        return fxc.adapted(code) if self.adapter.has_fxc else code
 
     def _is_destroyed(self, native: Any) -> bool:
         try:  # only unmapping reports a destroyed buffer, whatever its usage

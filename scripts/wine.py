@@ -21,6 +21,7 @@ from environment import ROOT, VENV, fail, install_system_packages, run, say
 JAIL = VENV / "wine"
 _PYTHON, _VERSION = JAIL / "python", "3.12"
 _FXC = "d3dcompiler_47.dll"
+_PROCESSORS = "/sys/devices/system"
 _VARIABLES = {
     "PATH": "/usr/sbin:/usr/bin",
     "HOME": "/root",
@@ -96,6 +97,8 @@ def _in_jail(command: Sequence[str], folders: Sequence[Path], *namespaces: str) 
     steps = [["mount", "-t", "proc", "proc", f"{JAIL}/proc"]]
     steps += [["mount", "-t", "tmpfs", "tmpfs", f"{JAIL}/tmp"]]
     steps += [["mount", "--rbind", "/dev", f"{JAIL}/dev"]]
+    # Wine counts the processors there. Without a count, shaders would be compiled one at a time.
+    steps += [["mount", "--bind", "--mkdir", "-r", _PROCESSORS, f"{JAIL}{_PROCESSORS}"]]
     steps += [["mount", "--bind", "--mkdir", str(folder), f"{JAIL}{folder}"] for folder in folders]
     variables = _VARIABLES | {k: v for k, v in os.environ.items() if k.startswith("DELEGATE_")}
     settings = [f"{name}={value}" for name, value in variables.items()]

@@ -15,6 +15,7 @@ class Fold:
     stride: int
     subgroup: int
     most_read: int = 16  # entries of workgroup memory that one thread combines
+    rolled: bool = False  # whether it does so in a loop, which FXC compiles sooner
 
     @property
     def shuffled(self) -> int:

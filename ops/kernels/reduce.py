@@ -134,6 +134,7 @@ class Reduce(Kernel):
         chunk = round_up(ceil_div(n, splits), 4) if partial else n
         unrolls = division.along == 1 and not partial and isinstance(n, int) and n <= _MOST_UNROLLED
         loops = ceil_div(chunk, division.along * (4 if division.vector else 1))
+        rolled = caps.fxc and fold != self.kind  # FXC is slow on the code that compares indices
         stored = None if division.vector else 0
         reads, writes = {"x": Access(x, division.vector)}, {"y": Access(y, stored)}
         if at is not None:
@@ -149,7 +150,7 @@ class Reduce(Kernel):
             "vector": division.vector,
             "ragged": not divides(4, n),
             "unrolled": n if unrolls else 0,
-            "long": highest(loops) >= 4,
+            "long": highest(loops) >= 4 and not rolled,
             "merges": merges,
             "partial": partial,
         }
@@ -168,9 +169,8 @@ class Reduce(Kernel):
             flops=rows * n,
         )
         stride = 1 if division.vector else division.across
-        return with_folds(
-            caps, launch, along_n=Fold(launch.threads, division.along, stride, caps.subgroup)
-        )
+        along_n = Fold(launch.threads, division.along, stride, caps.subgroup, rolled=rolled)
+        return with_folds(caps, launch, along_n=along_n)
 
 
 @dataclass(frozen=True)

@@ -17,29 +17,43 @@ var<workgroup> by_query: array<array<array<array<vec4f, 4>, {{ TY }}>, {{ TM }}>
 var<workgroup> by_key: array<array<array<vec4f, {{ TX + 1 }}>, 16>, {{ [slabs[0] | length, strips[0] | length * key_slabs] | max }}>;
 var<workgroup> shares: array<array<vec4f, {{ TX }}>, {{ TY }}>;
 
-{# Rows and vectors past the end repeat the last ones, which then count for nothing. #}
+{# Rows and vectors past the end repeat the last ones, which then count for nothing.
+   When `rolled`, the code for one slab or column is a loop's body, since FXC's time for each store
+   grows with the size of the array. #}
 {% macro fetch_slabs(some, key_start) %}
   {% for name, count, start, stop in (("q", queries, "top", S), ("k", keys, key_start, "end")) %}{% for slab in some %}
     {% call(i) each_vector(count, 4, threads) %}
-      {{ name }}{{ slab % 4 }}_{{ i }} = fetch_{{ name }}(batch, head, min({{ start }} + tile_row, {{ stop }} - 1u), 4u * min({{ 4 * slab }}u + tile_column, {{ D - 1 }}u));
+      {{ name }}{{ slab % 4 }}_{{ i }} = fetch_{{ name }}(batch, head, min({{ start }} + tile_row, {{ stop }} - 1u), 4u * min({{ 4 * slab }}u{{ " + 4u * slab" if rolled }} + tile_column, {{ D - 1 }}u));
     {% endcall %}
   {% endfor %}{% endfor %}
 {% endmacro %}
 {% macro stash_slabs(some) %}
   {% for slab in some %}{% call(i) each_vector(queries, 4, threads) %}
-      by_query[{{ slab % 4 }}][tile_row / {{ TY }}u][tile_row % {{ TY }}u][tile_column] = finish_q(q{{ slab % 4 }}_{{ i }});
+      by_query[{{ "slab" if rolled else slab % 4 }}][tile_row / {{ TY }}u][tile_row % {{ TY }}u][tile_column] = finish_q(q{{ slab % 4 }}_{{ i }});
   {% endcall %}{% endfor %}
   {% for slab in some %}{% call(i) each_vector(keys, 4, threads) %}
-      by_key[{{ slab % 4 }}][thread % 16u][tile_row / 4u] = finish_k(k{{ slab % 4 }}_{{ i }});
+      by_key[{{ "slab" if rolled else slab % 4 }}][thread % 16u][tile_row / 4u] = finish_k(k{{ slab % 4 }}_{{ i }});
   {% endcall %}{% endfor %}
 {% endmacro %}
 {% macro fetch_strip(strip) %}
   {% for c in strip %}{% call(i) each_vector(keys, TX, threads) %}
-      v{{ c - strip[0] }}_{{ i }} = fetch_v(batch, head, min(first + tile_row, end - 1u), 4u * min(tile_column + {{ c * TX }}u, {{ DV - 1 }}u));
+      v{{ c - strip[0] }}_{{ i }} = fetch_v(batch, head, min(first + tile_row, end - 1u), 4u * min(tile_column + {{ c * TX }}u{{ " + c * %du" % TX if rolled }}, {{ DV - 1 }}u));
   {% endcall %}{% endfor %}
 {% endmacro %}
+{# Open a loop over whole slabs, and run the caller's code for each vector `u` of a slab. FXC is
+   slow on nested loops, so when `rolled` the first loop counts the vectors too. #}
+{% macro for_slabs(count) -%}
+  {% if rolled -%}
+    for (var place = 0u; place < {{ 4 * count }}u; place++) { let slab = place / 4u; let u = place % 4u;
+  {%- else -%}
+    for (var slab = 0u; slab < {{ count }}u; slab++) {
+  {%- endif %}
+{%- endmacro %}
+{% macro each_of_slab(depth) %}
+{{ caller() if rolled and depth == 4 else repeat("u", depth, rolled, caller=caller) -}}
+{% endmacro %}
 {% macro score(slab, depth) %}
-  {% call repeat("u", depth, rolled) %}
+  {% call each_of_slab(depth) %}
         let four = transpose(mat4x4f({% for e in range(4) %}by_key[{{ slab }}][{{ 4 * e }}u + u][tx], {% endfor %}));
     {% for r in rows %}
         let query{{ r }} = by_query[{{ slab }}][{{ r }}][ty][u];
@@ -75,8 +89,8 @@ fn body(group: u32, thread: u32) {
 {% for some in slabs %}
   {% set depth = [D - 4 * some[0], 16] | min %}
     {{ "workgroupBarrier();" if not loop.first }}
-{{ fetch_slabs(some, "first") if rolled }}
-{{ stash_slabs(some) }}
+{{ "for (var slab = 0u; slab < %du; slab++) {" % (some | length) ~ fetch_slabs(some[:1], "first") if rolled }}
+{{ stash_slabs(some[:1]) ~ "}" if rolled else stash_slabs(some) }}
     workgroupBarrier();
   {% if not rolled %}
 {{ fetch_strip(strips[0]) if loop.last else fetch_slabs(loop.nextitem, "first") }}
@@ -85,7 +99,7 @@ fn body(group: u32, thread: u32) {
     let bias{{ r }} = score_biases(load_mask(batch, head, min(top + ty + {{ r * TY }}u, {{ S }} - 1u), min(key, (end - 1u) / 4u * 4u)));
   {% endfor %}
   {% if depth >= 4 %}
-    for (var slab = 0u; slab < {{ depth // 4 }}u; slab++) {
+    {{ for_slabs(depth // 4) }}
 {{ score("slab", 4) }}
     }
   {% endif %}
@@ -121,16 +135,16 @@ fn body(group: u32, thread: u32) {
     {% for c in range(columns) %}sum{{ r }}_{{ c }} *= decay[{{ r }}]; {% endfor +%}
 {% endfor %}
 {% for strip in strips %}
-{{ fetch_strip(strip) if rolled }}
-  {% for c in range(strip | length) %}{% for first in range(0, keys, TY) %}
-    by_key[{{ c * key_slabs + first // 16 }}][ty + {{ first % 16 }}u][tx] = select(vec4f(), finish_v(v{{ c }}_{{ loop.index0 }}), first + ty + {{ first }}u < end);
+{{ "for (var c = 0u; c < %du; c++) {" % (strip | length) ~ fetch_strip(strip[:1]) if rolled }}
+  {% for c in range(1 if rolled else strip | length) %}{% for first in range(0, keys, TY) %}
+    by_key[{{ "c * %du + " % key_slabs if rolled }}{{ c * key_slabs + first // 16 }}][ty + {{ first % 16 }}u][tx] = select(vec4f(), finish_v(v{{ c }}_{{ loop.index0 }}), first + ty + {{ first }}u < end);
   {% endfor %}{% endfor %}
-    workgroupBarrier();
+    {{ "} " if rolled }}workgroupBarrier();
   {% if not rolled %}
 {{ fetch_slabs(slabs[0], "first + %du" % keys) if loop.last else fetch_strip(loop.nextitem) }}
   {% endif %}
-    for (var slab = 0u; slab < {{ key_slabs }}u; slab++) {
-  {% call repeat("u", 4, rolled) %}
+    {{ for_slabs(key_slabs) }}
+  {% call each_of_slab(4) %}
     {% for c in strip %}{% for e in range(4) %}
         let value{{ c }}_{{ e }} = by_key[slab + {{ (c - strip[0]) * key_slabs }}u][4u * u + {{ e }}u][tx];
     {% endfor %}{% endfor %}

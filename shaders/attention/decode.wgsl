@@ -1,7 +1,8 @@
 {# Attention for one query of G heads that share their keys, over one `chunk` of those.
    Four threads score a key. Then each thread sums one vector of the values of every `slots`-th
    key, by an online softmax of its own, and the slots are merged at the end.
-   When `batched`, each query has a cache and a position of its own.
+   When `batched`, each query has a cache and a position of its own. With `rolled`, the
+   slots are merged in a loop.
    Sizes below count vectors. #}
 {% from "parts/attention.wgsl" import cap, first_key, merge_partials, store_result with context %}
 {% from "parts/fold.wgsl" import declare_fold %}
@@ -126,7 +127,17 @@ fn body(group: u32, thread: u32) {
     var peak = 0.0;
     var total = 0.0;
     var sum = vec4f();
+{% if rolled %}
+    peak = weights[slot][0].x;
+    {% for j in range(1, slots) %}peak = max(peak, weights[slot][{{ j }}].x); {% endfor +%}
+    for (var j = 0u; j < {{ slots }}u; j++) {
+      let factor = exp(weights[slot][j].x - softmax_shift(peak));
+      total = fma(factor, weights[slot][j].y, total);
+      sum = fma(vec4f(factor), sums[slot][j][thread % {{ lanes }}u], sum);
+    }
+{% else %}
 {{ merge_partials(numbered("weights[slot][%d]", slots), numbered("sums[slot][%%d][thread %%%% %du]" % lanes, slots)) }}
+{% endif %}
 {{ store_result("first_head + slot", "query", "column", "sum", "peak", "total", partial) }}
   }
 }

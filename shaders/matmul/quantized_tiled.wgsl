@@ -15,11 +15,22 @@
 {% set words = KB * bits %}
 {# The lines that one pass of a slice reads form a page, within which its indices are constants. #}
 {% set pages, a_page, b_page = (KB, a_lines, b_lines) if int8 else (4 * KB, 8, 8) %}
+{# FXC is quicker without pages, whose indices it would divide and multiply again. #}
+{% set flat = rolled and not int8 %}
+{% if flat %}
+var<workgroup> a_tile: array<vec4u, {{ 32 * KB * a_pitch }}>;
+var<workgroup> b_tile: array<vec4u, {{ 32 * KB * b_pitch }}>;
+{% else %}
 var<workgroup> a_tile: array<array<array<vec4u, {{ a_pitch }}>, {{ a_page }}>, {{ pages }}>;
 var<workgroup> b_tile: array<array<array<vec4u, {{ b_pitch }}>, {{ b_page }}>, {{ pages }}>;
+{% endif %}
 {% macro nth(name, i) -%}
   {% set pitch, page = (a_pitch, a_page) if name == "a" else (b_pitch, b_page) -%}
-  {{ name }}_tile[{{ i }} / {{ pitch * page }}u][{{ i }} / {{ pitch }}u % {{ page }}u][{{ i }} % {{ pitch }}u]
+  {{ name }}_tile{% if flat %}[{{ i }}]{% else %}[{{ i }} / {{ pitch * page }}u][{{ i }} / {{ pitch }}u % {{ page }}u][{{ i }} % {{ pitch }}u]{% endif %}
+{%- endmacro %}
+{# A tile's line, up to the index along it. #}
+{% macro along(name, line) -%}
+  {{ name }}_tile{% if flat %}[{{ line }} * {{ a_pitch if name == "a" else b_pitch }}u + {% else %}[page][{{ line }}][{% endif %}
 {%- endmacro %}
 {{ declare_epilogue(gate) }}
 {{ declare_tile_decoder(d, by_words=True) }}
@@ -36,8 +47,8 @@ var<workgroup> b_tile: array<array<array<vec4u, {{ b_pitch }}>, {{ b_page }}>, {
       next_scales{{ i }} = fetch_scales(word / {{ bits }}u / {{ group_blocks }}, row);
   {% endcall %}
 {% endmacro %}
-{% macro a_line(line) %}array({% for g in range(TM // 4) %}a_tile[page][{{ line }}][ty + {{ g * TY }}u], {% endfor %}){% endmacro %}
-{% macro b_line(line) %}array(b_tile[page][{{ line }}][tx], b_tile[page][{{ line }}][tx + {{ TX }}u]){% endmacro %}
+{% macro a_line(line) %}array({% for g in range(TM // 4) %}{{ along("a", line) }}ty + {{ g * TY }}u], {% endfor %}){% endmacro %}
+{% macro b_line(line) %}array({{ along("b", line) }}tx], {{ along("b", line) }}tx + {{ TX }}u]){% endmacro %}
 {% macro multiply_line(line) %}
       {
         let a = {{ a_line(line) }};
@@ -84,7 +95,7 @@ fn body(group: u32, thread: u32) {
   while (first < {{ blocks }}) {
 {{ fetch() if rolled }}
 {% call(i) each_vector(KB * a_lines, a_pitch, threads) %}
-      a_tile[tile_row / {{ a_page }}u][tile_row % {{ a_page }}u][tile_column] = {{ "select(vec4u(), next_a%d, first + tile_row / %du < %s)" % (i, a_lines, blocks) if ragged else "next_a%d" % i }};
+      {{ along("a", "tile_row") if flat else "a_tile[tile_row / %du][tile_row %% %du][" % (a_page, a_page) }}tile_column] = {{ "select(vec4u(), next_a%d, first + tile_row / %du < %s)" % (i, a_lines, blocks) if ragged else "next_a%d" % i }};
 {% endcall %}
 {% call(i) each_vector(BN // 4, words, threads) %}
       let page = tile_column / {{ bits }}u * {{ pages // KB }}u;
@@ -113,7 +124,8 @@ fn body(group: u32, thread: u32) {
     {% for half in range(8 // bits) %}
       let four{{ half }} = transpose(mat4x4f({% for r in range(4) %}{{ levels(d, "next_b%d[%d]" % (i, r), half, "high[%d]" % r) }}, {% endfor %}));
       {% for e in range(4) %}
-      b_tile[page + {{ (4 * half + e) * bits // 8 }}u][line + {{ (4 * half + e) * bits % 8 }}u][place] = bitcast<vec4u>(four{{ half }}[{{ e }}] * scales{{ " + offsets" if d.has_offsets }});
+        {% set ahead = (4 * half + e) * bits %}
+      {{ along("b", "(8u * page + line + %du)" % ahead) if flat else "b_tile[page + %du][line + %du][" % (ahead // 8, ahead % 8) }}place] = bitcast<vec4u>(four{{ half }}[{{ e }}] * scales{{ " + offsets" if d.has_offsets }});
       {% endfor %}
     {% endfor %}
   {% endif %}
@@ -152,8 +164,7 @@ fn body(group: u32, thread: u32) {
   {% endfor %}
 {% elif rolled %}
     for (var line = slice; line < {{ 8 * pages }}u; line += {{ slices }}u) {
-      let page = line / 8u;
-{{ multiply_line("line % 8u") }}
+{{ multiply_line("line") }}
     }
 {% else %}
     for (var page = slice; page < {{ pages }}u; page += {{ slices }}u) {

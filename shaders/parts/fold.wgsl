@@ -25,7 +25,11 @@ fn {{ name }}_gather(copy: u32, thread: u32) {
   let place = {{ member }};
   if (place < {{ shape.last }}u) {
     var total = {{ cell(0, "place") }};
+  {% if shape.rolled %}
+    for (var line = 1u; line < {{ lines }}u; line++) { total = {{ combine }}(total, {{ cell("line", "place") }}); }
+  {% else %}
     {% for line in range(1, lines) %}total = {{ combine }}(total, {{ cell(line, "place") }}); {% endfor +%}
+  {% endif %}
     {{ cell(0, "place") }} = total;
   }
 }
@@ -33,7 +37,11 @@ fn {{ name }}_gather(copy: u32, thread: u32) {
 // The result of the run of threads that `thread` is in. Any thread may ask.
 fn {{ name }}_total(copy: u32, thread: u32) -> {{ T }} {
   var total = {{ cell(0, 0) }};
+  {% if shape.rolled %}
+  for (var place = 1u; place < {{ shape.last }}u; place++) { total = {{ combine }}(total, {{ cell(0, "place") }}); }
+  {% else %}
   {% for place in range(1, shape.last) %}total = {{ combine }}(total, {{ cell(0, place) }}); {% endfor +%}
+  {% endif %}
   return total;
 }
 {% endmacro %}

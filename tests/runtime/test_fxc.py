@@ -92,13 +92,23 @@ def test_generated_shaders_survive_the_rewrite(rewritten):
     [
         (Layer(layers.quantized, False, (70, 44, 96)), "quantized/64x32-128"),
         (Layer(layers.attention, False, (2, 20, 45, 88)), "attention/16x32-64"),
+        (Layer(layers.attention, False, (2, 20, 70, 128)), "attention/16x64-128"),
+        (Layer(layers.attention, False, (4, 1, 70, 24, 2)), "attention/decode-2x64"),
     ],
     ids=str,
 )
 def test_the_short_forms_of_the_tiles(device, rewritten, layer, route):
     assert layer.check(route).outcome(with_caps(device, fxc=True)).passed
-    tiles = [code for code in rewritten if re.search(r"for \(var (line|u) ", code)]
+    tiles = [code for code in rewritten if re.search(r"for \(var (line|place|j) ", code)]
     assert tiles and not any("array<array" in code for code in tiles)
+
+
+@pytest.mark.parametrize("length", [300, 3001])
+def test_the_short_form_of_argmax(rewritten, length):
+    x = torch.randint(200, (3, length), generator=torch.Generator().manual_seed(0)).float()
+    program = load(exported(lambda x: x.argmax(1), x), fxc=True)
+    np.testing.assert_array_equal(program(x), x.argmax(1))
+    assert any("for (var place" in code for code in rewritten)
 
 
 def test_only_arrays_that_are_always_fully_indexed_are_flattened():

@@ -83,7 +83,7 @@ def launches(
                 writes=partials.accesses if is_split else whole.writes,
                 groups=splits * (problem.rows // tile.G),
                 threads=_THREADS,
-                options={**whole.options, **asdict(tile), "partial": is_split},
+                options={**whole.options, **asdict(tile), "partial": is_split, "rolled": caps.fxc},
                 # A size of 0 is passed at run time, so a loop that starts there is not unrolled.
                 sizes={**whole.sizes, "batches": batches, "chunk": steps * tile.keys, "zero": 0},
                 when=when,

@@ -24,7 +24,7 @@ fn hard_gate(x: f32) -> f32 { return saturate(x * (1.0 / 6.0) + 0.5); }
 // log(1 + e^x)
 fn softplus(x: f32) -> f32 {
   let small = exp(-abs(x));
-  let s = small / (2.0 + small);  // up to 1/3, which takes a longer series than `log_of_ratio`
+  let s = small / (2.0 + small);  // up to 1/3, which takes a longer series than `log_near_one`
   let z = s * s;
   let tail = 2.0 / 7.0 + z * (2.0 / 9.0 + z * 0.2);
   return relu(x) + s * (2.0 + z * (2.0 / 3.0 + z * (2.0 / 5.0 + z * tail)));

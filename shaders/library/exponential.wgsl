@@ -2,10 +2,14 @@
 
 const LN_2 = 0.6931471805599453;
 
-// log((1 + s) / (1 - s)), for |s| up to 0.172.
-fn log_of_ratio(s: f32) -> f32 {
+// log(1 + x), for x from -0.293 to 0.415, by the series in s = x / (2 + x). Only a small term has
+// s as a factor, so a GPU's inexact division seldom reaches the result's last place.
+fn log_near_one(x: f32) -> f32 {
+  let s = x / (2.0 + x);
   let z = s * s;
-  return s * (2.0 + z * (2.0 / 3.0 + z * (2.0 / 5.0 + z * (2.0 / 7.0 + z * (2.0 / 9.0)))));
+  let tail = z * (2.0 / 3.0 + z * (2.0 / 5.0 + z * (2.0 / 7.0 + z * (2.0 / 9.0))));
+  let half_square = 0.5 * x * x;
+  return x - (half_square - s * (half_square + tail));
 }
 
 // (n, r) such that |x| = 2^n * e^r, with a whole n and a small r. The built-in `log` has an
@@ -14,8 +18,8 @@ fn log_parts(x: f32) -> vec2f {
   let parts = float_parts(x);
   let high = parts.digits > 0xb504f3u;  // the square root of 2
   let one = select(0x800000, 0x1000000, high);
-  let ratio = f32(i32(parts.digits) - one) / f32(i32(parts.digits) + one);
-  return vec2f(f32(parts.exponent + 23 + i32(high)), log_of_ratio(ratio));
+  let excess = f32(i32(parts.digits) - one) * select(0x1p-23f, 0x1p-24f, high);
+  return vec2f(f32(parts.exponent + 23 + i32(high)), log_near_one(excess));
 }
 
 // `result` where x is positive and finite, and elsewhere what any logarithm gives.
@@ -24,9 +28,13 @@ fn log_domain(x: f32, result: f32) -> f32 {
   return select(select(positive, not_a_number(), has_sign(x)), -infinity(), is_zero(x));
 }
 
+// Models truncate quotients of logarithms, as for T5's position buckets, so the last place counts.
+// The leading 16 bits of ln 2 are multiplied as integers, which is exact and which no compiler
+// joins with the rest again. So the logarithm of a power of two is correctly rounded.
 fn safe_log(x: f32) -> f32 {
   let parts = log_parts(x);
-  return log_domain(x, parts.x * LN_2 + parts.y);
+  let leading = f32(i32(parts.x) * 45426) * 0x1p-16f;
+  return log_domain(x, leading + (parts.x * 1.4286068203e-6 + parts.y));
 }
 
 fn safe_log2(x: f32) -> f32 {
@@ -47,7 +55,7 @@ fn is_negligible(x: f32) -> bool { return magnitude_bits(x) < bitcast<u32>(0x1p-
 
 fn log1p(x: f32) -> f32 {
   let small = magnitude_bits(x) < bitcast<u32>(0.29f);
-  let result = select(safe_log(1.0 + x), log_of_ratio(x / (2.0 + x)), small);
+  let result = select(safe_log(1.0 + x), log_near_one(x), small);
   return select(result, x, is_negligible(x));
 }
 

@@ -67,6 +67,20 @@ def test_whole_results_are_whole():
     check_edges({"log10": torch.log10}, torch.tensor([float(f"1e{n}") for n in range(-10, 11)]))
 
 
+def test_logarithms_of_powers_of_two_are_correctly_rounded():
+    check_edges(
+        {"log": torch.log}, (2.0 ** torch.arange(-149.0, 128.0).double()).float(), precise=True
+    )
+
+
+def test_truncated_logarithms_fall_in_pytorch_s_buckets():
+    def buckets(exact, farthest):  # as for relative positions in T5, MPNet and WavLM
+        return lambda n: (torch.log(n / exact) / math.log(farthest / exact) * exact).long()
+
+    sizes = [(8, 128), (16, 128), (80, 800), (16, 100), (32, 200), (64, 144), (1, 2)]
+    check_edges({str(pair): buckets(*pair) for pair in sizes}, torch.arange(1.0, 8193.0))
+
+
 def test_angles_next_to_multiples_of_a_quarter_turn():
     x = (torch.arange(1, 20000, 7, dtype=torch.float64) * math.pi / 2).float()
     check_edges(by_name("sin", "cos", "tan"), x, rtol=2e-6, precise=True)

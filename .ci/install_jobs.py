@@ -232,8 +232,9 @@ def serve_from_file(install: Install) -> None:
             found = post("embeddings", json.dumps({"model": "embed", "input": PROMPT}).encode())
             vector = found["data"][0]["embedding"]
             np.testing.assert_allclose(vector, np.load("embedding.npy"), atol=1e-4)
-            part = b'--boundary\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
-            form = part % (b"model", b"speech") + part % (b"file", Path("sound.flac").read_bytes())
+            part = b"--boundary\r\nContent-Disposition: form-data; name=%b\r\n\r\n%b\r\n"
+            form = part % (b"model", b"speech")
+            form += part % (b'file; filename="sound.flac"', Path("sound.flac").read_bytes())
             kind = "multipart/form-data; boundary=boundary"
             found = post("audio/transcriptions", form + b"--boundary--\r\n", kind)
             check_transcript(found["text"].strip() + "\n")

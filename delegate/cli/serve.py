@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    for name in ("starlette", "uvicorn"):
+    for name in ("starlette", "python_multipart", "uvicorn"):
         if importlib.util.find_spec(name) is None:
             raise ModuleNotFoundError(f'serving needs {name}: `pip install "delegate[serve]"`')
     from delegate.serve import models, server

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import email.parser
-import email.policy
 import json
+from collections.abc import AsyncGenerator
 from typing import Any, NoReturn
 
+from python_multipart.multipart import parse_options_header
+from starlette.datastructures import FormData
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 
 from delegate.serve import limits
@@ -23,6 +25,7 @@ _KINDS: dict[type, str] = {
     bytes: "a file",
 }
 _MOST_PARTS = 32
+_PARSED_AT_ONCE = 1 << 16  # bytes, between which other requests get their turn
 
 
 class Fields:
@@ -94,7 +97,13 @@ async def read_json(request: Request) -> Fields:
 async def read_form(request: Request) -> Fields:
     """A multipart form. The field `file` is bytes, and the others are text."""
     body = await _read(request, limits.AUDIO_BYTES)
-    return await asyncio.to_thread(_parse_form, request.headers.get("content-type", ""), body)
+    form, fields = await _parse_form(request, body), dict[str, Any]()
+    try:
+        for name, part in form.items():
+            fields[name] = part if isinstance(part, str) else await part.read()
+    finally:
+        await form.close()
+    return Fields({key: x if key == "file" else _text(key, x, body) for key, x in fields.items()})
 
 
 async def until_disconnect(request: Request) -> None:
@@ -123,24 +132,36 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"it holds {name}")
 
 
-def _parse_form(content_type: str, body: bytearray) -> Fields:
-    parser = email.parser.BytesParser(policy=email.policy.compat32)
-    header = f"Content-Type: {content_type}\r\n\r\n".encode("latin-1")
-    boundary = parser.parsebytes(header).get_boundary()
-    if not (content_type.lower().startswith("multipart/form-data") and boundary):
+async def _parse_form(request: Request, body: bytearray) -> FormData:
+    """With the parser of `request.form()`, which itself would write recordings to disk."""
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
         raise ApiError(400, "expected a body of multipart/form-data")
-    fields: dict[str, Any] = {}
-    # The parser gets only each part's headers: it would take seconds over the lines of a file.
-    delimiter = b"\r\n--" + boundary.encode("latin-1", "replace")
-    _, *parts = (b"\r\n" + body).split(delimiter, _MOST_PARTS + 1)
-    if not parts or not parts.pop().startswith(b"--"):
-        raise ApiError(400, f"the form is cut short, or has over {_MOST_PARTS} parts")
-    for part in parts:
-        headers, _, content = part.partition(b"\r\n\r\n")
-        found = parser.parsebytes(headers[:4096].lstrip(), headersonly=True)
-        name = str(found.get_param("name", "", "content-disposition"))
-        try:
-            fields[name] = content if name == "file" else content.decode()
-        except UnicodeDecodeError:
-            raise bad_field(name[:80], "expected text in UTF-8") from None
-    return Fields(fields)
+    if b"\r\n--%b--" % options[b"boundary"] not in body:  # the parser would take what is there
+        raise ApiError(400, "the form is cut short")
+    most = limits.AUDIO_BYTES
+    parser = MultiPartParser(
+        request.headers,
+        _pieces(body),
+        max_files=_MOST_PARTS,
+        max_fields=_MOST_PARTS,
+        max_part_size=most,
+    )
+    parser.spool_max_size = most
+    try:
+        return await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise ApiError(400, f"the form is not valid: {error}") from None
+
+
+async def _pieces(body: bytearray) -> AsyncGenerator[bytes, None]:
+    for start in range(0, len(body), _PARSED_AT_ONCE):
+        yield bytes(body[start : start + _PARSED_AT_ONCE])
+        await asyncio.sleep(0)
+
+
+def _text(name: str, part: str | bytes, body: bytearray) -> str:
+    text = part if isinstance(part, str) else part.decode(errors="replace")
+    if text.encode() not in body:  # Starlette reads anything else as Latin-1
+        raise bad_field(name[:80], "expected text in UTF-8")
+    return text

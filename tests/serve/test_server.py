@@ -41,6 +41,7 @@ TEMPLATE = """\
   {%- for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %};
 {%- endfor %}{{ '!' if enable_thinking is false }}a:"""
 HELLO = [{"role": "user", "content": "Hi"}]
+FORM = {"Content-Type": "multipart/form-data; boundary=x"}
 END, MARK, CALL_TOKEN = 256, 257, 258
 LETTERS = {str(token): 100 for token in range(64, 72)}  # a to h
 
@@ -320,6 +321,38 @@ def test_a_transcription_is_the_pipelines(client, served):
             transcribe(**{name: value})
 
 
+def form_of(sound, *others):
+    parts = [(b"model", b"hear"), (b"file; filename=a.wav", sound), *others]
+    part = b"--x\r\nContent-Disposition: form-data; name=%b\r\n\r\n%b\r\n"
+    return b"".join(part % pair for pair in parts) + b"--x--"
+
+
+def test_a_form_is_read_whole_or_refused(port, served, monkeypatch):
+    def post(body, **headers):
+        status, content, _ = raw(port, "/v1/audio/transcriptions", body, **FORM | headers)
+        return status, json.loads(content)
+
+    sound = recording(1)
+    expected = served["hear"].pipeline(sound, language="fr", prompt="é")["text"]
+    hints = (b"language; filename=language", b"fr"), (b"prompt", "é".encode())
+    assert post(form_of(sound, *hints)) == (200, {"text": expected})
+    for body, cause in (
+        (form_of(sound)[:-100], "cut short"),
+        (form_of(sound, *hints)[:-4], "cut short"),
+        (form_of(sound, (b"prompt", b"caf\xe9")), "prompt: expected text in UTF-8"),
+        (form_of(sound, (b"prompt; filename=p", b"caf\xe9")), "prompt: expected text in UTF-8"),
+        (form_of(sound, *hints * 40), "Too many"),
+        (form_of(sound).replace(b"; filename=a.wav", b""), "file: expected a file"),
+        (form_of(sound).replace(b"Content-Disposition:", b"Content Disposition"), "not valid"),
+    ):
+        status, found = post(body)
+        assert status == 400 and cause in found["error"]["message"], cause
+    for kind in ("application/json", "multipart/form-data"):
+        assert "expected a body of multipart" in str(post(b"{}", **{"Content-Type": kind}))
+    monkeypatch.setattr(limits, "AUDIO_BYTES", 100)
+    assert post(form_of(bytes(100)))[0] == 413
+
+
 def test_a_transcription_ends_when_its_client_leaves(served, port, monkeypatch):
     model, encoded = served["hear"], []
     generator = model.pipeline._model._generator
@@ -330,12 +363,10 @@ def test_a_transcription_ends_when_its_client_leaves(served, port, monkeypatch):
         until(model.program._before_call)  # which raises once the server has noticed
 
     monkeypatch.setattr(generator, "encode", slowly)
-    part = b'--x\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
-    body = part % (b"model", b"hear") + part % (b"file", recording(1)) + b"--x--"
-    form = {"Content-Type": "multipart/form-data; boundary=x"}
-    with sent(port, "/v1/audio/transcriptions", body, **form):
+    body = form_of(recording(1))
+    with sent(port, "/v1/audio/transcriptions", body, **FORM):
         until(lambda: encoded)
-        with sent(port, "/v1/audio/transcriptions", body, **form):
+        with sent(port, "/v1/audio/transcriptions", body, **FORM):
             until(lambda: model.places.taken == 2)
         until(lambda: model.places.taken == 1)  # the one that only waited
     until(lambda: model.places.taken == 0)

@@ -165,5 +165,7 @@ def _add_tokenizer(writer, tokenizer, pre):
     for name in ("bos", "eos"):
         if (token := getattr(tokenizer, f"{name}_token_id")) is not None:
             getattr(writer, f"add_{name}_token_id")(token)
-    if tokenizer.chat_template:
+    if isinstance(named := tokenizer.chat_template, dict):
+        writer.add_chat_template([{"name": name, "template": x} for name, x in named.items()])
+    elif tokenizer.chat_template:
         writer.add_chat_template(tokenizer.chat_template)

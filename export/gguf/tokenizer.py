@@ -14,6 +14,7 @@ from delegate.export.messages import warn
 from delegate.schema.errors import UnsupportedError
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_TEMPLATE = "tokenizer.chat_template"
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp stops at these too, since many files name only one of a model's stop tokens.
 _TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
@@ -112,6 +113,15 @@ def _assembled(file: GgufFile, tokenizer: Tokenizer) -> Any:
     tokenizer.post_processor = TemplateProcessing([*before, "$A", *after], special_tokens=special)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
-        chat_template=file.metadata.get("tokenizer.chat_template"),
+        chat_template=_chat_templates(file),
         **{f"{name}_token": token for name, token in named.items()},
     )
+
+
+def _chat_templates(file: GgufFile) -> Any:
+    """The one template, or all by name if there are others, such as `tool_use`."""
+    default, prefix = file.metadata.get(_TEMPLATE), f"{_TEMPLATE}."
+    named = {
+        key.removeprefix(prefix): x for key, x in file.metadata.items() if key.startswith(prefix)
+    }
+    return named | {"default": default} if named and default is not None else named or default

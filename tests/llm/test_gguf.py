@@ -17,6 +17,7 @@ from delegate.export.gguf.file import GgufFile
 from delegate.export.gguf.model import model_of
 from delegate.export.gguf.splitting import splitter
 from delegate.export.gguf.tokenizer import tokenizer_of
+from delegate.llm.text import Text
 
 GROUPED = {"num_key_value_heads": 2}
 EXPERTS = GROUPED | {"num_experts_per_tok": 2}
@@ -98,6 +99,16 @@ def written(tokenizer, tmp_path_factory):
 
     path = tmp_path_factory.mktemp("gguf") / "model.gguf"
     return model, write_gguf(path, model, type_of, tokenizer, "smollm")
+
+
+def test_named_chat_templates_are_kept(tmp_path):
+    given = trained_tokenizer()
+    given.chat_template = {"default": "plain", "tool_use": "with {{ tools[0].name }}"}
+    model = tiny("llama", num_hidden_layers=1, vocab_size=len(given))
+    path = write_gguf(tmp_path / "model.gguf", model, lambda name: "F32", given, "smollm")
+    text, messages = Text.of(tokenizer_of(GgufFile(str(path)))), [{"role": "user", "content": "a"}]
+    assert text.render(messages) == "plain"
+    assert text.render(messages, tools=[{"name": "clock"}]) == "with clock"
 
 
 def test_the_command_chats_as_the_dequantized_model(

@@ -39,9 +39,11 @@ def merged(adapted: Any) -> Any:
     vocabulary = twin.get_input_embeddings().weight.shape[0]
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(vocabulary, (1, _PROBE_TOKENS), generator=generator)
-    expected = twin(input_ids=tokens, use_cache=False).logits
     tuner = import_peft().tuners.tuners_utils.BaseTunerLayer
     layers = [module for module in twin.modules() if isinstance(module, tuner)]
+    # A layer that is both merged and disabled unmerges itself when it runs.
+    _own_tied_weights([layer for layer in layers if layer.merged and layer.disable_adapters], twin)
+    expected = twin(input_ids=tokens, use_cache=False).logits
     owned = _own_weights(layers)
     try:
         is_off = all(layer.disable_adapters for layer in layers)
@@ -58,11 +60,26 @@ def merged(adapted: Any) -> Any:
 
 
 def _own_weights(layers: list[Any]) -> list[tuple[nn.Module, str]]:
-    """Merging writes to the base layers' weights, so they become copies, in a temporary file."""
+    """Merging writes to the base layers' weights, so each layer gets copies of its own."""
     bases = {layer.get_base_layer() for layer in layers}
     owned = [(base, *item) for base in bases for item in base.named_parameters(recurse=False)]
-    check_room(sum(4 * weight.numel() for *_, weight in owned))
-    for base, name, weight in owned:
-        copy = spooled(row_chunks(weight), weight.shape, weight.dtype)
-        setattr(base, name, nn.Parameter(copy, requires_grad=False))
+    for (base, name, _), copy in zip(owned, _copies([weight for *_, weight in owned])):
+        setattr(base, name, copy)
     return [(base, name) for base, name, _ in owned]
+
+
+def _own_tied_weights(layers: list[Any], model: nn.Module) -> None:
+    """As `_own_weights`, but tied weights stay tied: what was merged into one is in them all."""
+    weights = {id(x): x for layer in layers for x in layer.get_base_layer().parameters(False)}
+    copies = dict(zip(weights, _copies([*weights.values()])))
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if id(weight) in copies:
+                setattr(module, name, copies[id(weight)])
+
+
+def _copies(weights: list[Any]) -> list[nn.Parameter]:
+    """In a temporary file."""
+    check_room(sum(4 * weight.numel() for weight in weights))
+    copies = (spooled(row_chunks(weight), weight.shape, weight.dtype) for weight in weights)
+    return [nn.Parameter(copy, requires_grad=False) for copy in copies]

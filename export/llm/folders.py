@@ -26,6 +26,7 @@ from delegate.export.llm.adapters import import_peft, merged
 from delegate.schema.errors import InputError
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Older checkpoints of these kinds do not say so in config.json.
 _FOREIGN_TENSORS = {".qweight": "GPTQ or AWQ", "_proj.biases": "MLX", ".q_invperm": "EXL2"}
 
@@ -62,7 +63,7 @@ def _with_adapter(name: str, lazily: bool) -> Checkpoint:
             f"base_model_name_or_path in its {ADAPTER_CONFIG}"
         )
     # An adapter names the layers as the class that it was trained on does.
-    keys = peft.load_peft_weights(name, device="cpu").keys()
+    keys = _adapter_keys(name)
     checkpoint = _base(base, lazily, with_encoders=any(".language_model." in key for key in keys))
     try:
         adapted = peft.PeftModel.from_pretrained(
@@ -73,6 +74,14 @@ def _with_adapter(name: str, lazily: bool) -> Checkpoint:
             raise
         raise InputError(f"the adapter {name} does not fit {base}: {error!s:.250}") from error
     return checkpoint._replace(model=merged(adapted))
+
+
+def _adapter_keys(name: str) -> list[str]:
+    """The names of an adapter's weights, whose values are not read."""
+    for file in _ADAPTER_FILES:
+        if has_file(name, file):
+            return [*load_state_dict(str(cached_file(name, file)), map_location="meta")]
+    raise InputError(f"the adapter {name} has no weights: {_ADAPTER_FILES[0]} is missing")
 
 
 def _base(name: str, lazily: bool, with_encoders: bool = False) -> Checkpoint:

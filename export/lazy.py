@@ -36,7 +36,8 @@ class LazyWeight(Tensor):
     """A read-only float32 tensor with no memory of its own. Any op works on it, by reading it.
 
     Slices, transpositions and concatenations, of which transformers' loader makes its parameters,
-    are lazy too. The functions in `BY_ROWS` never hold all of a weight.
+    are lazy too. Other views are read at once, and stay read-only, as a write to one would be lost.
+    The functions in `BY_ROWS` never hold all of a weight.
     """
 
     source: Source
@@ -54,7 +55,11 @@ class LazyWeight(Tensor):
         if isinstance(stored, LazyWeight):
             return LazyWeight(stored.source)
         stored = stored.detach()
-        return LazyWeight(Source(stored.shape, lambda rows: stored[rows].to("cpu", torch.float32)))
+
+        def read(rows: Any) -> Tensor:
+            return (stored[rows] if stored.dim() else stored).to("cpu", torch.float32)
+
+        return LazyWeight(Source(stored.shape, read))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({list(self.shape)})"
@@ -76,19 +81,29 @@ class LazyWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        for declared, given in zip(func._schema.arguments, args):
-            if declared.is_write and isinstance(given, LazyWeight):
-                raise UnsupportedError(READ_ONLY)
-        result = _DEFERRED[func](*args, **kwargs or {}) if func in _DEFERRED else NotImplemented
+        kwargs = kwargs or {}
+        if any(isinstance(x, LazyWeight) for x in written_by(func, args, kwargs)):
+            raise UnsupportedError(READ_ONLY)
+        result = _DEFERRED[func](*args, **kwargs) if func in _DEFERRED else NotImplemented
         if result is not NotImplemented:
             return pytree.tree_map_only(Source, LazyWeight, result)
-        args, kwargs = pytree.tree_map_only(LazyWeight, _whole, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        is_view = func.is_view and isinstance(args[0], LazyWeight)
+        args, kwargs = pytree.tree_map_only(LazyWeight, _whole, (args, kwargs))
+        result = func(*args, **kwargs)
+        return pytree.tree_map_only(Tensor, _read_only, result) if is_view else result
 
 
 def address(tensor: Tensor) -> int:
     """Equal for a weight's aliases, as `data_ptr` is for tensors that have memory."""
     return id(tensor.source) if isinstance(tensor, LazyWeight) else tensor.data_ptr()
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that a call of the op changes."""
+    declared = op._schema.arguments
+    given = dict(zip((argument.name for argument in declared), args)) | kwargs
+    written = [given.get(argument.name) for argument in declared if argument.is_write]
+    return [x for x in pytree.tree_leaves(written) if isinstance(x, Tensor)]
 
 
 def row_chunks(tensor: Tensor, elements: int = _CHUNK) -> Iterator[Tensor]:
@@ -109,6 +124,10 @@ def _read(weight: LazyWeight, rows: slice) -> Tensor:
 
 def _whole(weight: LazyWeight) -> Tensor:
     return _read(weight, slice(None)).contiguous()
+
+
+def _read_only(view: Tensor) -> Tensor:
+    return LazyWeight.of(view) if view.dtype == torch.float32 else view
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -194,7 +213,7 @@ def _selected(weight: Any, dim: int, index: int) -> Any:
     if dim:
         return NotImplemented
     index = range(len(weight))[index]
-    return _read(weight, slice(index, index + 1))[0]
+    return _read_only(_read(weight, slice(index, index + 1))[0])
 
 
 def _stacked(weights: Sequence[Tensor], dim: int = 0) -> Any:

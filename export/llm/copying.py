@@ -6,8 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from delegate.export.lazy import LazyWeight
+from delegate.export.lazy import LazyWeight, written_by
+from delegate.export.memory import storage_key
+from delegate.schema.errors import UnsupportedError
+
+
+class ReadOnlyWeights(TorchDispatchMode):
+    """Around a run of a copy, whose writes to its weights would change the caller's model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._shared = {storage_key(x) for x in model.parameters() if type(x) is nn.Parameter}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in written_by(func, args, kwargs or {}):
+            if isinstance(x, LazyWeight) or storage_key(x) in self._shared:
+                raise UnsupportedError("it writes to its weights when it runs")
+        return func(*args, **kwargs or {})
 
 
 def float32_copy(model: Any) -> Any:

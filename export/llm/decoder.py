@@ -13,7 +13,7 @@ from delegate.export.llm.caches import EmptyCache, FilledCache
 from delegate.export.llm.calibration import column_importance
 from delegate.export.llm.causes import check_conventions, failing_module
 from delegate.export.llm.comparison import LastRows, check_layers, check_logits, last_rows
-from delegate.export.llm.copying import float32_copy
+from delegate.export.llm.copying import ReadOnlyWeights, float32_copy
 from delegate.export.llm.positions import check_positions
 from delegate.export.llm.recurrent import RecurrentLayers
 from delegate.export.llm.rotary import RotaryTables, is_rotary
@@ -42,7 +42,7 @@ class Decoder(nn.Module):
         vocabulary = self.model.get_input_embeddings().weight.shape[0]
         tokens = torch.randint(vocabulary, (1, count), generator=torch.Generator().manual_seed(0))
         self._use("eager")
-        with last_rows(self.model, count) as rows:
+        with last_rows(self.model, count) as rows, ReadOnlyWeights(self.model):
             expected = self.model(input_ids=tokens, use_cache=False).logits[:, -1]
         self.importance = column_importance(self.model, self.capacity) if calibrate else {}
         for name in rotary:

@@ -67,8 +67,10 @@ def test_mixing_is_refused_by_its_module_whatever_the_weights():
     ],
 )
 def test_other_state_is_refused_by_its_cause(kind, cause):
+    model = tiny_model(kind)
+    model(torch.tensor([[1, 2]]), use_cache=False)  # RWKV rescales its weights in its first call
     with pytest.raises(UnsupportedError, match=cause):
-        export_llm(tiny_model(kind), CONTEXT)
+        export_llm(model, CONTEXT)
 
 
 def traced(function):

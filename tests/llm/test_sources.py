@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from families import SIZES, tiny
 from safetensors.torch import save_file
+from shrinking import tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -58,6 +59,47 @@ def test_a_folder_gives_the_same_file_as_its_model_in_memory(tmp_path, capsys):
     from_folder = export_llm(tmp_path, 16, progress=True)
     assert re.search("Tracing.*Quantizing.*Writing", capsys.readouterr().err, re.DOTALL)
     assert read(from_folder._content) == read(export_llm(model, 16)._content)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight[1].zero_(),
+        lambda weight: weight.data[1].zero_(),
+        lambda weight: weight.__setitem__((1, 2), 0.0),
+        lambda weight: weight[:, 1].zero_(),
+        lambda weight: weight.view(-1).zero_(),
+        lambda weight: weight.unbind()[1].zero_(),
+        lambda weight: weight.diagonal().zero_(),
+        lambda weight: torch.neg(torch.ones(3, 4), out=weight),
+        lambda weight: torch._foreach_zero_([weight]),
+    ],
+)
+def test_no_write_to_a_lazy_weight_is_lost_or_reaches_its_source(write):
+    stored = torch.arange(1.0, 13.0).view(3, 4)
+    weight = LazyWeight.of(stored)
+    with pytest.raises(delegate.UnsupportedError, match="cannot be written"):
+        write(weight)
+    assert stored.all() and weight[1, 2].item() == 7 and weight.permute(1, 0)[:, 1].equal(stored[1])
+
+
+def test_a_write_during_loading_is_kept(tmp_path):
+    tiny_model("youtu").bfloat16().save_pretrained(tmp_path)  # loading zeroes its padding row
+    weight = load(tmp_path, None).checkpoint.model.get_input_embeddings().weight
+    assert weight[1].all() and not weight[0].any()
+
+
+def test_a_model_that_writes_to_its_weights_is_left_as_it_is():
+    model = tiny("llama", num_hidden_layers=1)
+    before = model.lm_head.weight.clone()
+
+    def halve(head, _):  # RWKV rescales its layers in this way
+        head.weight.data[1].div_(2)
+
+    model.lm_head.register_forward_pre_hook(halve)
+    with pytest.raises(delegate.UnsupportedError, match="writes to its weights"):
+        export_llm(model)
+    assert model.lm_head.weight.equal(before)
 
 
 def refusal(folder, capsys):
@@ -158,6 +200,22 @@ def test_an_adapter_is_merged_into_a_copy(options, tmp_path):
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("is_disabled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_is_merged_already_stays_so(is_disabled, dtype):
+    base = tiny("llama", num_hidden_layers=1, tie_word_embeddings=True).to(dtype)
+    lora = peft.LoraConfig(r=4, target_modules=["v_proj", "embed_tokens"], init_lora_weights=False)
+    model = peft.get_peft_model(base, lora).eval()
+    model.merge_adapter()
+    if is_disabled:
+        model.disable_adapter_layers()
+    before = {name: x.clone() for name, x in model.state_dict().items()}
+    merged = load(model, None).checkpoint.model
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert_same_logits(merged, model.float())
+
+
 def test_a_multimodal_model_keeps_its_tied_head_and_its_adapter(tmp_path):
     text = SIZES | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
     text |= {"num_key_value_heads": 2, "head_dim": 32}
@@ -182,6 +240,23 @@ def test_an_adapter_of_another_model_is_refused(tmp_path):
     peft.get_peft_model(deeper, peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
     with pytest.raises(delegate.InputError, match=r"does not fit .*layers\.1\."):
         export_llm(tmp_path / "adapter")
+
+
+def test_an_adapter_for_another_revision_needs_its_base_in_a_folder(tmp_path):
+    peft.LoraConfig(base_model_name_or_path="some/model", revision="v2").save_pretrained(tmp_path)
+    with pytest.raises(delegate.InputError, match="for revision v2 of some/model"):
+        export_llm(tmp_path)
+    base = tiny("llama", num_hidden_layers=1)
+    base.save_pretrained(tmp_path / "base")
+    base.name_or_path = str(tmp_path / "base")
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(init_lora_weights=False), revision="v2"
+    ).eval()
+    model.save_pretrained(tmp_path, safe_serialization=False)
+    assert_same_logits(load(tmp_path, None).checkpoint.model, model)
+    (tmp_path / "adapter_model.bin").unlink()
+    with pytest.raises(delegate.InputError, match="has no weights"):
+        export_llm(tmp_path)
 
 
 def test_adapters_that_cannot_be_merged_are_refused(tmp_path):

@@ -1,15 +1,16 @@
 """Records a call of each method with PyTorch's results, for `delegate check`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from delegate.export.checking.inputs import Inputs, Values, traced_inputs
-from delegate.export.checking.interpreter import GraphRun
+from delegate.export.checking.interpreter import GraphInterpreter, GraphRun
 from delegate.export.checking.sizes import Sizes
 from delegate.export.messages import warn
 from delegate.export.prepare import Prepared
@@ -26,6 +27,7 @@ Bundle: TypeAlias = bool | Literal["made up"]
 TOLERANCE, LOSSY_TOLERANCE = 1e-3, 3e-2
 # Relative changes of a few roundings, which show how firmly the example decides each output.
 _NUDGE, _LOSSY_NUDGE = 2.0**-20, 2.0**-8
+_NOISE_PERIOD = 65521  # drawing a number for each weight is slow; a prime, so that rows differ
 _MOST_TOLERANCE = 0.25
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -57,15 +59,35 @@ class _AsStored(GraphRun):
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         return super().__call__([self._nudged(_copy(x)) for x in inputs])
 
-    def stored(self, name: str) -> Tensor:
-        weight: Tensor = self._nudged(self._store.rounded(super().stored(name)))
-        return weight
+    def interpreter(self) -> GraphInterpreter:
+        return _ConvertingWeights(self._program, self)
+
+    def converted(self, weight: Tensor) -> Any:
+        return self._nudged(self._store.rounded(weight))
 
     def _nudged(self, x: Any) -> Any:
-        if not (self._nudge and isinstance(x, Tensor) and x.is_floating_point()):
+        if not (self._nudge and isinstance(x, Tensor) and x.is_floating_point() and x.numel()):
             return x
-        noise = torch.empty(x.shape).uniform_(-1, 1, generator=self._random)
-        return (x * noise.mul_(self._nudge).add_(1)).to(x.dtype)
+        noise = torch.empty(min(x.numel(), _NOISE_PERIOD)).uniform_(-1, 1, generator=self._random)
+        factors = noise.mul_(self._nudge).add_(1).to(torch.promote_types(x.dtype, noise.dtype))
+        factors = factors.repeat(math.ceil(x.numel() / len(noise)))[: x.numel()]
+        return factors.view(x.shape).mul_(x).to(x.dtype)
+
+
+class _ConvertingWeights(GraphInterpreter):
+    """Converts a weight at its first use. As fx frees it after its last, few are held at once."""
+
+    def __init__(self, program: ExportedProgram, run: _AsStored) -> None:
+        super().__init__(program.graph_module, run)
+        self._convert = run.converted
+        self._unread = {node for node, _, _ in read_tensors(program)}
+
+    def run_node(self, n: fx.Node) -> Any:
+        for node in n.all_input_nodes:
+            if node in self._unread:
+                self._unread.remove(node)
+                self.env[node] = self._convert(self.env[node])
+        return super().run_node(n)
 
 
 def _example(name: str, graphs: Prepared, store: Weights, is_made_up: bool) -> Example:
@@ -89,7 +111,7 @@ def _example(name: str, graphs: Prepared, store: Weights, is_made_up: bool) -> E
     is_lossy = has_halves or store.precision == "fp16"
     tolerance, nudge = (LOSSY_TOLERANCE, _LOSSY_NUDGE) if is_lossy else (TOLERANCE, _NUDGE)
     limits, expected = [tolerance] * len(outputs), [_stored(x) for x in outputs]
-    for sign in (1, -1):
+    for sign in (1, -1):  # a near tie flips in only one direction
         with torch.no_grad(), suppress(Exception):  # the model may refuse inexact inputs
             nudged = _AsStored(program, store, sign * nudge)(inputs)
             moves = (error(value_of(_stored(x)), value_of(y)) for x, y in zip(nudged, expected))

@@ -38,6 +38,9 @@ class GraphRun:
         tensor = stored_tensor(self._program, name)
         return self._copies.get(identity(tensor), tensor) if self._copies else tensor
 
+    def interpreter(self) -> "GraphInterpreter":
+        return GraphInterpreter(self._program.graph_module, self)
+
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         """The flat results. Writes reach `inputs` and the state."""
         signature, given = self._program.graph_signature, iter(inputs)
@@ -49,7 +52,7 @@ class GraphRun:
                 self._program.graph.find_nodes(op="placeholder"), signature.input_specs
             )
         }
-        interpreter = GraphInterpreter(self._program.graph_module, self)
+        interpreter = self.interpreter()
         results = _with_python_warnings(lambda: interpreter.run(*operands.values()))
         if any(spec.kind != OutputKind.USER_OUTPUT for spec in signature.output_specs):
             results = pytree.tree_map_only(Tensor, Tensor.clone, results)

@@ -42,7 +42,8 @@ class PackedRows(Packed):
         levels = self.levels
         if self.bits == 4:
             levels = torch.stack([levels & 15, levels >> 4], -1).flatten(1).to(torch.int8) - 8
-        return levels * self.scales.float().repeat_interleave(self.group_size, 1)
+        groups = levels.unflatten(1, (-1, self.group_size)).float()
+        return groups.mul_(self.scales[..., None]).flatten(1)
 
     @functools.cached_property
     def scales_by_group(self) -> Tensor:

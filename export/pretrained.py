@@ -122,4 +122,7 @@ def loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # files, networks and formats each have exceptions of their own
+        if isinstance(error, ImportError) and "the timm library" in str(error):
+            advice = f"exporting {name} needs timm: install it with `pip install timm`"
+            raise ModuleNotFoundError(advice, name="timm") from None
         raise InputError(f"transformers cannot load {name}: {error}") from error

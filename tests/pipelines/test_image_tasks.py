@@ -130,3 +130,12 @@ def test_the_command_line_answers(classifier, tmp_path, capsys):
     assert capsys.readouterr().out.split()[1::2] == [item["label"] for item in pipe(path)]
     assert main(["run", str(folder / "model.pte"), str(path), "--json"]) == 0
     assert_same(json.loads(capsys.readouterr().out)["results"], [pipe(path)])
+
+
+def test_a_timm_checkpoint_says_what_to_install(tmp_path, monkeypatch):
+    backends = hf.utils.import_utils.BACKENDS_MAPPING
+    monkeypatch.setitem(backends, "timm", (lambda: False, backends["timm"][1]))
+    config = {"model_type": "timm_wrapper", "architecture": "resnet18"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModuleNotFoundError, match=r"needs timm: .*`pip install timm`$"):
+        export_pipeline(tmp_path)

@@ -75,9 +75,9 @@ class Layer(NamedTuple):
         name = " with ".join(routes) + " in fp16" * self.half
         return Check(self.make.__name__, name, self.result, self.half, routes)
 
-    def every_candidate(self, device: Device) -> tuple[Program, list[Dispatch]]:
+    def every_candidate(self, device: Device, *forced: str) -> tuple[Program, list[Dispatch]]:
         """A program of zeros that has all of the layer's routes at once, and their dispatches."""
-        device = with_caps(device, forced_routes=frozenset([EVERY_CANDIDATE]))
+        device = with_caps(device, forced_routes=frozenset([EVERY_CANDIDATE, *forced]))
         graph = Graph(self.half, blank=True)
         program = graph.program(self.result(graph).value, device)
         return program, candidates(make_plan(program._traces["forward"], device.caps, {}))
@@ -99,6 +99,8 @@ _FORCED_SPLITS = [
     Layer(layers.attention, False, _ATTENTION).check("attention/16x32-64", "attention/split"),
     Layer(layers.attention, False, (8, 1, 203, 24, 4)).check("attention/decode-split"),
 ]
+_SPLITTERS = ("matmul/split", "attention/split", "attention/decode-split")
+_SHARED_HEADS = [Layer(layers.attention, True, (2 * n, 1, 203, 24, n)) for n in (1, 2, 3)]
 _CONVOLUTION = partial(layers.convolution, batch=2, side=11, channels=10, taps=3, groups=2)
 
 
@@ -109,6 +111,15 @@ def route_checks(device: Device) -> Iterator[Check]:
             if route not in seen:
                 seen.add(route)
                 yield layer.check(route)
+
+
+def split_checks(device: Device) -> dict[str, Check]:
+    """For each route that can split its loop, a check that makes it do so."""
+    found: dict[str, Check] = {}
+    for layer in _LAYERS + _SHARED_HEADS:
+        for dispatch in filter(is_split, layer.every_candidate(device, *_SPLITTERS)[1]):
+            found.setdefault(route_of(dispatch), layer.check(route_of(dispatch), *_SPLITTERS))
+    return found
 
 
 def checks(device: Device) -> Iterator[Check]:
@@ -164,6 +175,10 @@ def route_of(candidate: Dispatch) -> str:
     """As the cost model knows it, which is finer than the profile's name."""
     assert candidate.launch.work is not None
     return candidate.launch.work.cost
+
+
+def is_split(candidate: Dispatch) -> bool:
+    return "split" in candidate.launch.route
 
 
 def with_caps(device: Device, **changes: Any) -> Device:

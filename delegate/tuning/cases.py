@@ -1,8 +1,10 @@
 """The layers and sizes on which every kernel's routes are timed."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from delegate.ops.ir.sizes import highest, round_up
 from delegate.selftest.cases import Layer
 from delegate.selftest.layers import Result, attention, convolution, linear, quantized, recurrence
 
@@ -16,6 +18,53 @@ def _family(
     share: int, make: Callable[..., Result], half: bool, sizes: Iterable[tuple[int, ...]]
 ) -> Family:
     return Family(share, [Layer(make, half, each) for each in sizes])
+
+
+class _Scaling(NamedTuple):
+    """How a kind of layer is made smaller. Its other sizes are in its shaders' text."""
+
+    work: Callable[..., int]  # proportional to its arithmetic
+    units: dict[int, int]  # by position: the sizes that may shrink, to multiples of these
+
+
+_PRODUCT = _Scaling(lambda *sizes: math.prod(sizes), {0: 128, 1: 128, 2: 128})
+_SCALINGS: dict[Callable[..., Result], _Scaling] = {
+    linear: _PRODUCT,
+    quantized: _PRODUCT,
+    attention: _Scaling(lambda *sizes: math.prod(sizes[:4]), {0: 12, 1: 64, 2: 128}),
+    convolution: _Scaling(lambda n, side, c, taps, _: n * c * (side * taps) ** 2, {0: 1, 1: 8}),
+    recurrence: _Scaling(lambda batch, hidden: batch * hidden**2, {1: 128}),
+}
+
+
+def work_of(layer: Layer) -> int:
+    return _SCALINGS[layer.make].work(*layer.sizes)
+
+
+def shrunk(layer: Layer, most_work: float) -> Layer:
+    """Halves the sizes in turn, which keeps their proportions, until the work is small enough or
+    none can shrink further."""
+    while True:
+        before = layer
+        for place, unit in _SCALINGS[layer.make].units.items():
+            sizes = list(layer.sizes)
+            if work_of(layer) > most_work and sizes[place] > unit:
+                sizes[place] = highest(round_up(sizes[place] // 2, unit))
+                layer = layer._replace(sizes=tuple(sizes))
+        if layer == before:
+            return layer
+
+
+def shares_shaders(layer: Layer, other: Layer) -> bool:
+    """Whether the two are likely to differ only in their shaders' parameters. A size of 1 drops out
+    of the text, and a weight's edge is in it unless that has several whole panels."""
+    units = _SCALINGS[layer.make].units
+
+    def is_parameter(place: int, size: int) -> bool:
+        return place in units and (size > 1 if place == 0 else size % 64 == 0)
+
+    pairs = enumerate(zip(layer.sizes, other.sizes))
+    return all(size == its or is_parameter(place, size) for place, (size, its) in pairs)
 
 
 # Each list starts with sizes that even a software adapter does quickly.
@@ -82,12 +131,13 @@ _DECODING = [
     for keys in (64, 192, 384, 768, 2048, 8192)
 ]
 _RECURRENT = [(batch, hidden) for batch in (1, 4, 16, 64) for hidden in (128, 384, 1024)]
+# Those that matter most come first, since a slow device may not get to the last.
 FAMILIES = [
     _family(8, linear, False, _LINEAR),
-    _family(4, linear, True, _LINEAR),
     _family(3, quantized, True, _DECODED),
-    _family(2, quantized, True, _PREFILLED),
     _family(3, attention, False, _ATTENTION),
+    _family(4, linear, True, _LINEAR),
+    _family(2, quantized, True, _PREFILLED),
     _family(1, attention, True, _ATTENTION),
     _family(1, attention, True, _DECODING),
     _family(1, convolution, False, _DEPTHWISE),

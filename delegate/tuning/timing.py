@@ -11,7 +11,7 @@ from delegate.ops.ir.sizes import highest
 from delegate.program import Program
 from delegate.runtime.backends.interface import Buffer, Command
 from delegate.runtime.memory import Allocation
-from delegate.selftest.cases import candidates, route_of
+from delegate.selftest.cases import candidates, is_split, route_of
 
 _CACHE_BYTES = 120_000_000  # more than any GPU's last cache holds
 _LEAST_ROTATED_BYTES, _MOST_COPIES = 100_000, 60
@@ -51,8 +51,8 @@ class Stopwatch:
         seconds = min(gpu.time([self._commands(dispatch, repeats)])[0] for _ in range(2)) / repeats
         assert launch.work is not None
         sizes = self._device.caps.cores, highest(launch.groups), highest(launch.work.steps)
-        is_split = "split" in launch.route
-        return Sample(route_of(dispatch), self._case, is_split, *sizes, max(seconds * 1e9, 1))
+        taken = max(seconds * 1e9, 1)
+        return Sample(route_of(dispatch), self._case, is_split(dispatch), *sizes, taken)
 
     def _commands(self, dispatch: Dispatch, repeats: int) -> list[Command]:
         linker, commands = self._workspace.linker, []

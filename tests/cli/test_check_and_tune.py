@@ -17,11 +17,12 @@ from delegate.ops.kernels.matmul.tiles import TILES
 from delegate.ops.kernels.tuning.costs import nanoseconds, reference
 from delegate.runtime import tunings
 from delegate.runtime.backends.python_api import PythonGpu
+from delegate.runtime.devices import open_device
 from delegate.schema.examples import load_examples
 from delegate.selftest import bundled, cases, layers
 from delegate.selftest.graph import Graph
 from delegate.tuning import fitting, tuner
-from delegate.tuning.cases import Family
+from delegate.tuning.cases import FAMILIES, Family, shrunk, work_of
 from delegate.tuning.timing import Sample
 
 
@@ -128,34 +129,77 @@ def test_a_fit_is_adopted_only_if_it_chooses_better():
     assert table.keys() == {f"depthwise/{n}" for n in (1, 2, 4, 8)}
 
 
-def test_tune_bars_a_wrong_route_and_later_runs_avoid_it(command, device, tmp_path, monkeypatch):
-    family = [cases.Layer(layers.convolution, False, (1, side, 8, 3, 8)) for side in (16, 24)]
-    monkeypatch.setattr(tuner, "FAMILIES", [Family(1, family)])
+@pytest.fixture
+def tune_only(device, tmp_path, monkeypatch):
+    """Gives `delegate tune` one family, and miscompiles the checks that force all of `wrong`."""
     monkeypatch.setattr(tunings, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.setitem(tunings._known, device.gpu, tunings.of(device.gpu))
-
-    def routes_taken():
-        graph = Graph()
-        program = graph.program(family[0].result(graph).value)
-        return [d.launch.route for d in dispatches(program, graph.example) if d.launch.work]
-
-    (favourite,), outcome, pipelines = routes_taken(), cases.Check.outcome, PythonGpu.pipelines
+    outcome, pipelines = cases.Check.outcome, PythonGpu.pipelines
 
     def miscompiled(gpu, sources):
         wrong = [s._replace(code=s.code.replace("fma(", "fma(2.0 * ")) for s in sources]
         return pipelines(gpu, wrong)
 
-    def with_one_route_miscompiled(self, device):
-        with monkeypatch.context() as patch:
-            if favourite in self.routes:
-                patch.setattr(PythonGpu, "pipelines", miscompiled)
-            return outcome(self, device)
+    def set_up(family, wrong):
+        def with_one_route_miscompiled(self, device):
+            with monkeypatch.context() as patch:
+                if set(wrong) <= set(self.routes):
+                    patch.setattr(PythonGpu, "pipelines", miscompiled)
+                return outcome(self, device)
 
-    monkeypatch.setattr(cases.Check, "outcome", with_one_route_miscompiled)
+        monkeypatch.setattr(tuner, "FAMILIES", [Family(1, family)])
+        monkeypatch.setattr(cases.Check, "outcome", with_one_route_miscompiled)
+
+    return set_up
+
+
+def routes_taken(layer, **caps):
+    graph = Graph(layer.half)
+    program = graph.program(layer.result(graph).value, cases.with_caps(open_device(), **caps))
+    return [d.launch.route for d in dispatches(program, graph.example) if d.launch.work]
+
+
+@pytest.mark.parametrize("slow_flops", [0, float("inf")], ids=["as fast", "as slow"])
+def test_tune_bars_a_wrong_route_and_later_runs_avoid_it(
+    command, device, tune_only, monkeypatch, slow_flops
+):
+    monkeypatch.setattr(tuner, "_SLOW_FLOPS", slow_flops)
+    family = [cases.Layer(layers.convolution, False, (1, side, 8, 3, 8)) for side in (16, 24)]
+    (favourite,) = routes_taken(family[0])
+    tune_only(family, wrong=[favourite])
     report = command.json("tune")
     assert report["barred_routes"] == [favourite] and report["kernels"][0]["routes"] == 3
     del tunings._known[device.gpu]  # as in a new process
-    assert routes_taken() not in ([], [favourite])
+    assert routes_taken(family[0]) not in ([], [favourite])
+
+
+def test_tune_bars_a_wrong_split_and_keeps_its_route(command, device, tune_only):
+    layer = cases.Layer(layers.attention, True, (4, 1, 2048, 24, 4))
+    forced = {"forced_routes": frozenset(["attention/decode-split"])}
+    assert routes_taken(layer, **forced) == ["attention/decode split"]
+    tune_only([layer], wrong=["attention/decode-split"])
+    assert command.json("tune")["barred_routes"] == ["attention/decode-4x64 split"]
+    del tunings._known[device.gpu]
+    assert routes_taken(layer, **forced) == ["attention/decode"]
+
+
+def test_every_route_that_can_split_has_a_check_of_that(device):
+    found = cases.split_checks(device)
+    decoding = {f"attention/decode-{heads}x64" for heads in (1, 2, 3, 4)}
+    assert decoding | {"matmul/32x32x32", "matmul/rows-1", "attention/16x32-64"} <= found.keys()
+    check = found["matmul/rows-4"]
+    layer = cases.Layer(layers.linear, False, (4, 40, 302))
+    assert routes_taken(layer, forced_routes=frozenset(check.routes)) == ["matmul/rows-4 split"]
+
+
+def test_layers_shrink_in_proportion_and_keep_what_is_in_their_shaders():
+    product = cases.Layer(layers.linear, False, (4096, 2048, 1024))
+    assert shrunk(product, work_of(product)) == product
+    assert shrunk(product, work_of(product) / 64).sizes == (1024, 512, 256)
+    heads = cases.Layer(layers.attention, False, (384, 1, 8192, 80, 4))
+    assert shrunk(heads, 0).sizes == (12, 1, 128, 80, 4)
+    for layer in (layer for family in FAMILIES for layer in family.layers):
+        assert work_of(shrunk(layer, 0)) <= min(work_of(layer), 1e8), layer
 
 
 def test_a_kernel_with_every_route_barred_is_refused(device):

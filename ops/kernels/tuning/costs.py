@@ -136,8 +136,18 @@ def whole_and_split(choice: Choice[Variant]) -> Iterable[tuple[bool, Condition]]
     return [launch for launch in launches if launch[1] is not False]
 
 
+def split_variant(route: str) -> str:
+    """Its name among `Caps.barred_routes`. The route still runs whole if only this is barred."""
+    return f"{route} split"
+
+
 def _allowed(caps: Caps, candidates: Sequence[Candidate[Variant]]) -> Sequence[Candidate[Variant]]:
-    kept = [c for c in candidates if (c.cost or c.route) not in caps.barred_routes]
+    barred = caps.barred_routes
+    kept = [
+        c._replace(split=None) if split_variant(c.cost or c.route) in barred else c
+        for c in candidates
+        if (c.cost or c.route) not in barred
+    ]
     if len(kept) == len(candidates) or any(c.applies is True for c in kept):
         return kept
     if not kept:

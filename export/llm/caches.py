@@ -16,6 +16,11 @@ class EmptyCache(Cache):
         super().__init__(layers=[])
         self._step = step
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Some models rebind these methods to ask one layer of the cache, and ours has none."""
+        if name not in ("get_seq_length", "get_mask_sizes"):
+            super().__setattr__(name, value)
+
     def __bool__(self) -> bool:
         return True
 

@@ -38,7 +38,9 @@ class RotaryTables(nn.Module):
     def forward(self, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         step, kind = STEP.get(), repr((args, kwargs))
         if kind not in self._kinds:  # in the eager check, before any tracing
-            result = self.rotary(x, torch.arange(step.capacity)[None], *args, **kwargs)
+            # Multimodal models number the tokens along several axes, all alike for text.
+            positions = torch.arange(step.capacity).expand(*position_ids.shape[:-2], 1, -1)
+            result = self.rotary(x, positions, *args, **kwargs)
             tables, nesting = pytree.tree_flatten(result)
             self._kinds[kind] = [self._store(table, step.capacity) for table in tables], nesting
         names, nesting = self._kinds[kind]

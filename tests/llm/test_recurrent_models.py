@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from families import CONTEXT, check_logits, greedy
 from harness import Dyn, assert_matches, check, dispatches, draw, exported, load, rand, to_numpy
 from sequences import check_batches
@@ -66,10 +67,11 @@ def test_scans_with_and_without_subgroups(name):
                 assert_matches(found, function(*inputs), context=str(caps))
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["lfm2", "mamba", "falcon_h1", "zamba", "kimi_linear", "recurrent_gemma", "inkling2_text"],
-)
+KINDS = ["lfm2", "mamba", "falcon_h1", "zamba", "kimi_linear", "recurrent_gemma"]
+KINDS += {"inkling2_text"} & {*hf.CONFIG_MAPPING}  # the oldest supported transformers lacks it
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @torch.no_grad()
 def test_the_ops_compute_what_transformers_does(kind):
     """`Decoder` raises unless two calls over them reproduce each layer of the model."""

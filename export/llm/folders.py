@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -65,15 +66,24 @@ def _with_adapter(name: str, lazily: bool) -> Checkpoint:
     # An adapter names the layers as the class that it was trained on does.
     keys = _adapter_keys(name)
     checkpoint = _base(base, lazily, with_encoders=any(".language_model." in key for key in keys))
-    try:
-        adapted = peft.PeftModel.from_pretrained(
-            checkpoint.model, name, torch_device="cpu", strict_adapter_check="error"
-        )
-    except RuntimeError as error:
-        if "adapter keys" not in str(error):
-            raise
-        raise InputError(f"the adapter {name} does not fit {base}: {error!s:.250}") from error
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*adapter keys")  # these become the error below
+        adapted = peft.PeftModel.from_pretrained(checkpoint.model, name, torch_device="cpu")
+        misfit = None if config.is_prompt_learning else _misfit(adapted, name)
+    if misfit:
+        raise InputError(f"the adapter {name} does not fit {base}: {misfit:.250}")
     return checkpoint._replace(model=merged(adapted))
+
+
+def _misfit(adapted: Any, name: str) -> str | None:
+    """Loads the weights once more, since only `load_adapter` tells which of them found no place."""
+    renamed = getattr(adapted.get_base_model(), "_checkpoint_conversion_mapping", {})
+    result = adapted.load_adapter(name, "default", torch_device="cpu", key_mapping=renamed)
+    if result.unexpected_keys:
+        return f"the model has no place for {result.unexpected_keys[0]}"
+    # VB-LoRA's layers share one bank, which is stored once.
+    missing = [key for key in result.missing_keys if "vblora_vector_bank" not in key]
+    return f"it lacks {missing[0]}" if missing else None
 
 
 def _adapter_keys(name: str) -> list[str]:

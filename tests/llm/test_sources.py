@@ -233,11 +233,12 @@ def test_a_multimodal_model_keeps_its_tied_head_and_its_adapter(tmp_path):
     assert_same_logits(load(tmp_path / "adapter", None).checkpoint.model, model)
 
 
-def test_an_adapter_of_another_model_is_refused(tmp_path):
-    tiny("llama", num_hidden_layers=1).save_pretrained(tmp_path / "base")
-    deeper = tiny("llama")
-    deeper.name_or_path = str(tmp_path / "base")
-    peft.get_peft_model(deeper, peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+@pytest.mark.parametrize(("base_layers", "adapted_layers"), [(1, 2), (2, 1)])
+def test_an_adapter_of_another_model_is_refused(base_layers, adapted_layers, tmp_path):
+    tiny("llama", num_hidden_layers=base_layers).save_pretrained(tmp_path / "base")
+    other = tiny("llama", num_hidden_layers=adapted_layers)
+    other.name_or_path = str(tmp_path / "base")
+    peft.get_peft_model(other, peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
     with pytest.raises(delegate.InputError, match=r"does not fit .*layers\.1\."):
         export_llm(tmp_path / "adapter")
 

@@ -17,6 +17,7 @@ import torch
 import transformers
 from PIL import Image
 from sentence_transformers import SentenceTransformer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import delegate.llm
 from delegate.export import export
@@ -36,7 +37,9 @@ def test_classify_image(tmp_path, capsys):
     classify.main([str(path), "--random"])
 
     folder = classify.save_random_model(str(tmp_path))
-    best = transformers.pipeline("image-classification", folder)(str(path), top_k=3)
+    reference = transformers.pipeline("image-classification", folder, device="cpu")
+    reference.image_processor = AutoImageProcessor.from_pretrained(folder, backend="pil")
+    best = reference(str(path), top_k=3)
     shares, labels = zip(*map(str.split, capsys.readouterr().out.splitlines()[1:]))
     assert list(labels) == [item["label"] for item in best]
     expected = [item["score"] for item in best]
@@ -47,7 +50,7 @@ def test_semantic_search(tmp_path, capsys):
     search, sentences = example("semantic_search"), ["a late train", "bread is baked", "goal"]
     search.main(["baking bread", *sentences, "--model", str(tmp_path)])  # holds no model
 
-    model = SentenceTransformer(search.save_spelling_model(str(tmp_path)))
+    model = SentenceTransformer(search.save_spelling_model(str(tmp_path)), device="cpu")
     expected = model.similarity(model.encode("baking bread"), model.encode(sentences))[0]
     expected = expected.sort(descending=True)
     lines = capsys.readouterr().out.splitlines()[-3:]

@@ -64,8 +64,10 @@ TEXT = "Ça va? 1889 naïve words,  and\n\n<think> 你好 <｜end｜>"  # noqa: 
 def test_each_architecture_is_the_model_that_was_written(family, tmp_path):
     model, tokens = tiny(family, **ARCHITECTURES[family]), torch.randint(300, (1, 24))
     path = write_gguf(tmp_path / "model.gguf", model, lambda name: "Q5_0")
+    read = model_of(GgufFile(str(path)))
+    read.set_attn_implementation("eager")  # as export does: SDPA leaves out Gemma 2's soft-capping
     with torch.no_grad():
-        found, expected = model_of(GgufFile(str(path)))(tokens).logits, model(tokens).logits
+        found, expected = read(tokens).logits, model(tokens).logits
     torch.testing.assert_close(found, expected, atol=1e-4 * expected.abs().max(), rtol=0)
 
 

@@ -85,7 +85,9 @@ def test_variables_reach_the_template_as_in_transformers(variables):
     tokenizer.chat_template = {"default": VARIABLES_TEMPLATE, "tool_use": "T" + VARIABLES_TEMPLATE}
     messages = [{"role": "assistant", "content": None, "reasoning": "so"}, *MESSAGES]
     given = {"add_generation_prompt": True, **variables}
-    expected = tokenizer.apply_chat_template(messages, tokenize=False, **given)
+    # Only later versions of transformers drop a None and rename the reasoning themselves.
+    standard = [{"role": "assistant", "reasoning_content": "so"}, *MESSAGES]
+    expected = tokenizer.apply_chat_template(standard, tokenize=False, **given)
     assert Text.of(tokenizer).render(messages, **variables) == expected
 
 

@@ -1,4 +1,7 @@
-"""Compares a pipeline with the library that defines its task."""
+"""Compares a pipeline with the library that defines its task.
+
+The libraries run on the CPU: left to themselves they take a CUDA device, and round to TF32 there.
+"""
 
 import numpy as np
 import transformers as hf
@@ -61,17 +64,17 @@ def compare(pipe, name, inputs=None, **options):
         from sentence_transformers import SentenceTransformer
 
         inputs = [*TEXTS, LONG_TEXT] if inputs is None else inputs
-        expected = SentenceTransformer(str(name)).encode(inputs, batch_size=1, **options)
-        assert_close(pipe(inputs, **options), expected)
+        reference = SentenceTransformer(str(name), device="cpu")
+        assert_close(pipe(inputs, **options), reference.encode(inputs, batch_size=1, **options))
     elif pipe.task == "text-ranking":
         from sentence_transformers import CrossEncoder
 
         inputs = PAIRS if inputs is None else inputs
-        expected = CrossEncoder(str(name)).predict(inputs, batch_size=1, **options)
+        expected = CrossEncoder(str(name), device="cpu").predict(inputs, batch_size=1, **options)
         assert_close(pipe(inputs, **options), expected)
     else:
         inputs = inputs if inputs is not None else TEXTS if pipe.takes == "text" else pictures()
-        reference = hf.pipeline(pipe.task, str(name))
+        reference = hf.pipeline(pipe.task, str(name), device="cpu")
         if pipe.takes == "images":  # where torchvision is installed, it would resize instead
             reference.image_processor = AutoImageProcessor.from_pretrained(name, backend="pil")
         expected = reference(inputs, **options)

@@ -27,7 +27,7 @@ def test_embedding_backbones(kind, tmp_path):
     save_text_model(tmp_path / "base", kind, hf.AutoModel)
     transformer = modules.Transformer(str(tmp_path / "base"), max_seq_length=40)
     pooling = modules.Pooling(32, ("lasttoken", "mean"))
-    SentenceTransformer(modules=[transformer, pooling]).save(str(tmp_path / "model"))
+    SentenceTransformer(modules=[transformer, pooling], device="cpu").save(str(tmp_path / "model"))
     compare(pipe := exported(tmp_path / "model"), tmp_path / "model")
     assert "aten.log." not in text_of(pipe.program._method("embed")), "buckets need a table"
 
@@ -61,7 +61,7 @@ def test_an_embedder_that_lowers_its_text(tmp_path):
 
 def test_an_embedder_in_memory_with_a_chat_template(tmp_path):
     stand_ins.save_chat_model(tmp_path / "base")
-    model = SentenceTransformer(str(tmp_path / "base"), prompts={"query": "Find it"})
+    model = SentenceTransformer(str(tmp_path / "base"), prompts={"query": "Find it"}, device="cpu")
     model.tokenizer.pad_token, model.max_seq_length = "!", 50
     model.save(str(tmp_path / "model"))
     pipe = exported(model)
@@ -72,7 +72,9 @@ def test_an_embedder_in_memory_with_a_chat_template(tmp_path):
 def test_a_language_model_ranks_by_yes_and_no(tmp_path):
     save_text_model(tmp_path / "base", "qwen3", hf.AutoModelForCausalLM)
     template = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}answer:"
-    model = CrossEncoder(str(tmp_path / "base"), processor_kwargs={"chat_template": template})
+    model = CrossEncoder(
+        str(tmp_path / "base"), processor_kwargs={"chat_template": template}, device="cpu"
+    )
     model.save(str(tmp_path / "model"))
     compare(exported(tmp_path / "model"), tmp_path / "model")
 
@@ -80,7 +82,9 @@ def test_a_language_model_ranks_by_yes_and_no(tmp_path):
 @pytest.mark.parametrize("labels", [1, 3])
 def test_a_saved_cross_encoder(labels, tmp_path):
     save_text_model(tmp_path / "base", "roberta", hf.AutoModelForSequenceClassification, labels)
-    model = CrossEncoder(str(tmp_path / "base"), max_length=30, activation_fn=torch.nn.Tanh())
+    model = CrossEncoder(
+        str(tmp_path / "base"), max_length=30, activation_fn=torch.nn.Tanh(), device="cpu"
+    )
     model.save(str(tmp_path / "model"))
     compare(exported(tmp_path / "model"), tmp_path / "model")
 
@@ -107,7 +111,8 @@ def test_detectors(name, tmp_path):
 def test_smaller_files(options, tmp_path):
     stand_ins.save_embedder(tmp_path)
     pipe = delegate.pipeline(export_pipeline(tmp_path, **options))
-    assert_close(pipe(TEXTS), SentenceTransformer(str(tmp_path)).encode(TEXTS), 3e-2)
+    expected = SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)
+    assert_close(pipe(TEXTS), expected, 3e-2)
 
 
 @pytest.mark.parametrize(

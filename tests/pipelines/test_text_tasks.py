@@ -45,7 +45,9 @@ def embedder(tmp_path_factory):
             modules.Normalize(),
         ]
         prompts = {"query": "Q: ", "passage": "text: "}
-        model = SentenceTransformer(modules=stack, prompts=prompts, default_prompt_name="passage")
+        model = SentenceTransformer(
+            modules=stack, prompts=prompts, default_prompt_name="passage", device="cpu"
+        )
         model.save(str(folder), create_model_card=False)
 
     return saved_and_exported(tmp_path_factory, save)
@@ -84,7 +86,7 @@ def test_a_long_list_keeps_its_order_and_counts_its_tokens(embedder, capsys):
     pipe, folder = embedder
     draw = random.Random(0)
     texts = ["".join(draw.choices("abc de", k=draw.randrange(60))) for _ in range(400)]
-    model = SentenceTransformer(str(folder))
+    model = SentenceTransformer(str(folder), device="cpu")
     vectors, tokens = pipe.embed(iter(texts), batch_size=100, show_progress_bar=True)
     assert_close(vectors, model.encode(texts))
     assert tokens == model.preprocess(texts, "text: ")["attention_mask"].sum()

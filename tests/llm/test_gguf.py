@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from families import rope, tiny
 from gguf_files import write_gguf
+from harness import load
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import delegate.llm
@@ -125,7 +126,8 @@ def test_the_command_chats_as_the_dequantized_model(
     assert capsys.readouterr().out.strip() == tokenizer.decode(reply).strip()
 
     (kept,) = (tmp_path / "delegate" / "models").iterdir()
-    with delegate.load(kept) as program:
+    # On a GPU with many cores, the cost model takes tiles for experts as narrow as these.
+    with load(kept.read_bytes(), routes=["quantized/vector"]) as program:
         call = [prompt.numpy()[:, :1], torch.zeros(1).long().numpy()]
         expected = model(prompt[:, :1]).logits[0].detach()
         found = torch.from_numpy(delegate.run(program, call)[0])

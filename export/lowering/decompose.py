@@ -43,6 +43,9 @@ Expansions = dict[fx.Node, fx.Graph]
 _TRAINING_FLAGS = ("training", "use_input_stats")
 _LAYERS = (aten.batch_norm, aten.conv1d, aten.conv2d, aten.conv3d, aten.group_norm, aten.linear)
 
+# This op has no result, so torch 2.11 takes it for dead code, and a singular matrix then gives NaN.
+fx.node.has_side_effect(aten._linalg_check_errors.default)
+
 
 @patched()
 def decompose(program: ExportedProgram) -> tuple[ExportedProgram, Expansions]:

@@ -73,6 +73,13 @@ def test_a_singular_matrix_fails_the_call_as_in_torch(function, decomposed):
     np.testing.assert_allclose(found, function(regular), atol=1e-5)
 
 
+@pytest.mark.parametrize("function", [linalg.cholesky, lambda a: linalg.matrix_power(a, -1)])
+def test_an_op_that_export_decomposes_still_fails_for_a_singular_matrix(function):
+    program = export(Function(function).eval(), (torch.eye(3),))
+    with pytest.raises(delegate.InputError, match="singular"):
+        delegate.run(program, [np.zeros((3, 3), np.float32)])
+
+
 def test_what_does_not_raise_for_a_singular_matrix():
     def results(a):
         return linalg.det(a), *linalg.slogdet(a), a.logdet(), linalg.inv_ex(a).info

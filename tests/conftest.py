@@ -1,5 +1,6 @@
 import functools
 import gc
+import logging
 import os
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from delegate.runtime.devices import open_device
 os.environ.setdefault("GALLIVM_PERF", "nopt")
 os.environ.setdefault("DELEGATE_TUNING", "fixed")  # the same routes on every run
 torch.set_num_threads(1)  # workers share the cores with a software adapter
+# Torch describes every graph for this logger once it has a handler, and pytest would add its own.
+logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
 
 @pytest.fixture(scope="session", autouse=True)

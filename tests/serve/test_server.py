@@ -490,6 +490,13 @@ def test_the_other_errors_have_openais_form(client, port):
 def test_a_full_queue_is_a_429_until_its_clients_leave(client, served, port, monkeypatch, stream):
     monkeypatch.setattr(limits, "QUEUE", 20)
     model = served["chat"]
+    step = model.llm._decoder.step
+
+    def slowly(*args, **options):
+        time.sleep(0.002)  # a fast GPU could otherwise end the replies before their client leaves
+        return step(*args, **options)
+
+    monkeypatch.setattr(model.llm._decoder, "step", slowly)
     until(lambda: model.places.taken == 0)
     before = model.llm.tokens_generated
     with begun(port, n=20, stream=stream):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
+import threading
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
@@ -15,17 +16,17 @@ import numpy as np
 
 from delegate.runtime.threads import can_start_threads
 
-_MOST_HELPERS = min(5, (os.cpu_count() or 1) - 1)
-_BYTES_PER_THREAD = 1 << 20
-_LEAST_CHUNK_BYTES = 256 << 10
+_MOST_HELPERS = min(3, (os.cpu_count() or 1) - 1)
+_BYTES_PER_THREAD = 800 << 10
+_HEAD_START_BYTES = 800 << 10  # what the caller copies while the helpers wake
 _LEAST_TOUCHED_BYTES = 128 << 10  # smaller arrays come from pages that the allocator keeps
 
 
 def copy(target: np.ndarray[Any, Any], source: np.ndarray[Any, Any], mapping: object) -> None:
-    """`mapping` owns the memory of one of them."""
+    """`mapping` owns the memory of one of them. `target` is contiguous."""
     helpers = min(source.nbytes // _BYTES_PER_THREAD - 1, _MOST_HELPERS)
     if helpers > 0 and source.flags.c_contiguous and can_start_threads():
-        _SharedCopy(target.reshape(-1), source.reshape(-1), mapping).run(helpers)
+        _SharedCopy(target, source, mapping).run(helpers)
     else:
         target[...] = source
 
@@ -36,38 +37,44 @@ def touch_pages(array: np.ndarray[Any, Any]) -> None:
         array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MOST_HELPERS, "delegate-copy")
-
-
 class _SharedCopy:
-    """Waking a thread can take as long as copying half a megabyte. So each thread wakes only the
-    next one, and takes chunks that shrink towards the end: one that comes late delays nothing."""
+    """Each thread takes one part, since every turn at the interpreter's lock may put it to sleep.
+    The caller also takes the parts of helpers that are late."""
 
     def __init__(self, target: Any, source: Any, mapping: object) -> None:
-        self._target, self._source = target, source
-        self._mapping = mapping  # an interrupted call may drop it while helpers still copy
-        self._chunks: deque[slice] = deque()
+        assert target.nbytes == source.nbytes and target.flags.c_contiguous
+        self._owners = target, source, mapping  # an interrupted call drops them while helpers copy
+        self._to, self._from, self._nbytes = target.ctypes.data, source.ctypes.data, source.nbytes
+        self._parts: deque[tuple[int, int, int]] = deque()
         self._done: SimpleQueue[None] = SimpleQueue()
 
     def run(self, helpers: int) -> None:
-        start, size, least = 0, self._source.size, _LEAST_CHUNK_BYTES // self._source.itemsize
-        while start < size:
-            end = start + max(least, (size - start) // (helpers + 2))
-            self._chunks.append(slice(start, end))
-            start = end
-        count = len(self._chunks)
-        self._work(helpers)
-        for _ in range(count):
+        each = (self._nbytes - _HEAD_START_BYTES) // (helpers + 1)
+        own = helpers * each
+        self._parts.extend((self._to + at, self._from + at, each) for at in range(0, own, each))
+        with suppress(RuntimeError):  # Python has begun to exit, or has no thread to spare
+            for helper in range(helpers):
+                _inbox(helper).put(self)
+        ctypes.memmove(self._to + own, self._from + own, self._nbytes - own)
+        self.take_parts()
+        for _ in range(helpers):
             self._done.get()
 
-    def _work(self, helpers: int) -> None:
-        if helpers and self._chunks:
-            with suppress(RuntimeError):  # Python has begun to exit, or has no thread to spare
-                _pool().submit(self._work, helpers - 1)
+    def take_parts(self) -> None:
         with suppress(IndexError):
             while True:
-                chunk = self._chunks.popleft()
-                self._target[chunk] = self._source[chunk]
+                ctypes.memmove(*self._parts.popleft())
                 self._done.put(None)
+
+
+@cache
+def _inbox(helper: int) -> SimpleQueue[_SharedCopy]:
+    """A helper's queue. A thread pool would take longer to hand over a part than to copy it."""
+    inbox: SimpleQueue[_SharedCopy] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            inbox.get().take_parts()
+
+    threading.Thread(target=serve, name=f"delegate-copy-{helper}", daemon=True).start()
+    return inbox

@@ -103,15 +103,15 @@ class Stage:
                 del self.recent[next(iter(self.recent))]
             resized = self.recent[key] = self._resize_within_memory(symbols, placement)
         results = list(resized.sizes.results)
-        wanted = []
+        wanted, positions = [], []
         for position, (value, load) in enumerate(self.segment.results):
             if not self._downloads[position]:
                 if load is not None:
                     shape = results[position]
                     results[position] = _part_of(arrays[load.storage], load, shape, symbols)
             elif position not in placement.kept:
-                results[position] = np.empty(results[position], value.dtype.numpy)
-                wanted.append(results[position])
+                wanted.append(np.empty(results[position], value.dtype.numpy))
+                positions.append(position)
         if self.transfer is None:
             return results
         uploads.append(resized.parameters)
@@ -125,6 +125,8 @@ class Stage:
         else:
             trip = partial(self._round_trip, self.transfer, resized, wanted=wanted, timer=timer)
             self._run_with_gpu_tensors(resized, placement, uploads, results, io, trip)
+        for position, array in zip(positions, wanted):
+            results[position] = array
         return results
 
     def _round_trip(
@@ -138,10 +140,10 @@ class Stage:
         if not resized.can_fail:
             transfer.run(resized.trip, uploads, wanted, timer)
             return
-        flag = np.empty(FAILURE_BYTES, np.uint8)
+        wanted.append(np.empty(FAILURE_BYTES, np.uint8))
         with self._flag_cleared_on_error():
-            transfer.run(resized.trip, uploads, [*wanted, flag], timer)
-            failure = self._linker.failure_in(flag, 0, self._advice)
+            transfer.run(resized.trip, uploads, wanted, timer)
+            failure = self._linker.failure_in(wanted.pop(), 0, self._advice)
             if failure is not None:
                 raise error_for(failure)
 
@@ -240,7 +242,7 @@ class Stage:
         if can_fail:
             down.add_buffer(linker.failure, FAILURE_BYTES)
         trip = RoundTrip(up, self._workload(sizes, symbols), down)
-        if self.transfer and placement.waits:
+        if self.transfer and placement.waits:  # now, while a lack of memory can still be mended
             with self._workspace.pool.needs_reported(nbytes):
                 self.transfer.reserve(trip)
         self._last = _Resized(

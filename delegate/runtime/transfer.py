@@ -5,12 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from delegate.runtime import host_copy
-from delegate.runtime.backends.interface import Buffer, Copy, Gpu, OutOfMemory, Recording, Staging
+from delegate.runtime.backends.interface import (
+    Buffer,
+    Copy,
+    Gpu,
+    Lender,
+    OutOfMemory,
+    Recording,
+    Staging,
+)
 from delegate.runtime.memory import Allocation
 from delegate.runtime.pacing import SUBMIT_SECONDS
 from delegate.runtime.stamps import DROPPED, Stamps, has_arrived
@@ -19,6 +27,9 @@ from delegate.schema.errors import DeviceError
 
 _ALIGNMENT = 64
 _MOST_AHEAD = 4096  # commands
+_LEAST_LENT_BYTES = 256 << 10  # a smaller result is copied, so that keeping it holds no buffer
+# A loop has three in use: for the last call's results, for this call's, and recorded ahead.
+_MOST_LENDERS, _MOST_LENDER_BYTES = 4, 128 << 20
 
 
 @dataclass
@@ -54,11 +65,21 @@ class RoundTrip:
     down: StagingLayout
 
 
+class _Buffers(NamedTuple):
+    up: Staging
+    down: Staging  # for the next call
+    lenders: tuple[Lender, ...]  # all the download buffers, if results can stay in them
+
+    def fits(self, trip: RoundTrip) -> bool:
+        up, down = self.up.buffer, self.down.buffer
+        return trip.up.nbytes <= up.nbytes and trip.down.nbytes <= down.nbytes
+
+
 class Transfer:
     def __init__(self, gpu: Gpu, stamps: Stamps, up_bytes: int, down_bytes: int) -> None:
         self._gpu, self._stamps = gpu, stamps
         self._planned = up_bytes, down_bytes + _ALIGNMENT
-        self._staging: tuple[Staging, Staging] | None = None
+        self._buffers: _Buffers | None = None
         self._ahead: tuple[RoundTrip, Recording, int] | None = None  # with its stamp
         self._last: RoundTrip | None = None
 
@@ -67,31 +88,31 @@ class Transfer:
         self._ahead = self._last = None
 
     def close(self) -> None:
-        self._ahead = self._last = self._staging = None
+        self._ahead = self._last = self._buffers = None
 
-    def reserve(self, trip: RoundTrip) -> None:
-        """Makes the staging buffers now, while a lack of memory can still be mended."""
-        if not _fits(trip, self._staging) and _fits_device(trip, self._gpu):
-            self._ahead = self._staging = None
-            self._staging = self._allocate(trip)
+    def reserve(self, trip: RoundTrip) -> _Buffers | None:
+        """Makes the staging buffers, unless the device has none so large."""
+        if not (self._buffers and self._buffers.fits(trip)):
+            self._ahead = self._buffers = None
+            if max(trip.up.nbytes, trip.down.nbytes) <= self._gpu.largest_buffer:
+                self._buffers = self._allocate(trip)
+        return self._buffers
 
     def run(
         self,
         trip: RoundTrip,
         arrays: Sequence[np.ndarray[Any, Any]],
-        results: Sequence[np.ndarray[Any, Any]],
+        results: list[np.ndarray[Any, Any]],
         timer: Callable[[list[float]], None] | None = None,
     ) -> None:
-        """Uploads `arrays`, runs the commands, and fills `results`."""
-        gpu = self._gpu
+        """Uploads `arrays`, runs the commands, and fills each of `results` or replaces it."""
+        gpu, buffers = self._gpu, self.reserve(trip)
+        if buffers is None:
+            self._run_in_pieces(trip, arrays, results, timer)
+            return
         # The kept buffers are put back only on success, since an interrupt may leave one mapped.
-        staging, ahead, self._staging, self._ahead = self._staging, self._ahead, None, None
-        if not staging or not _fits(trip, staging):
-            if not _fits_device(trip, gpu):
-                self._run_in_pieces(trip, arrays, results, timer)
-                return
-            staging, ahead = self._allocate(trip), None
-        up, down = staging
+        ahead, self._buffers, self._ahead = self._ahead, None, None
+        up, down, _ = buffers
         fill(up, trip.up, arrays)
         workload, start = trip.workload, time.perf_counter()
         is_one_submit = workload.seconds <= SUBMIT_SECONDS
@@ -108,23 +129,43 @@ class Transfer:
             stamp = workload.submit(*copies(trip, up, down), down.buffer, waits=True)
         down.request()
         up.request()
+        if buffers.lenders and any(result.nbytes >= _LEAST_LENT_BYTES for result in results):
+            buffers = self._with_other_down(buffers)
+        lends = buffers.down is not down
         # Record the next call's commands while the GPU works. A loop is recorded whole only if the
         # same call has just repeated, and it is not very long.
         ahead, is_repeated, self._last = None, self._last is trip, trip
         is_whole = not workload.runs or (is_repeated and workload.length <= _MOST_AHEAD)
         if gpu.can_discard and is_one_submit and is_whole:
-            ahead = trip, *workload.record(*copies(trip, up, down), down.buffer)
-        for result in results:
+            ahead = trip, *workload.record(*copies(trip, up, buffers.down), buffers.down.buffer)
+        for result in () if lends else results:
             host_copy.touch_pages(result)
-        mapped = down.view()
+        mapped: Any = down.view()
         if is_one_submit and timer is None:
             workload.took(time.perf_counter() - start)
         if not has_arrived(stamp, mapped):
             raise DeviceError(DROPPED)
-        for result, offset in zip(results, trip.down.offsets):
-            host_copy.copy(result, np.ndarray(result.shape, result.dtype, mapped, offset), down)
+        if lends:
+            mapped = cast(Lender, down).lend()
+        for place, (result, offset) in enumerate(zip(results, trip.down.offsets)):
+            found = np.ndarray(result.shape, result.dtype, mapped, offset)
+            if lends and result.nbytes >= _LEAST_LENT_BYTES:
+                results[place] = found
+            else:
+                host_copy.copy(result, found, down)
         down.release()
-        self._staging, self._ahead = staging, ahead
+        self._buffers, self._ahead = buffers, ahead
+
+    def _with_other_down(self, buffers: _Buffers) -> _Buffers:
+        """Gives the next call a download buffer of its own, if one can be had."""
+        up, down, lenders = buffers
+        for other in lenders:
+            if other is not down and not other.is_lent:
+                return _Buffers(up, other, lenders)
+        if len(lenders) >= _MOST_LENDERS:
+            return buffers
+        added = self._gpu.lender(down.buffer.nbytes)
+        return _Buffers(up, added, (*lenders, added)) if added else _Buffers(up, down, ())
 
     def _run_in_pieces(
         self,
@@ -148,7 +189,7 @@ class Transfer:
         for result, offset in zip(results, trip.down.offsets):
             result[...] = np.ndarray(result.shape, result.dtype, image, offset)
 
-    def _allocate(self, trip: RoundTrip) -> tuple[Staging, Staging]:
+    def _allocate(self, trip: RoundTrip) -> _Buffers:
         try:
             return self._allocate_for(trip, *self._planned, growth=1.5)
         except OutOfMemory:
@@ -156,28 +197,19 @@ class Transfer:
 
     def _allocate_for(
         self, trip: RoundTrip, planned_up: int, planned_down: int, growth: float
-    ) -> tuple[Staging, Staging]:
+    ) -> _Buffers:
         def capacity(planned: int, needed: int) -> int:
             size = planned if needed <= planned else int(needed * growth)
             return min(size // _ALIGNMENT * _ALIGNMENT + _ALIGNMENT, self._gpu.largest_buffer)
 
         up_bytes = capacity(planned_up, trip.up.nbytes)
         down_bytes = capacity(planned_down, trip.down.nbytes)
-        up, down = self._gpu.staging(up_bytes, True), self._gpu.staging(down_bytes, False)
+        lends = _LEAST_LENT_BYTES <= down_bytes <= _MOST_LENDER_BYTES
+        up, lender = self._gpu.staging(up_bytes, True), lends and self._gpu.lender(down_bytes)
+        down = lender or self._gpu.staging(down_bytes, False)
         self._planned = up_bytes - _ALIGNMENT, down_bytes - _ALIGNMENT
         up.request()
-        return up, down
-
-
-def _fits(trip: RoundTrip, staging: tuple[Staging, Staging] | None) -> bool:
-    if staging is None:
-        return False
-    up, down = staging
-    return trip.up.nbytes <= up.buffer.nbytes and trip.down.nbytes <= down.buffer.nbytes
-
-
-def _fits_device(trip: RoundTrip, gpu: Gpu) -> bool:
-    return max(trip.up.nbytes, trip.down.nbytes) <= gpu.largest_buffer
+        return _Buffers(up, down, (lender,) if lender else ())
 
 
 def fill(up: Staging, layout: StagingLayout, arrays: Sequence[np.ndarray[Any, Any]]) -> None:

@@ -14,8 +14,8 @@ import wgpudawn
 from wgpudawn.backends.dawn import _api, extras
 
 from delegate.ops.ir.caps import MatrixShape
-from delegate.runtime.backends import c_api
-from delegate.runtime.backends.interface import Adapter, Command, Copy, Gpu, Recording
+from delegate.runtime.backends import c_api, pinned
+from delegate.runtime.backends.interface import Adapter, Command, Copy, Gpu, Lender, Recording
 from delegate.runtime.backends.python_api import described
 from delegate.schema.errors import DeviceError
 
@@ -111,6 +111,15 @@ def _described(native: Any) -> Adapter:
 
 
 def open(adapter: Adapter, features: Sequence[str], limits: Mapping[str, int]) -> Gpu:
+    if features and c_api.is_wanted() and pinned.suits(adapter):
+        gpu = _opened(adapter, [*features, pinned.FEATURE], limits)
+        gpu.pins = pinned.works(gpu)
+        if not gpu.is_lost():
+            return gpu
+    return _opened(adapter, features, limits)
+
+
+def _opened(adapter: Adapter, features: Sequence[str], limits: Mapping[str, int]) -> DawnGpu:
     wanted = [feature for feature in (*features, _THREAD_SAFETY) if feature in adapter.features]
     try:
         with _without_dawns_log():
@@ -146,6 +155,7 @@ class DawnGpu(c_api.CGpu):
 
     library, api = "dawn", _C_API
     can_discard = True
+    pins = False  # whether it can import host memory
     _errors = (wgpudawn.GPUError, RuntimeError)
 
     def __init__(self, device: Any, adapter: Adapter) -> None:
@@ -184,6 +194,11 @@ class DawnGpu(c_api.CGpu):
             self.check()
             return True
         return False
+
+    def lender(self, nbytes: int) -> Lender | None:
+        with suppress(DeviceError):
+            return pinned.PinnedStaging(self, nbytes) if self.pins else None
+        return None
 
     def _seconds_per_tick(self) -> float:
         return 1e-9

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, NewType, Protocol, TypeAlias
+from typing import Any, NamedTuple, NewType, Protocol, TypeAlias
+
+import numpy as np
 
 from delegate.ops.ir.caps import MatrixShape
 from delegate.schema.content import Bytes
@@ -88,6 +90,17 @@ class Staging(Protocol):
         """Requests, copies the first bytes and releases. It can be repeated after an interrupt."""
 
 
+class Lender(Staging, Protocol):
+    """A staging buffer whose memory can be handed out as results."""
+
+    @property
+    def is_lent(self) -> bool:
+        """The GPU must not write to it meanwhile."""
+
+    def lend(self) -> np.ndarray[Any, Any]:
+        """Its bytes, which are lent for as long as this array or a view of it lives."""
+
+
 class Gpu(Protocol):
     """A device and its queue. Threads may share it. Every failure is a `DeviceError`."""
 
@@ -117,6 +130,9 @@ class Gpu(Protocol):
         """Why a buffer that the application holds cannot be part of a submit, if it cannot."""
 
     def staging(self, nbytes: int, upload: bool) -> Staging: ...
+
+    def lender(self, nbytes: int) -> Lender | None:
+        """A download buffer of that size or more, if the device has such. It is slow to make."""
 
     def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
         """Queues an upload."""

@@ -23,6 +23,7 @@ from delegate.runtime.backends.interface import (
     Buffer,
     Command,
     Copy,
+    Lender,
     OutOfMemory,
     Pipeline,
     Recording,
@@ -157,6 +158,9 @@ class PythonGpu(ABC):
 
     def staging(self, nbytes: int, upload: bool) -> Staging:
         return PythonStaging(self, nbytes, upload)
+
+    def lender(self, nbytes: int) -> Lender | None:
+        return None
 
     def write(self, buffer: Buffer, data: Bytes, offset: int = 0) -> None:
         for start in range(0, len(data), _UPLOAD_CHUNK):

@@ -10,11 +10,11 @@ from delegate.ops.aten.reductions import reduce, widened
 from delegate.ops.aten.views import concatenate
 from delegate.ops.ir import view
 from delegate.ops.ir.addressing import flags
-from delegate.ops.ir.build import compute, fill, iota, pad
+from delegate.ops.ir.build import compute, fill, filled_with, iota, pad
 from delegate.ops.ir.layout import Shape, inner_stride
 from delegate.ops.ir.primitives import Expand, Reshape
 from delegate.ops.ir.registry import op
-from delegate.ops.ir.sizes import LARGEST_SIZE, Size, all_of, ceil_div, divides, select
+from delegate.ops.ir.sizes import LARGEST_SIZE, Size, all_of, ceil_div, divides, lowest, select
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.ir.tracing import fixed, need, need_equal, supported
 from delegate.ops.kernels.attention.kernel import (
@@ -59,7 +59,10 @@ def attend(
     q, k = view.expand(q, (*batch, queries, size)), view.expand(k, (*batch, keys, size))
     v = view.expand(v, (*batch, keys, v.shape[-1]))
     spans = None
+    if mask is not None and mask.dtype is DType.BOOL and filled_with(mask) is True:
+        mask = None
     if mask is not None:
+        mask = _unbroadcast(mask)
         mask = _additive(mask) if mask.dtype is DType.BOOL else cast(mask, DType.FLOAT32)
         mask = view.expand(mask, (*batch, queries, keys))
         spans = _hidden_spans(mask) if causal_offset is None else None
@@ -82,18 +85,18 @@ def attend(
 def _hidden_spans(mask: Tensor) -> Tensor | None:
     """For each block of queries, how many leading and trailing keys the mask hides.
 
-    `Attention` skips those, which pays for sliding windows and other bands.
+    `Attention` skips those, which pays for padding, sliding windows and other bands.
 
     CSE shares this between layers. A mask that varies by head is a bias, and is not scanned.
     """
     (queries, keys), last = mask.shape[-2:], mask.rank - 1
     varies = [inner_stride(runs) > 0 for runs in mask.layout.dims]
-    is_long = all_of(queries >= SPAN_QUERIES, keys >= _FEWEST_SKIPPED_KEYS)
-    if is_long is False or not all(varies[-2:]) or (mask.rank > 3 and varies[-3]):
+    fewest = 2 * SPAN_QUERIES if mask.is_constant else _FEWEST_SKIPPED_KEYS  # scanned at load
+    is_long = all_of(queries >= SPAN_QUERIES, keys >= fewest)
+    if is_long is False or not varies[-1] or (mask.rank > 3 and varies[-3]):
         return None
-    for dim in (dim for dim in range(mask.rank - 2) if not varies[dim]):
-        mask = view.narrow(mask, dim, 0, 1)
-    rows = select(is_long, queries, 0)
+    mask = _unbroadcast(mask)
+    rows = select(is_long, mask.shape[-2], 0)
     visible = flags("!(a < b)", view.narrow(mask, last - 1, 0, rows), ABSORBS_SCORES)
     # A row with no visible key gives 0 from both ends, so it keeps all its keys.
     ends = (visible, view.restride(visible, last, keys - 1, (keys, -1)))
@@ -104,6 +107,14 @@ def _hidden_spans(mask: Tensor) -> Tensor | None:
         pad(hidden, margins, LARGEST_SIZE), (*mask.shape[:-2], count, SPAN_QUERIES, 2)
     )
     return reduce(grouped, [last], "min")
+
+
+def _unbroadcast(x: Tensor) -> Tensor:
+    """`x` with at most one element along each dim in which it does not vary."""
+    for dim, runs in enumerate(x.layout.dims):
+        if not inner_stride(runs) and lowest(x.shape[dim]) > 0:
+            x = view.narrow(x, dim, 0, 1)
+    return x
 
 
 def _with_heads(x: Tensor, batch: Shape) -> Tensor:

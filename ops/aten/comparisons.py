@@ -1,6 +1,13 @@
 """Comparisons. Floats are compared on their bits, since GPUs mishandle NaN and subnormals."""
 
+from delegate.ops.aten.casts import constant_value
 from delegate.ops.aten.formula import Formula, register
+from delegate.ops.ir.build import fill
+from delegate.ops.ir.primitives import Iota, Pointwise
+from delegate.ops.ir.registry import op
+from delegate.ops.ir.tensor import Operand, Tensor
+from delegate.ops.ir.view import unviewed
+from delegate.schema.dtypes import DType
 
 
 def _equality(name: str, prefix: str) -> Formula:
@@ -36,8 +43,25 @@ le = _order("le", "<=", "!i64_less({b}, {a})")
 gt = _order("gt", ">", "i64_less({b}, {a})")
 ge = _order("ge", ">=", "!i64_less({a}, {b})")
 
-for _formula in (eq, ne, lt, le, gt, ge):
+for _formula in (eq, ne, lt, le, gt):
     register(_formula, 2, "Tensor", "Scalar")
+
+
+@op("aten.ge.Tensor", "aten.ge.Scalar")
+def at_least(a: Operand, b: Operand) -> Tensor:
+    """transformers lets every query attend by `positions >= 0`, which must not make a mask."""
+    if type(b) is int and b == 0 and isinstance(a, Tensor) and _counts_from_zero(a):
+        return fill(True, DType.BOOL, a.shape)
+    return ge(a, b)
+
+
+def _counts_from_zero(x: Tensor) -> bool:
+    x = unviewed(x)
+    if not isinstance(x.primitive, Pointwise):
+        return isinstance(x.primitive, Iota)
+    name = x.primitive.name
+    keeps_values = name == "cast" or (name == "add" and constant_value(x.args[1]) == 0)
+    return keeps_values and x.dtype in (DType.INT32, DType.INT64) and _counts_from_zero(x.args[0])
 
 
 def _test_for(name: str, f32: str, f64: str) -> Formula:

@@ -4,7 +4,7 @@ from delegate.ops.aten.casts import cast
 from delegate.ops.aten.formula import Formula, register
 from delegate.ops.aten.promotion import result_dtype
 from delegate.ops.ir import sizes
-from delegate.ops.ir.build import compute, iota
+from delegate.ops.ir.build import compute, filled_with, iota
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import Size
 from delegate.ops.ir.tensor import Operand, Tensor
@@ -17,8 +17,11 @@ _OR = Formula("logical_or", boolean="a | b", predicate=True)
 _XOR = Formula("logical_xor", boolean="a != b", predicate=True)
 
 register(Formula("bitwise_not", i32="~a", i64="~a", boolean=_NOT.boolean, cheap=True), 1)
-for _name, _code, _like in (("and", "a & b", _AND), ("or", "a | b", _OR), ("xor", "a ^ b", _XOR)):
-    _formula = Formula(f"bitwise_{_name}", "", _code, _code, _like.boolean, closed=True, cheap=True)
+_BOTH, _EITHER, _ONE = (
+    Formula(f"bitwise_{name}", "", code, code, like.boolean, closed=True, cheap=True)
+    for name, code, like in (("and", "a & b", _AND), ("or", "a | b", _OR), ("xor", "a ^ b", _XOR))
+)
+for _formula in (_EITHER, _ONE):
     register(_formula, 2, "Tensor", "Scalar", "Scalar_Tensor")
 
 # A shift count that is negative or too large shifts every bit out, as in PyTorch.
@@ -28,6 +31,16 @@ for _name, (_i32, _i64) in (("left", _LEFT), ("right", _RIGHT)):
     _formula = Formula(f"bitwise_{_name}_shift", i32=_i32, i64=_i64)
     register(_formula, 2, "Tensor", "Tensor_Scalar", "Scalar_Tensor")
     register(Formula(f"__{_name[0]}shift__", i32=_i32, i64=_i64), 2, "Tensor", "Scalar")
+
+
+@op("aten.bitwise_and.Tensor", "aten.bitwise_and.Scalar", "aten.bitwise_and.Scalar_Tensor")
+def bitwise_and(a: Operand, b: Operand) -> Tensor:
+    """A mask that meets only true values stays a broadcast of itself."""
+    result = _BOTH(a, b)
+    for mask, other in (result.args, result.args[::-1]):
+        if result.dtype is DType.BOOL and filled_with(other) is True:
+            return mask
+    return result
 
 
 @op("aten.logical_not.default")

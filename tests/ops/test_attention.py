@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from harness import Dyn, assert_matches, check, exported, load, rand
+from harness import Dyn, assert_matches, check, dispatches, exported, load, rand
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from delegate.ops.kernels.attention.problem import FORCED_SPLIT as SPLIT
@@ -133,3 +133,30 @@ def test_a_window_over_sizes_that_vary():
         return sdpa(x, x, x, (places[:, None] - places).abs() < 20)
 
     check(attend, rand(B, 2, Dyn(2, 530), 4), unfused=False)
+
+
+@pytest.mark.parametrize("padded", [True, False])
+def test_a_mask_of_padding_has_one_row_for_all_queries(padded):
+    """As transformers writes it. Long sequences also skip their padding."""
+
+    def attend(x, lengths):
+        places = torch.arange(x.shape[2]) + 0
+        keep = x.new_ones((), dtype=torch.bool) & (places[None, None, :, None] >= 0)
+        keep = keep & (places < lengths[:, None, None, None]) if padded else keep
+        return sdpa(x, x, x, keep.expand(2, 1, x.shape[2], x.shape[2]))
+
+    lengths = torch.tensor([70, 2])
+    check(attend, rand(2, 2, Dyn(2, 530), 4), lengths, unfused=False, wide=False)
+    inputs = torch.randn(2, 2, 100, 4), lengths
+    with load(exported(attend, *inputs)) as program:
+        stored = [s.nbytes for d in dispatches(program, inputs) for s in d.writes]
+    assert max(stored) < 100 * 100
+
+
+def test_positions_that_may_be_negative_still_mask():
+    def attend(x):
+        places = torch.arange(x.shape[2])
+        wrapped = (places + 120).to(torch.int8)
+        return [sdpa(x, x, x, (keys >= 0)[None]) for keys in (places - 3, places + -3, wrapped)]
+
+    check(attend, rand(1, 2, 20, 4), unfused=False)

@@ -40,7 +40,7 @@ class Attention(Kernel):
 
     mask[B, H, S, L]: added to the scores.
     spans[B, H, n, 2]: for every `SPAN_QUERIES` queries, how many keys at the start and at the end
-        the mask hides from them all. With n = 0, none is skipped.
+        the mask hides from them all. With n = 0, none is skipped; n = 1 serves all.
     sinks[H]: the score of one more key, whose value is zero.
     places[B, 2]: for batched decoding, with S = 1. Each query's index into dim 0 of k and v, and
         its position, which is the last key that it sees.

@@ -10,12 +10,17 @@ from delegate.pipelines.generation import Rules
 
 VOCABULARY, CAPACITY, END = 24, 14, 7
 SOURCE = torch.tensor([[1, 2, 3, 1, 2, 4, 0, 0]])
+BAD_WORDS = [[3], [END], [0, 1], [1, 2, 1]]
+
+
+def without_bad_words(tokens, scores):
+    """After one more token, since transformers 5.17 misses a word that starts at the first."""
+    padded = torch.nn.functional.pad(tokens, (1, 0), value=9)
+    return hf.NoBadWordsLogitsProcessor(BAD_WORDS, END)(padded, scores)
+
+
 RULES = {
-    "bad words": (
-        {"bad_words_ids": [[3], [END], [0, 1], [1, 2, 1]]},
-        {},
-        hf.NoBadWordsLogitsProcessor([[3], [END], [0, 1], [1, 2, 1]], END),
-    ),
+    "bad words": ({"bad_words_ids": BAD_WORDS}, {}, without_bad_words),
     **{
         f"{n}-grams": ({}, {"no_repeat_ngram_size": n}, hf.NoRepeatNGramLogitsProcessor(n))
         for n in (1, 2, 3)

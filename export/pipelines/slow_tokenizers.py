@@ -1,15 +1,23 @@
 """Rewrites the Python tokenizers of Marian, M2M100 and ByT5 in the form of a tokenizer.json."""
 
-import json
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
 from transformers import PreTrainedTokenizerFast
-from transformers.convert_slow_tokenizer import SpmConverter, bytes_to_unicode, import_protobuf
+from transformers.convert_slow_tokenizer import bytes_to_unicode, import_protobuf
 
 from delegate.schema.errors import UnsupportedError
 
-_UNIGRAM, _NORMAL_PIECE = 1, 1  # in SentencePiece's enums
+_UNIGRAM, _NORMAL_PIECE, _USER_PIECE = 1, 1, 4  # in SentencePiece's enums
 _UNMATCHABLE = "\uffff"  # not a character; it marks the tokens that only answers have
 
 
@@ -22,10 +30,22 @@ def rewritten(slow: Any) -> Any:
         tokenizer = _of_pieces(slow, slow.sp_model)
     elif name == "MarianTokenizer" and not slow.separate_vocabs:
         tokenizer = _of_pieces(slow, slow.spm_source)
-        tokenizer.add_tokens(slow.supported_language_codes)
+        tokenizer.add_tokens(
+            [AddedToken(x, normalized=False) for x in slow.supported_language_codes]
+        )
     else:
         raise UnsupportedError(f"this {name} cannot be written as a tokenizer.json")
-    added = [token for _, token in sorted(slow.added_tokens_decoder.items())]
+    added = [  # the slow tokenizer cuts these out before it normalizes
+        AddedToken(
+            x.content,
+            single_word=x.single_word,
+            lstrip=x.lstrip,
+            rstrip=x.rstrip,
+            normalized=False,
+            special=x.special,
+        )
+        for _, x in sorted(slow.added_tokens_decoder.items())
+    ]
     tokenizer.add_tokens(added)
     tokenizer.add_special_tokens([x for x in added if x.content in slow.all_special_tokens])
     *before, end = slow.encode("")
@@ -54,16 +74,18 @@ def _of_bytes(slow: Any) -> Tokenizer:
 
 def _of_pieces(slow: Any, processor: Any) -> Tokenizer:
     """SentencePiece cuts the text, and the pieces have the ids of a vocabulary of their own."""
-    if not hasattr(SpmConverter, "build_tokenizer_from_spm_proto"):
-        raise UnsupportedError(f"{type(slow).__name__} needs a newer transformers")
     try:
         proto = import_protobuf().ModelProto.FromString(processor.serialized_model_proto())
     except ImportError:
         raise UnsupportedError(f"{type(slow).__name__} needs `pip install protobuf`") from None
-    scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == _NORMAL_PIECE}
+    is_unigram = proto.trainer_spec.model_type == _UNIGRAM
+    has_user_pieces = any(piece.type == _USER_PIECE for piece in proto.pieces)
+    if proto.trainer_spec.byte_fallback or (has_user_pieces and not is_unigram):
+        raise UnsupportedError(f"this {type(slow).__name__} cannot be written as a tokenizer.json")
+    scores = {x.piece: x.score for x in proto.pieces if x.type in (_NORMAL_PIECE, _USER_PIECE)}
     texts = spellings(slow)
     texts += sorted(scores.keys() - texts)
-    if proto.trainer_spec.model_type == _UNIGRAM:
+    if is_unigram:
         whole = {
             *scores,
             *slow.added_tokens_encoder,
@@ -77,14 +99,12 @@ def _of_pieces(slow: Any, processor: Any) -> Tokenizer:
             )
             for text in texts
         ]
-        tokenizer = SpmConverter.build_tokenizer_from_spm_proto(proto, vocabulary)
-        tokenizer.model = models.Unigram(vocabulary, slow.unk_token_id)
+        tokenizer = Tokenizer(models.Unigram(vocabulary, slow.unk_token_id))
     else:
-        own = {piece.piece: token for token, piece in enumerate(proto.pieces)}
-        tokenizer = SpmConverter.build_tokenizer_from_spm_proto(proto, own)
-        merges = [tuple(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
         ids = {text: token for token, text in enumerate(texts)}
-        tokenizer.model = models.BPE(ids, merges, unk_token=slow.unk_token, fuse_unk=True)
+        merges = _merges(scores)
+        tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=slow.unk_token, fuse_unk=True))
+    tokenizer.normalizer = _normalizer(proto.normalizer_spec)
     tokenizer.decoder = decoders.Sequence(
         [
             decoders.Replace(_UNMATCHABLE, ""),
@@ -94,3 +114,25 @@ def _of_pieces(slow: Any, processor: Any) -> Tokenizer:
         ]
     )
     return tokenizer
+
+
+def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece stores none: it joins the two neighbours that make the best-scored piece."""
+    best_first = sorted(scores, key=lambda piece: -scores[piece])
+    halves = ((piece[:cut], piece[cut:]) for piece in best_first for cut in range(1, len(piece)))
+    return [pair for pair in halves if all(half in scores for half in pair)]
+
+
+def _normalizer(spec: Any) -> normalizers.Normalizer:
+    """The converter in transformers follows these settings only in its later versions."""
+    steps = (
+        [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    )
+    if spec.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(" +"), " "))
+        steps.append(normalizers.Replace(Regex(r"\A | \z"), ""))
+    if spec.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+    if spec.escape_whitespaces:
+        steps.append(normalizers.Replace(" ", "▁"))
+    return normalizers.Sequence(steps)

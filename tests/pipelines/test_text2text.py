@@ -134,7 +134,17 @@ def test_a_python_tokenizer_is_rewritten(kind, tmp_path):
     slow = python_tokenizer(kind, tmp_path)
     stored, settings = text2text.stored_tokenizer(slow, slow(list(text2text._SAMPLES)).input_ids)
     text, known, draws = Text.of(stored), settings["known_tokens"], random.Random(0)
-    for line in [*LINES[:80], ">>fr<< hello", "日本語 ü x", "a </s> b", "a\nb\t c"]:
+    odd = [
+        ">>fr<< hello",
+        ">>fr<<hello",
+        "日本語 ü x",
+        "a </s> b",
+        "a\nb\t c",
+        "  a   b ",
+        " ",
+        "▁a",
+    ]
+    for line in [*LINES[:80], *odd]:
         found = [x if x < known else settings["unknown_token"] for x in text.encode(line)]
         assert found == slow.encode(line)
         tokens = draws.choices(range(known), k=8)

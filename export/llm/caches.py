@@ -42,6 +42,9 @@ class EmptyCache(Cache):
 
     get_recurrent_state, update_recurrent_state = get_conv_state, update_conv_state
 
+    def has_previous_state(self, *_: Any, **__: Any) -> bool:
+        return False
+
     def is_recording_past(self, layer_idx: int) -> bool:
         return False
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import tempfile
@@ -15,8 +16,16 @@ from wgpudawn.backends.dawn import _api, extras
 
 from delegate.ops.ir.caps import MatrixShape
 from delegate.runtime.backends import c_api, pinned
-from delegate.runtime.backends.interface import Adapter, Command, Copy, Gpu, Lender, Recording
-from delegate.runtime.backends.python_api import described
+from delegate.runtime.backends.interface import (
+    Adapter,
+    Buffer,
+    Command,
+    Copy,
+    Gpu,
+    Lender,
+    Recording,
+)
+from delegate.runtime.backends.python_api import NativeBuffer, described
 from delegate.schema.errors import DeviceError
 
 _THREAD_SAFETY = "implicit-device-synchronization"
@@ -37,6 +46,11 @@ _DAWN_LOG_ENTRY = re.compile(rb"^(?:Warning|Error|Info): .*\n(?:[ \t].*\n|\r?\n)
 
 _ffi, _lib = _api.ffi, _api.lib
 _C_API = c_api.CApi(_ffi, _lib, _lib.WGPUCallbackMode_AllowProcessEvents)
+
+_imported: dict[int, memoryview] = {}  # host memory by its address, until Dawn is done with it
+_dispose = _ffi.callback("void(uintptr_t)", _imported.__delitem__)  # runs no Python code
+# Never freed: Dawn may call back at exit, and a forked child must not unmap what it did not get.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object((_imported, _dispose)))
 
 
 class _Errors(threading.local):
@@ -113,7 +127,7 @@ def _described(native: Any) -> Adapter:
 def open(adapter: Adapter, features: Sequence[str], limits: Mapping[str, int]) -> Gpu:
     if features and c_api.is_wanted() and pinned.suits(adapter):
         gpu = _opened(adapter, [*features, pinned.FEATURE], limits)
-        gpu.pins = pinned.works(gpu)
+        gpu.pins = pinned.works(gpu, gpu.imported)
         if not gpu.is_lost():
             return gpu
     return _opened(adapter, features, limits)
@@ -197,8 +211,25 @@ class DawnGpu(c_api.CGpu):
 
     def lender(self, nbytes: int) -> Lender | None:
         with suppress(DeviceError):
-            return pinned.PinnedStaging(self, nbytes) if self.pins else None
+            return pinned.PinnedStaging(self, nbytes, self.imported) if self.pins else None
         return None
+
+    def imported(self, memory: memoryview) -> Buffer:
+        """A buffer for downloads that lies in these whole pages."""
+        nbytes, usage = len(memory), wgpudawn.BufferUsage.COPY_DST
+        host = _ffi.new("WGPUBufferHostMappedPointer *")
+        host.chain.sType = _lib.WGPUSType_BufferHostMappedPointer
+        host.pointer = host.userdata = _ffi.from_buffer(memory)
+        host.disposeCallback = _ffi.cast("WGPUCallback", _dispose)
+        fields = {"nextInChain": _ffi.addressof(host.chain), "usage": usage, "size": nbytes}
+        descriptor = _ffi.new("WGPUBufferDescriptor *", fields)
+        _imported[self.api.address(host.pointer)] = memory
+        self.objects_created += 1
+        with self.reported(f"pin {nbytes:,} bytes of host memory"):
+            handle = _lib.wgpuDeviceCreateBuffer(self.native._internal, descriptor)
+            native = _api.GPUBuffer("", handle, self.native, nbytes, usage, "unmapped")
+        self.check()
+        return NativeBuffer(native)
 
     def _seconds_per_tick(self) -> float:
         return 1e-9

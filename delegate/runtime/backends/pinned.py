@@ -5,36 +5,29 @@ Unlike a driver's mapping, that memory outlives the device, so results can stay 
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import numpy as np
-import wgpudawn
-from wgpudawn.backends.dawn import _api
 
+from delegate.runtime.backends.c_api import CGpu
 from delegate.runtime.backends.interface import Adapter, Buffer
-from delegate.runtime.backends.python_api import NativeBuffer, PythonStaging
+from delegate.runtime.backends.python_api import PythonStaging
 from delegate.schema.errors import DeviceError
 
-if TYPE_CHECKING:
-    from delegate.runtime.backends.c_api import CGpu
+Importer: TypeAlias = Callable[[memoryview], Buffer]
 
 FEATURE = "host-mapped-pointer"
 _TRIED_DRIVERS = ("NVIDIA", "llvmpipe")
 _HUGE_PAGE = 2 << 20
 _SMALL_ALIGNMENT = 64 << 10  # the largest size of an ordinary page
 
-_ffi, _lib = _api.ffi, _api.lib
-_imported: dict[int, mmap.mmap] = {}  # by address, until Dawn is done with it
-_dispose = _ffi.callback("void(uintptr_t)", _imported.__delitem__)  # runs no Python code
 _every: weakref.WeakSet[_Pages] = weakref.WeakSet()
-# Never freed: Dawn may call back at exit, and a forked child must not unmap what it did not get.
-ctypes.pythonapi.Py_IncRef(ctypes.py_object((_imported, _dispose)))
 
 
 def suits(adapter: Adapter) -> bool:
@@ -42,10 +35,10 @@ def suits(adapter: Adapter) -> bool:
     return sys.platform == "linux" and is_tried and FEATURE in adapter.features
 
 
-def works(gpu: CGpu) -> bool:
+def works(gpu: CGpu, imported: Importer) -> bool:
     """A sandbox may forbid pinning. Dawn then gives the device up."""
     with suppress(DeviceError):
-        source, target = gpu.buffer(4), PinnedStaging(gpu, 4)
+        source, target = gpu.buffer(4), PinnedStaging(gpu, 4, imported)
         gpu.write(source, memoryview(b"pins"))
         gpu.submit(gpu.record([(source, 0, target.buffer, 0, 4)], [], []))
         return target.read(4) == b"pins"
@@ -57,40 +50,23 @@ class PinnedStaging(PythonStaging):
 
     _gpu: CGpu
 
-    def __init__(self, gpu: CGpu, nbytes: int) -> None:
+    def __init__(self, gpu: CGpu, nbytes: int, imported: Importer) -> None:
         self._gpu, self.requested = gpu, False
         self._pages, self._bytes = _aligned(nbytes)
-        self.buffer = self._import()
+        self.buffer = imported(self._bytes)
         self._signal, self._future = gpu.api.signal_for(self), None
-
-    def _import(self) -> Buffer:
-        gpu, nbytes, pointer = self._gpu, len(self._bytes), _ffi.from_buffer(self._bytes)
-        usage = wgpudawn.BufferUsage.COPY_DST
-        host = _ffi.new("WGPUBufferHostMappedPointer *")
-        host.chain.sType = _lib.WGPUSType_BufferHostMappedPointer
-        host.pointer = host.userdata = pointer
-        host.disposeCallback = _ffi.cast("WGPUCallback", _dispose)
-        fields = {"nextInChain": _ffi.addressof(host.chain), "usage": usage, "size": nbytes}
-        descriptor = _ffi.new("WGPUBufferDescriptor *", fields)
-        _imported[gpu.api.address(pointer)] = self._pages
-        gpu.objects_created += 1
-        with gpu.reported(f"pin {nbytes:,} bytes of host memory"):
-            handle = _lib.wgpuDeviceCreateBuffer(gpu.native._internal, descriptor)
-            native = _api.GPUBuffer("", handle, gpu.native, nbytes, usage, "unmapped")
-        gpu.check()
-        return NativeBuffer(native)
 
     def request(self) -> None:
         queue, signal = self._gpu.native.queue._internal, self._signal
         del signal.status[:]  # not `clear()`: a call would let Ctrl-C land between these lines
         self.requested, self._future = True, None
-        self._future = _lib.wgpuQueueOnSubmittedWorkDone(queue, signal.queue_info)
+        self._future = self._gpu.api.lib.wgpuQueueOnSubmittedWorkDone(queue, signal.queue_info)
 
     def view(self) -> memoryview:
         gpu, status = self._gpu, self._signal.status
         if not status:
             gpu.wait_for(self._future, self._signal)
-        if status[0] != _lib.WGPUQueueWorkDoneStatus_Success:
+        if status[0] != gpu.api.lib.WGPUQueueWorkDoneStatus_Success:
             raise gpu.failure("wait for a buffer", f"status {status[0]}")
         gpu.check()
         return self._bytes
@@ -132,7 +108,7 @@ def _aligned(nbytes: int) -> tuple[_Pages, memoryview]:
     with suppress(OSError):  # the kernel may have no huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     _every.add(memory)
-    start = -int(_ffi.cast("uintptr_t", _ffi.from_buffer(memory))) % unit
+    start = -np.frombuffer(memory, np.uint8).ctypes.data % unit
     return memory, memoryview(memory)[start : start + nbytes]
 
 

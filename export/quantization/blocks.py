@@ -11,6 +11,7 @@ from delegate.ops.kernels.matmul.block_types import BLOCK_TYPES, QUAD, SUPER_BLO
 from delegate.ops.kernels.matmul.quantized_tiles import BLOCK
 
 _CHUNK = 2**20  # weights that are repacked at a time
+_WORDS = {1: torch.uint8, 4: torch.int32, 8: torch.int64}
 
 
 class Fields(NamedTuple):
@@ -100,14 +101,20 @@ def _unpacked(type_name: str, data: Tensor) -> Fields:
 
 def _digits(packed: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` bytes hold that many codes in their lowest bits, then as many in the next."""
-    runs = packed.unflatten(1, (-1, run))
-    digits = [(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.stack(digits, 2).flatten(1)
+    width = min(run, 8)  # torch shifts a word as fast as a byte
+    words = packed.clone(memory_format=torch.contiguous_format).view(_WORDS[width])
+    runs, mask = words.unflatten(1, (-1, run // width)), _in_every_byte(2**bits - 1, width)
+    digits = [(runs >> shift) & mask for shift in range(0, 8, bits)]
+    return torch.stack(digits, 2).flatten(1).view(torch.uint8)
+
+
+def _in_every_byte(value: int, width: int) -> int:
+    return int.from_bytes([value] * width)
 
 
 def _q5_0(blocks: Tensor) -> Fields:
     high = _digits(blocks[:, 2:6], 1, 1)
-    return Fields(_digits(blocks[:, 6:], 4, 16) | (high << 4), blocks[:, :2])
+    return Fields(_digits(blocks[:, 6:], 4, 16) | (high * 16), blocks[:, :2])
 
 
 def _q4_k(blocks: Tensor) -> Fields:
@@ -120,11 +127,11 @@ def _q4_k(blocks: Tensor) -> Fields:
 
 def _q5_k(blocks: Tensor) -> Fields:
     fields = _q4_k(blocks)
-    return fields._replace(codes=fields.codes | (_digits(blocks[:, 16:48], 1, 32) << 4))
+    return fields._replace(codes=fields.codes | (_digits(blocks[:, 16:48], 1, 32) * 16))
 
 
 def _q6_k(blocks: Tensor) -> Fields:
-    codes = _digits(blocks[:, :128], 4, 64) | (_digits(blocks[:, 128:192], 2, 32) << 4)
+    codes = _digits(blocks[:, :128], 4, 64) | (_digits(blocks[:, 128:192], 2, 32) * 16)
     return Fields(codes, blocks[:, 192:208], blocks[:, 208:].repeat(1, 2))
 
 

@@ -28,14 +28,11 @@ fn fetch_{{ n }}(i: u32) -> vec2u {
 }
   {% endif %}
   {% if scalar %}
+fn word_{{ n }}(j: u32) -> {{ raw }} {
+  return fetch_{{ n }}({{ "j)" if bits > 32 or words == 1 else "j / %du)[j %% %du]" % (words, words) }};
+}
 fn get_{{ n }}(i: u32) -> {{ T }} {
-  let j = i / {{ per_word }}u;
-    {% if bits > 32 or words == 1 %}
-  let w = fetch_{{ n }}(j);
-    {% else %}
-  let w = fetch_{{ n }}(j / {{ words }}u)[j % {{ words }}u];
-    {% endif %}
-  return decode_{{ n }}(w{{ " >> (i %% %du * %du)" % (per_word, bits) if bits < 32 }});
+  return decode_{{ n }}(word_{{ n }}(i / {{ per_word }}u){{ " >> (i %% %du * %du)" % (per_word, bits) if bits < 32 }});
 }
   {% endif %}
   {% if vector %}

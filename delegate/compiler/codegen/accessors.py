@@ -239,8 +239,17 @@ class _Function:
             vector = self._load_vector(load, binding.number)
             return [self._let(f"{vector}[{lane}]", deferred=True) for lane in lanes]
         binding.scalar = True
+        if self.defers and self.axis is None and load.element.bits < 32:
+            return [self._load_from_word(load, binding.number)]
         values = (self._let(f"get_{binding.number}({self._offset(load, n)})") for n in lanes)
         return [self._let(self._pass_on(v, wgsl_type(load.dtype)), deferred=True) for v in values]
+
+    def _load_from_word(self, load: Load, number: int) -> str:
+        """Decodes in `finish_*`, or the fetch would wait for its own load."""
+        index, bits = self._offset(load, 0), load.element.bits
+        word = self._pass_on(self._let(f"word_{number}(({index}) / {32 // bits}u)"), "u32")
+        shift = self._pass_on(self._let(f"({index}) % {32 // bits}u * {bits}u"), "u32")
+        return self._let(f"decode_{number}({word} >> {shift})", deferred=True)
 
     def _load_vector(self, load: Load, number: int) -> str:
         index, shift = self._offset(load, None), ""

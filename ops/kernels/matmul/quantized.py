@@ -327,6 +327,9 @@ def _choices(
     tiles = [tile for tile in tiles if tile.TM <= 4 or not caps.fxc]
     tiles = [tile for tile in tiles if not matrices or tile.name in caps.forced_routes]
     may_split = not kernel.gate and not experts and len(decoders) == 1
-    candidates += by_tiles.candidates(caps, tiles, may_split=False)
-    candidates += by_tiles.candidates(caps, matrices, may_split)
+    helpers = len(decoders) - 1 + (1 + experts.summed if experts else 0)
+    for tile in by_tiles.candidates(caps, tiles, may_split=False):
+        candidates.append(tile._replace(helpers=helpers + 1))
+    for matrix in by_tiles.candidates(caps, matrices, may_split):
+        candidates.append(matrix._replace(helpers=helpers + (kernel.epsilon is not None)))
     return choose(caps, candidates)

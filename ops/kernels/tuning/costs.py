@@ -33,6 +33,7 @@ REFERENCE_FILE = Path(__file__).with_name("reference.json")
 ANY_MATRIX, EVERY_CANDIDATE = "matrix", "every candidate"
 REFERENCE_CORES = 132
 _NEVER = 1 << 62
+_HELPER_NANOSECONDS = 2500
 
 
 class Split(NamedTuple):
@@ -52,6 +53,7 @@ class Candidate(NamedTuple, Generic[Variant]):
     split: Split | None = None
     applies: Condition = True  # where it is worth considering; it must be right for any size
     cost: str = ""  # the key into the cost table, if that is not the route
+    helpers: int = 0  # further dispatches that it needs, as to lay out its operand
 
 
 class Choice(NamedTuple, Generic[Variant]):
@@ -174,6 +176,7 @@ def _fastest_split(caps: Caps, candidate: Candidate[Variant]) -> tuple[Size, Siz
         key, steps = _work(candidate, splits)
         cost = caps.costs.kernels.get(key) or reference().kernels[key]
         working = nanoseconds(cost, caps.cores, candidate.groups * splits, steps)
+        working += candidate.helpers * _HELPER_NANOSECONDS
         if not (split := candidate.split):
             return working
         fixed, rate = caps.costs.merges.get(split.merge) or reference().merges[split.merge]

@@ -110,7 +110,7 @@ _DEPTHWISE = [
 _QUANTIZED = [(3072, 2048), (2048, 8192), (16384, 2048), (1536, 576), (896, 4864), (6144, 4096)]
 _PREFILLED = [
     *[(64, 256, 256), (128, 128, 512), (24, 512, 512)],
-    *[(m, *shape) for shape in _QUANTIZED for m in (24, 128, 512)],
+    *[(m, *shape) for shape in _QUANTIZED for m in (16, 32, 128, 512)],
 ]
 _DECODED = [
     (m, *shape)

@@ -22,12 +22,16 @@ class Grid:
     def of(rows: int, columns: int, subgroups: int, slices: int = 1) -> "Grid":
         """Divides `rows` by `columns` matrices into near-square parts, which load the least."""
         grid = Grid(1, 1, min(slices, subgroups), rows, columns)
-        while 2 * grid.subgroups <= subgroups and grid.rows * grid.columns > 1:
-            if grid.rows >= grid.columns:
+        while 2 * grid.subgroups <= subgroups and not grid.rows % 2 == grid.columns % 2 == 1:
+            if grid.columns % 2 or (grid.rows >= grid.columns and not grid.rows % 2):
                 grid = replace(grid, down=2 * grid.down, rows=grid.rows // 2)
             else:
                 grid = replace(grid, across=2 * grid.across, columns=grid.columns // 2)
         return grid
+
+    def rows_at_once(self, room: int) -> int:
+        """The largest equal share of a subgroup's rows that is at most `room`."""
+        return max(count for count in range(1, room + 1) if self.rows % count == 0)
 
     @property
     def subgroups(self) -> int:

@@ -43,11 +43,16 @@ class MatrixTile:
 
 
 MATRIX_TILES = (
+    MatrixTile(128, 192, 64, 256),
     MatrixTile(128, 128, 64, 256, for_any_size=True),
     MatrixTile(128, 128, 32, 128),
+    MatrixTile(128, 96, 64, 128),
     MatrixTile(128, 64, 64, 128),
     MatrixTile(128, 32, 64, 128),
     MatrixTile(128, 16, 32, 128),
+    MatrixTile(96, 128, 32, 128),
+    MatrixTile(96, 96, 32, 128),
+    MatrixTile(64, 96, 64, 128),
     MatrixTile(64, 64, 64, 128, for_any_size=True),
     MatrixTile(64, 64, 32, 128),
     MatrixTile(32, 32, 128, 128, 4),
@@ -60,7 +65,9 @@ QUANTIZED_MATRIX_TILES = tuple(
         MatrixTile(128, 128, 64, 128),
         MatrixTile(64, 64, 64, 128, for_any_size=True),
         MatrixTile(64, 64, 32, 128),
+        MatrixTile(32, 128, 64, 128, for_any_size=True),
         MatrixTile(32, 32, 128, 128, 4, for_any_size=True),
+        MatrixTile(16, 64, 128, 128, for_any_size=True),
     )
 )
 

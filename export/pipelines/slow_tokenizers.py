@@ -125,7 +125,7 @@ def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
 
 def _normalizer(spec: Any) -> normalizers.Normalizer:
     """The converter in transformers follows these settings only in its later versions."""
-    steps = (
+    steps: list[normalizers.Normalizer] = (
         [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     )
     if spec.remove_extra_whitespaces:

@@ -52,8 +52,8 @@ class PinnedStaging(PythonStaging):
 
     def __init__(self, gpu: CGpu, nbytes: int, imported: Importer) -> None:
         self._gpu, self.requested = gpu, False
-        self._pages, self._bytes = _aligned(nbytes)
-        self.buffer = imported(self._bytes)
+        self._pages, self._memory = _aligned(nbytes)
+        self.buffer = imported(self._memory)
         self._signal, self._future = gpu.api.signal_for(self), None
 
     def request(self) -> None:
@@ -69,13 +69,13 @@ class PinnedStaging(PythonStaging):
         if status[0] != gpu.api.lib.WGPUQueueWorkDoneStatus_Success:
             raise gpu.failure("wait for a buffer", f"status {status[0]}")
         gpu.check()
-        return self._bytes
+        return self._memory
 
     def release(self) -> None:
         self.requested = False
 
     def lend(self) -> np.ndarray[Any, Any]:
-        content = np.frombuffer(self._bytes, np.uint8)
+        content = np.frombuffer(self._memory, np.uint8)
         self._pages.loan = weakref.ref(content)
         return content
 

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
 from typing import Any, NoReturn
 
-from python_multipart.multipart import parse_options_header
-from starlette.datastructures import FormData
-from starlette.formparsers import MultiPartException, MultiPartParser
+from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
 from delegate.serve import limits
@@ -24,7 +21,7 @@ _KINDS: dict[type, str] = {
     dict: "an object",
     bytes: "a file",
 }
-_MOST_PARTS = 32
+_MOST_PARTS = 64
 _PARSED_AT_ONCE = 1 << 16  # bytes, between which other requests get their turn
 
 
@@ -97,13 +94,11 @@ async def read_json(request: Request) -> Fields:
 async def read_form(request: Request) -> Fields:
     """A multipart form. The field `file` is bytes, and the others are text."""
     body = await _read(request, limits.AUDIO_BYTES)
-    form, fields = await _parse_form(request, body), dict[str, Any]()
-    try:
-        for name, part in form.items():
-            fields[name] = part if isinstance(part, str) else await part.read()
-    finally:
-        await form.close()
-    return Fields({key: x if key == "file" else _text(key, x, body) for key, x in fields.items()})
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
+        raise ApiError(400, "expected a body of multipart/form-data")
+    parts = await _Form().parse(body, options[b"boundary"])
+    return Fields({key: bytes(x) if key == "file" else _text(key, x) for key, x in parts.items()})
 
 
 async def until_disconnect(request: Request) -> None:
@@ -132,36 +127,54 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"it holds {name}")
 
 
-async def _parse_form(request: Request, body: bytearray) -> FormData:
-    """With the parser of `request.form()`, which itself would write recordings to disk."""
-    kind, options = parse_options_header(request.headers.get("content-type"))
-    if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
-        raise ApiError(400, "expected a body of multipart/form-data")
-    if b"\r\n--%b--" % options[b"boundary"] not in body:  # the parser would take what is there
-        raise ApiError(400, "the form is cut short")
-    most = limits.AUDIO_BYTES
-    parser = MultiPartParser(
-        request.headers,
-        _pieces(body),
-        max_files=_MOST_PARTS,
-        max_fields=_MOST_PARTS,
-        max_part_size=most,
-    )
-    parser.spool_max_size = most
+class _Form:
+    """Keeps each part's bytes. Starlette's own reader decodes a part that has no file name."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[str, bytearray]] = []
+        self._name, self._header, self._value = "", bytearray(), bytearray()
+        self._has_ended = False
+
+    async def parse(self, body: bytearray, boundary: bytes) -> dict[str, bytearray]:
+        callbacks: Any = {
+            "on_header_field": lambda data, start, end: self._header.extend(data[start:end]),
+            "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
+            "on_header_end": self._end_header,
+            "on_headers_finished": self._begin_content,
+            "on_part_data": lambda data, start, end: self._parts[-1][1].extend(data[start:end]),
+            "on_end": self._end,
+        }
+        try:
+            parser = MultipartParser(boundary, callbacks)
+            for start in range(0, len(body), _PARSED_AT_ONCE):
+                parser.write(bytes(body[start : start + _PARSED_AT_ONCE]))
+                await asyncio.sleep(0)
+        except ValueError as error:
+            raise ApiError(400, f"the form is not valid: {error}") from None
+        if not self._has_ended:
+            raise ApiError(400, "the form is cut short")
+        return dict(self._parts)
+
+    def _end_header(self) -> None:
+        if self._header.lower() == b"content-disposition":
+            _, options = parse_options_header(bytes(self._value))
+            self._name = options.get(b"name", b"").decode(errors="replace")
+        self._header, self._value = bytearray(), bytearray()
+
+    def _begin_content(self) -> None:
+        if not self._name:
+            raise ValueError("a part has no name")
+        if len(self._parts) == _MOST_PARTS:
+            raise ValueError(f"it has over {_MOST_PARTS} parts")
+        self._parts.append((self._name, bytearray()))
+        self._name = ""
+
+    def _end(self) -> None:
+        self._has_ended = True
+
+
+def _text(name: str, part: bytearray) -> str:
     try:
-        return await parser.parse()
-    except (MultiPartException, ValueError) as error:
-        raise ApiError(400, f"the form is not valid: {error}") from None
-
-
-async def _pieces(body: bytearray) -> AsyncGenerator[bytes, None]:
-    for start in range(0, len(body), _PARSED_AT_ONCE):
-        yield bytes(body[start : start + _PARSED_AT_ONCE])
-        await asyncio.sleep(0)
-
-
-def _text(name: str, part: str | bytes, body: bytearray) -> str:
-    text = part if isinstance(part, str) else part.decode(errors="replace")
-    if text.encode() not in body:  # Starlette reads anything else as Latin-1
-        raise bad_field(name[:80], "expected text in UTF-8")
-    return text
+        return part.decode()
+    except UnicodeDecodeError:
+        raise bad_field(name[:80], "expected text in UTF-8") from None

@@ -336,13 +336,16 @@ def test_a_form_is_read_whole_or_refused(port, served, monkeypatch):
     expected = served["hear"].pipeline(sound, language="fr", prompt="é")["text"]
     hints = (b"language; filename=language", b"fr"), (b"prompt", "é".encode())
     assert post(form_of(sound, *hints)) == (200, {"text": expected})
+    for file_name in (b"", b"; filename*=UTF-8''a.wav"):  # the first is `curl -F 'file=<a.wav'`
+        body = form_of(sound, *hints).replace(b"; filename=a.wav", file_name)
+        assert post(body) == (200, {"text": expected})
     for body, cause in (
         (form_of(sound)[:-100], "cut short"),
         (form_of(sound, *hints)[:-4], "cut short"),
         (form_of(sound, (b"prompt", b"caf\xe9")), "prompt: expected text in UTF-8"),
         (form_of(sound, (b"prompt; filename=p", b"caf\xe9")), "prompt: expected text in UTF-8"),
-        (form_of(sound, *hints * 40), "Too many"),
-        (form_of(sound).replace(b"; filename=a.wav", b""), "file: expected a file"),
+        (form_of(sound, *hints * 40), "over 64 parts"),
+        (form_of(sound).replace(b"name=file; ", b""), "a part has no name"),
         (form_of(sound).replace(b"Content-Disposition:", b"Content Disposition"), "not valid"),
     ):
         status, found = post(body)

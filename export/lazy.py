@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Source:
     blocks: Blocks | None = None  # the same values, quantized
     halves: tuple[Source, ...] = ()  # the two that it joins along dim 1
     transposed: Source | None = None  # in the last two dims, once that has been asked for
+    view: Tensor | None = None  # all the values, if it is a view that was read at once
 
 
 class LazyWeight(Tensor):
@@ -44,8 +45,11 @@ class LazyWeight(Tensor):
 
     @staticmethod
     def __new__(cls, source: Source) -> LazyWeight:
-        cpu = torch.device("cpu")
-        weight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=torch.float32, device=cpu)
+        # With its true strides, `contiguous` and `reshape` copy a view where they copy any other.
+        strides = None if source.view is None else source.view.stride()
+        weight = Tensor._make_wrapper_subclass(
+            cls, source.shape, strides, dtype=torch.float32, device=torch.device("cpu")
+        )
         weight.source = source
         return weight
 
@@ -63,6 +67,9 @@ class LazyWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyWeight({list(self.shape)})"
+
+    def tolist(self) -> Any:
+        return _whole(self).tolist()
 
     def __deepcopy__(self, memo: Any) -> LazyWeight:
         twin = LazyWeight(self.source)
@@ -84,10 +91,13 @@ class LazyWeight(Tensor):
         kwargs = kwargs or {}
         if any(isinstance(x, LazyWeight) for x in written_by(func, args, kwargs)):
             raise UnsupportedError(READ_ONLY)
-        result = _DEFERRED[func](*args, **kwargs) if func in _DEFERRED else NotImplemented
-        if result is not NotImplemented:
-            return pytree.tree_map_only(Source, LazyWeight, result)
         is_view = func.is_view and isinstance(args[0], LazyWeight)
+        if func not in _ALIASES:  # what is made from a view is an ordinary tensor
+            args = pytree.tree_map_only(LazyWeight, _unwrapped, args)
+        if func in _DEFERRED and pytree.tree_any(lambda x: isinstance(x, LazyWeight), args):
+            result = _DEFERRED[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return pytree.tree_map_only(Source, LazyWeight, result)
         args, kwargs = pytree.tree_map_only(LazyWeight, _whole, (args, kwargs))
         result = func(*args, **kwargs)
         return pytree.tree_map_only(Tensor, _read_only, result) if is_view else result
@@ -127,7 +137,13 @@ def _whole(weight: LazyWeight) -> Tensor:
 
 
 def _read_only(view: Tensor) -> Tensor:
-    return LazyWeight.of(view) if view.dtype == torch.float32 else view
+    if view.dtype != torch.float32:
+        return view
+    return LazyWeight(replace(LazyWeight.of(view).source, view=view))
+
+
+def _unwrapped(weight: LazyWeight) -> Tensor:
+    return weight if weight.source.view is None else weight.source.view
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -240,9 +256,9 @@ def _joined(weights: Sequence[Tensor], dim: int = 0) -> Source:
     return Source(shape, read, by_rows, halves=sources * are_halves)
 
 
+_ALIASES = (aten.alias.default, aten.detach.default)
 _DEFERRED: dict[Any, Callable[..., Any]] = {
-    aten.alias.default: _copied,
-    aten.detach.default: _copied,
+    **dict.fromkeys(_ALIASES, _copied),
     aten._to_copy.default: _copied,
     aten.t.default: _transposed,
     aten.transpose.int: _transposed,

@@ -83,6 +83,26 @@ def test_no_write_to_a_lazy_weight_is_lost_or_reaches_its_source(write):
     assert stored.all() and weight[1, 2].item() == 7 and weight.permute(1, 0)[:, 1].equal(stored[1])
 
 
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda weight, x: torch.cat([weight[0].expand(2, 4), x]),
+        lambda weight, x: torch.cat([weight.view(-1, 4), x.double()]),
+        lambda weight, x: torch.stack([weight[0], x[0]]),
+        lambda weight, x: weight[0].expand(2, 4).contiguous(),
+        lambda weight, x: weight.permute(1, 0).reshape(-1),
+        lambda weight, x: weight[0].to(copy=True),
+        lambda weight, x: torch.tensor(weight[0].tolist()),
+    ],
+)
+def test_a_copy_of_a_lazy_weights_view_is_an_ordinary_tensor(copy):
+    stored, x = torch.arange(1.0, 13.0).view(3, 4), torch.ones(2, 4)
+    found, expected = copy(LazyWeight.of(stored), x), copy(stored, x)
+    x.zero_()
+    torch.testing.assert_close(found.neg_(), -expected)
+    assert (stored > 0).all()
+
+
 def test_a_write_during_loading_is_kept(tmp_path):
     tiny_model("youtu").bfloat16().save_pretrained(tmp_path)  # loading zeroes its padding row
     weight = load(tmp_path, None).checkpoint.model.get_input_embeddings().weight

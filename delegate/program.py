@@ -179,6 +179,8 @@ class Program:
                     self._executors.popitem()[1].close()
                 shared.close()
                 self._shared = None
+            with suppress(DeviceError):  # Dawn holds what was just freed until then
+                shared.device.gpu.finish()
 
     def __enter__(self) -> Program:
         return self

@@ -11,6 +11,7 @@ import torch
 
 import delegate
 from delegate.export import export
+from delegate.runtime.backends import pinned
 
 LONGEST = 200_000
 
@@ -58,6 +59,19 @@ def test_a_steady_loop_copies_no_large_result_where_memory_can_be_pinned(file):
             copies = not getattr(gpu, "pins", False)
             assert [y.flags.owndata for y in found] == [copies, True, copies]
     assert len(set(counts[2:])) == 1
+
+
+def test_pinned_memory_is_given_back(file):
+    gc.collect()
+    before = set(pinned._every)
+    for value in range(8):
+        called(delegate.load(file), value)  # never closed
+        gc.collect()
+        assert len(set(pinned._every) - before) <= 4
+    with delegate.load(file) as program:
+        for length in (LONGEST, 2 * LONGEST, 4 * LONGEST):
+            called(program, 0, length)
+    assert set(pinned._every) <= before
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")

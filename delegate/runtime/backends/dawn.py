@@ -211,8 +211,21 @@ class DawnGpu(c_api.CGpu):
 
     def lender(self, nbytes: int) -> Lender | None:
         with suppress(DeviceError):
-            return pinned.PinnedStaging(self, nbytes, self.imported) if self.pins else None
+            if self.pins:
+                self._return_host_memory()
+                return pinned.PinnedStaging(self, nbytes, self.imported)
         return None
+
+    def finish(self) -> None:
+        super().finish()
+        if self.pins:
+            self._return_host_memory()
+
+    def _return_host_memory(self) -> None:
+        """A submit finds the imported memory that Dawn is done with. Only a tick gives it back."""
+        with self.reported("unpin host memory"):
+            self._queue.submit([])
+            _lib.wgpuDeviceTick(self.native._internal)
 
     def imported(self, memory: memoryview) -> Buffer:
         """A buffer for downloads that lies in these whole pages."""

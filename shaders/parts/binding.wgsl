@@ -28,11 +28,12 @@ fn fetch_{{ n }}(i: u32) -> vec2u {
 }
   {% endif %}
   {% if scalar %}
-fn word_{{ n }}(j: u32) -> {{ raw }} {
+fn word_{{ n }}(i: u32) -> {{ raw }} {
+  let j = i / {{ per_word }}u;
   return fetch_{{ n }}({{ "j)" if bits > 32 or words == 1 else "j / %du)[j %% %du]" % (words, words) }};
 }
 fn get_{{ n }}(i: u32) -> {{ T }} {
-  return decode_{{ n }}(word_{{ n }}(i / {{ per_word }}u){{ " >> (i %% %du * %du)" % (per_word, bits) if bits < 32 }});
+  return decode_{{ n }}(word_{{ n }}(i){{ " >> (i %% %du * %du)" % (per_word, bits) if bits < 32 }});
 }
   {% endif %}
   {% if vector %}

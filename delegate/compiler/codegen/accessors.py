@@ -247,7 +247,7 @@ class _Function:
     def _load_from_word(self, load: Load, number: int) -> str:
         """Decodes in `finish_*`, or the fetch would wait for its own load."""
         index, bits = self._offset(load, 0), load.element.bits
-        word = self._pass_on(self._let(f"word_{number}(({index}) / {32 // bits}u)"), "u32")
+        word = self._pass_on(self._let(f"word_{number}({index})"), "u32")
         shift = self._pass_on(self._let(f"({index}) % {32 // bits}u * {bits}u"), "u32")
         return self._let(f"decode_{number}({word} >> {shift})", deferred=True)
 

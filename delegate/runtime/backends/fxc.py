@@ -16,7 +16,7 @@ _MASK_OR_SHIFT = re.compile(rf"(\b\d+u? *)?(&|<<|>>)(=? *)({_LITERAL})")
 _REMAINDER = re.compile(rf"% *{_LITERAL}")
 # A load of one element, as in `shaders/parts/binding.wgsl`. Four neighbours would become one load,
 # which gives zeros for all of them if the first is padding, from before the start of the buffer.
-_ELEMENT_LOAD = re.compile(r"\bfn get_\d+\(i: u32\)[^{]*\{\s*let j = i\b")
+_ELEMENT_LOAD = re.compile(r"\bfn word_\d+\(i: u32\)[^{]*\{\s*let j = i\b")
 # A size that `shaders/custom.wgsl` gives to a registered kernel.
 _RETURNED = re.compile(rf"\{{ return {_LITERAL}(?=;)")
 _CONSTANT = re.compile(r"(\bconst +\w+ *[:=][^;]*;)")

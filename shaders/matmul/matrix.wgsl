@@ -25,52 +25,31 @@ var<workgroup> tile: array<vec4u, {{ vectors }}>;
 {% macro within(k, step) %}{{ "min(%s, (end - 1u) / %du * %du)" % (k, step, step) if ragged else k }}{% endmacro %}
 {# The branch keeps the loads ahead of the products. Nothing fetched outlives a step, as the driver
    would keep two copies of it. #}
-{# With few rows the products are too short to hide a fetch, so codes come a step earlier still. #}
-{% set ahead = quantized and BM <= 32 %}
-{% macro fetch_codes(name, k) %}
-  {% call(i) each_vector(b_rows, b_width, threads) %}
-      let row = min(left + tile_row, {{ N }} - 1u);
-      let at = {{ within("%s + tile_column * %du" % (k, 128 // bits), 128 // bits) }};
-      {{ name }}_b{{ i }} = bitcast<vec4u>(load_codes(row, at / {{ 128 // bits }}u * 4u));
-      {{ name }}_scale{{ i }} = fetch_scales(at / 32u / {{ group_blocks }}, row);
-  {% endcall %}
-{% endmacro %}
 {% macro fetch_if(condition) %}
 {{ registers("next_a", "Fetched_a", BM, depth, threads) }}
-{% if ahead %}
-  {% for i in range((b_rows * b_width + threads - 1) // threads) %}
-  let next_b{{ i }} = later_b{{ i }};
-  let next_scale{{ i }} = later_scale{{ i }};
-  {% endfor %}
-{% else %}
 {{ registers("next_b", "vec4u" if quantized else "Fetched_b", b_rows, b_width, threads) }}
 {{ registers("next_scale", "Fetched_scales", b_rows, b_width, threads) if quantized }}
-{% endif %}
   if ({{ condition }}) {
   {% call(i) each_vector(BM, depth, threads) %}
       next_a{{ i }} = fetch_a({{ source_row(own_row) if quantized else "batch, " ~ own_row }}, {{ within("k + tile_column * %du" % per, per) }});
   {% endcall %}
-  {% if ahead %}
-    if (k + {{ BK }}u < end) {
-{{ fetch_codes("later", "k + %du" % BK) }}
-    }
-  {% elif quantized %}
-{{ fetch_codes("next", "k") }}
-  {% else %}
-    {% call(i) each_vector(b_rows, b_width, threads) %}
+  {% call(i) each_vector(b_rows, b_width, threads) %}
+    {% if quantized %}
+      let row = min(left + tile_row, {{ N }} - 1u);
+      let at = {{ within("k + tile_column * %du" % (128 // bits), 128 // bits) }};
+      next_b{{ i }} = bitcast<vec4u>(load_codes(row, at / {{ 128 // bits }}u * 4u));
+      next_scale{{ i }} = fetch_scales(at / 32u / {{ group_blocks }}, row);
+    {% else %}
       next_b{{ i }} = fetch_b(batch, {{ within("k + tile_row", 1) }}, min(left + tile_column * {{ per }}u, ({{ N }} - 1u) / {{ per }}u * {{ per }}u));
-    {% endcall %}
-  {% endif %}
+    {% endif %}
+  {% endcall %}
   }
 {% endmacro %}
 {% macro or_zeros(value, k) %}{{ "select(vec4u(), %s, %s < end)" % (value, k) if ragged else value }}{% endmacro %}
-{% macro stash_a() %}
+{% macro stash() %}
   {% call(i) each_vector(BM, depth, threads) %}
       tile[tile_row * {{ a_pitch }}u + tile_column] = {{ or_zeros("finish_a(next_a%d)" % i, "k + tile_column * %du" % per) }};
   {% endcall %}
-{% endmacro %}
-{% macro stash() %}
-{{ stash_a() if not ahead }}
   {% call(i) each_vector(b_rows, b_width, threads) %}
     {% if quantized %}
       {% set count = 128 // bits // per %}
@@ -97,7 +76,6 @@ var<workgroup> tile: array<vec4u, {{ vectors }}>;
       tile[{{ b_start }}u + tile_row * {{ b_pitch }}u + tile_column] = {{ or_zeros("finish_b(next_b%d)" % i, "k + tile_row") }};
     {% endif %}
   {% endcall %}
-{{ stash_a() if ahead }}
 {% endmacro %}
 
 fn body(group: u32, thread: u32) {
@@ -117,13 +95,6 @@ fn body(group: u32, thread: u32) {
 {% endfor %}
 
   let steps = (max(end, start) - start + {{ BK - 1 }}u) / {{ BK }}u;
-{% if ahead %}
-{{ registers("later_b", "vec4u", b_rows, b_width, threads) }}
-{{ registers("later_scale", "Fetched_scales", b_rows, b_width, threads) }}
-  if (steps > 0u) {
-{{ fetch_codes("later", "start") }}
-  }
-{% endif %}
   {
     let k = start;
 {{ fetch_if("steps > 0u") }}
@@ -157,15 +128,13 @@ fn body(group: u32, thread: u32) {
 {% set count = grid.rows_at_once(vectors // (pitch * band * grid.slices)) %}
 {% set height, turns = count * band, grid.rows // count %}
 {% set keeps_column = threads % (BN // 4 // parts) == 0 %}
-{% set rolled = turns > 1 %}
-{% for fixed in range(1 if rolled else turns) %}
-  {# Code that runs only once waits for its instructions. The start is 0, but not to the driver,
-     which would unroll this loop. #}
-  {{ "for (var turn = u32(group == 0x7654321u); turn < %du; turn++) {" % turns if rolled else "{ let turn = %du;" % fixed }}
+  {# Code that runs only once waits for its instructions. No launch has that many groups, so
+     the start is 0, but not to the driver, which would unroll this loop. #}
+  {{ "for (var turn = u32(group == 0x7654321u); turn < %du; turn++) {" % turns if turns > 1 else "{ let turn = 0u;" }}
     workgroupBarrier();
     {{ working }} {
-  {% for first in range(0, grid.rows, count) if rolled or first == fixed * count %}
-      {{ "if (turn == %du)" % (first // count) if rolled }} {
+  {% for first in range(0, grid.rows, count) %}
+      {{ "if (turn == %du)" % (first // count) if turns > 1 }} {
     {% for r in range(count) %}{% for c in columns %}
         {{ store_matrix("sum%d_%d" % (first + r, c), "(slice * %du + down * %du) * %du + across * %du + %du" % (height, unit.M, pitch, grid.columns * unit.N // 4, r * band * pitch + c * unit.N // 4), pitch) }}
     {% endfor %}{% endfor %}
@@ -184,5 +153,4 @@ fn body(group: u32, thread: u32) {
   {% endcall %}
     }
   }
-{% endfor %}
 }

@@ -61,8 +61,8 @@ MATRIX_TILES = (
 QUANTIZED_MATRIX_TILES = tuple(
     replace(tile, quantized=True)
     for tile in (
-        MatrixTile(128, 128, 64, 256, for_any_size=True),
-        MatrixTile(128, 128, 64, 128),
+        MatrixTile(128, 128, 64, 256),
+        MatrixTile(128, 128, 64, 128, for_any_size=True),
         MatrixTile(64, 64, 64, 128, for_any_size=True),
         MatrixTile(64, 64, 32, 128),
         MatrixTile(32, 128, 64, 128, for_any_size=True),

@@ -1,5 +1,7 @@
 """What export takes and what it refuses, by the model's code. `sweep.py` tries every family."""
 
+import sys
+
 import pytest
 import torch
 from families import CONTEXT, check_logits
@@ -22,6 +24,10 @@ def test_attention_outside_the_interface_runs_over_the_cache(kind):
 @torch.no_grad()
 def test_sparse_attention_is_taken_only_within_its_budget():
     model = tiny_model("deepseek_v32")
+    if not hasattr(sys.modules[type(model).__module__], "build_attention_mask_from_topk"):
+        with pytest.raises(UnsupportedError, match="picks or compresses keys"):  # as on 5.17
+            export_llm(model, CONTEXT)
+        return
     Decoder(model, model.config.index_topk, calibrate=False)  # which compares it with the model
     with pytest.raises(UnsupportedError, match=f"max_context of {CONTEXT} or less"):
         export_llm(model, CONTEXT + 1)
@@ -63,7 +69,7 @@ def test_mixing_is_refused_by_its_module_whatever_the_weights():
         ("xlnet", "it is not causal"),
         ("roberta", "does not number positions from 0"),
         ("dbrx", "(?s)capture DbrxForCausalLM: .* for expert_idx in expert_hit"),
-        ("deepseek_v4", "picks or compresses keys"),
+        ("deepseek_v4", "picks or compresses keys|Compressor cannot continue from a cache"),
     ],
 )
 def test_other_state_is_refused_by_its_cause(kind, cause):

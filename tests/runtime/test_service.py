@@ -103,7 +103,7 @@ def test_a_signal_at_any_moment_leaves_the_program_usable(path, on_gpu):
 
 
 def test_a_signal_handler_that_uses_the_program_does_not_hang(path, monkeypatch, device):
-    program, submit = delegate.load(path), type(device.gpu).submit
+    program, submit = delegate.load(path), device.gpu.submit
 
     def handled(*args):
         with pytest.raises(delegate.DelegateError, match="middle of its own call"):
@@ -111,7 +111,7 @@ def test_a_signal_handler_that_uses_the_program_does_not_hang(path, monkeypatch,
         program.close()
         return submit(*args)
 
-    monkeypatch.setattr(type(device.gpu), "submit", handled)
+    monkeypatch.setattr(device.gpu, "submit", handled)
     assert program([1.0]) == [2]
     with pytest.raises(delegate.DelegateError, match="closed"):
         program([1.0])

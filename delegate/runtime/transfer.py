@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,12 +67,17 @@ class RoundTrip:
 
 class _Buffers(NamedTuple):
     up: Staging
-    down: Staging  # for the next call
-    lenders: tuple[Lender, ...]  # all the download buffers, if results can stay in them
+    down: Staging
+    lenders: tuple[Lender, ...] = ()  # further download buffers, in which results can stay
+    next_lender: Lender | None = None  # takes the place of `down` in the next call
 
     def fits(self, trip: RoundTrip) -> bool:
         up, down = self.up.buffer, self.down.buffer
         return trip.up.nbytes <= up.nbytes and trip.down.nbytes <= down.nbytes
+
+    def lender_for(self, trip: RoundTrip) -> Lender | None:
+        lender = self.next_lender
+        return lender if lender and trip.down.nbytes <= lender.buffer.nbytes else None
 
 
 class Transfer:
@@ -112,7 +117,8 @@ class Transfer:
             return
         # The kept buffers are put back only on success, since an interrupt may leave one mapped.
         ahead, self._buffers, self._ahead = self._ahead, None, None
-        up, down, _ = buffers
+        up, lender = buffers.up, buffers.lender_for(trip)
+        down = lender or buffers.down
         fill(up, trip.up, arrays)
         workload, start = trip.workload, time.perf_counter()
         is_one_submit = workload.seconds <= SUBMIT_SECONDS
@@ -129,43 +135,43 @@ class Transfer:
             stamp = workload.submit(*copies(trip, up, down), down.buffer, waits=True)
         down.request()
         up.request()
-        if buffers.lenders and any(result.nbytes >= _LEAST_LENT_BYTES for result in results):
-            buffers = self._with_other_down(buffers)
-        lends = buffers.down is not down
+        has_large = any(result.nbytes >= _LEAST_LENT_BYTES for result in results)
+        lender = lender if has_large else None
+        if lender or (has_large and self._last):  # pinning would not pay for a single call
+            buffers = self._with_next_lender(buffers, lender, trip.down.nbytes)
         # Record the next call's commands while the GPU works. A loop is recorded whole only if the
         # same call has just repeated, and it is not very long.
         ahead, is_repeated, self._last = None, self._last is trip, trip
         is_whole = not workload.runs or (is_repeated and workload.length <= _MOST_AHEAD)
         if gpu.can_discard and is_one_submit and is_whole:
-            ahead = trip, *workload.record(*copies(trip, up, buffers.down), buffers.down.buffer)
-        for result in () if lends else results:
+            following = buffers.lender_for(trip) or buffers.down
+            ahead = trip, *workload.record(*copies(trip, up, following), following.buffer)
+        for result in () if lender else results:
             host_copy.touch_pages(result)
         mapped: Any = down.view()
         if is_one_submit and timer is None:
             workload.took(time.perf_counter() - start)
         if not has_arrived(stamp, mapped):
             raise DeviceError(DROPPED)
-        if lends:
-            mapped = cast(Lender, down).lend()
+        if lender:
+            mapped = lender.lend()
         for place, (result, offset) in enumerate(zip(results, trip.down.offsets)):
             found = np.ndarray(result.shape, result.dtype, mapped, offset)
-            if lends and result.nbytes >= _LEAST_LENT_BYTES:
+            if lender and result.nbytes >= _LEAST_LENT_BYTES:
                 results[place] = found
             else:
                 host_copy.copy(result, found, down)
         down.release()
         self._buffers, self._ahead = buffers, ahead
 
-    def _with_other_down(self, buffers: _Buffers) -> _Buffers:
-        """Gives the next call a download buffer of its own, if one can be had."""
-        up, down, lenders = buffers
-        for other in lenders:
-            if other is not down and not other.is_lent:
-                return _Buffers(up, other, lenders)
-        if len(lenders) >= _MOST_LENDERS:
-            return buffers
-        added = self._gpu.lender(down.buffer.nbytes)
-        return _Buffers(up, added, (*lenders, added)) if added else _Buffers(up, down, ())
+    def _with_next_lender(self, buffers: _Buffers, busy: Lender | None, nbytes: int) -> _Buffers:
+        """Finds a free one, or adds one. They grow by need, since a result keeps its whole one."""
+        lenders = tuple(lender for lender in buffers.lenders if lender.buffer.nbytes >= nbytes)
+        free = next((one for one in lenders if one is not busy and not one.is_lent), None)
+        if not free and len(lenders) < _MOST_LENDERS and nbytes <= _MOST_LENDER_BYTES:
+            free = self._gpu.lender(nbytes + nbytes // 2)
+            lenders += (free,) if free else ()
+        return _Buffers(buffers.up, buffers.down, lenders, free)
 
     def _run_in_pieces(
         self,
@@ -204,12 +210,10 @@ class Transfer:
 
         up_bytes = capacity(planned_up, trip.up.nbytes)
         down_bytes = capacity(planned_down, trip.down.nbytes)
-        lends = _LEAST_LENT_BYTES <= down_bytes <= _MOST_LENDER_BYTES
-        up, lender = self._gpu.staging(up_bytes, True), lends and self._gpu.lender(down_bytes)
-        down = lender or self._gpu.staging(down_bytes, False)
+        up, down = self._gpu.staging(up_bytes, True), self._gpu.staging(down_bytes, False)
         self._planned = up_bytes - _ALIGNMENT, down_bytes - _ALIGNMENT
         up.request()
-        return _Buffers(up, down, (lender,) if lender else ())
+        return _Buffers(up, down)
 
 
 def fill(up: Staging, layout: StagingLayout, arrays: Sequence[np.ndarray[Any, Any]]) -> None:

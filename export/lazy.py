@@ -126,6 +126,13 @@ def row_chunks(tensor: Tensor, elements: int = _CHUNK) -> Iterator[Tensor]:
         yield _read(tensor, slice(start, start + step))
 
 
+def matrix_of(stack: Tensor, index: int) -> Tensor:
+    """`stack[index]` in memory, to be read and not written."""
+    if not isinstance(stack, LazyWeight):
+        return stack[index]
+    return _read(stack, slice(index, index + 1))[0]
+
+
 def _read(weight: LazyWeight, rows: slice) -> Tensor:
     values = weight.source.read(rows)
     count_short_lived(values.nbytes)
@@ -157,6 +164,18 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return y if bias is None else y + bias
 
 
+def _grouped_mm(x: Tensor, stack: Tensor, offs: Tensor | None = None, **options: Any) -> Any:
+    """How transformers runs a mixture. Only the experts that have tokens are read."""
+    has_options = any(option is not None for option in options.values())
+    if offs is None or has_options or (x.dim(), stack.dim()) != (2, 3):
+        return NotImplemented
+    y = x.new_zeros((len(x), stack.shape[2]))
+    for expert, (start, end) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+        if start < end:
+            y[start:end] = x[start:end] @ matrix_of(stack, expert)
+    return y
+
+
 def _embedding(weight: Any, indices: Tensor, *unused: Any) -> Tensor:
     return weight.source.read(indices.flatten()).unflatten(0, indices.shape)
 
@@ -178,6 +197,7 @@ BY_ROWS: dict[Any, Callable[..., Any]] = {
     aten.linear.default: _linear,
     torch.nn.functional.embedding: _functional_embedding,
     aten.embedding.default: _embedding,
+    torch._grouped_mm: _grouped_mm,
     torch.aminmax: _extremes,
 }
 
@@ -229,7 +249,7 @@ def _selected(weight: Any, dim: int, index: int) -> Any:
     if dim:
         return NotImplemented
     index = range(len(weight))[index]
-    return _read_only(_read(weight, slice(index, index + 1))[0])
+    return _read_only(matrix_of(weight, index))
 
 
 def _stacked(weights: Sequence[Tensor], dim: int = 0) -> Any:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from delegate.export.lazy import BY_ROWS
+from delegate.export.lazy import BY_ROWS, matrix_of
 
 _OPS = torch.library.Library("delegate_layers", "DEF")
 _OPS.define("linear_experts(Tensor x, Tensor weight, Tensor ids, bool summed) -> Tensor")
@@ -20,9 +20,9 @@ def _linear_experts(x: Tensor, weight: Tensor, ids: Tensor, summed: bool) -> Ten
     pairs = x[:, None].expand(*ids.shape, -1) if x.dim() == 2 else x
     y = x.new_empty((*ids.shape, weight.shape[1]))
     for expert in ids.unique().tolist():
-        y[ids == expert] = pairs[ids == expert] @ weight[expert].t()
+        y[ids == expert] = pairs[ids == expert] @ matrix_of(weight, expert).t()
     return y.sum(1) if summed else y
 
 
 _OPS.impl("linear_experts", _linear_experts, "CPU")
-BY_ROWS[LINEAR_EXPERTS] = _linear_experts
+BY_ROWS[LINEAR_EXPERTS] = BY_ROWS[LINEAR_EXPERTS.overloadpacket] = _linear_experts

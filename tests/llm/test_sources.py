@@ -17,8 +17,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import delegate
 from delegate.cli import main
 from delegate.export import export_llm, spool
-from delegate.export.lazy import LazyWeight
-from delegate.export.llm.experts import QuantizableExperts, make_experts_quantizable
+from delegate.export.lazy import LazyWeight, Source
+from delegate.export.llm.experts import QuantizableExperts, StackedLinear, make_experts_quantizable
 from delegate.export.llm.sources import load
 from delegate.export.pretrained import Pretrained
 from delegate.schema.content import read
@@ -298,3 +298,14 @@ def test_rearranged_experts_give_the_same_logits(family):
     make_experts_quantizable(twin, may_round=True)
     assert sum(isinstance(module, QuantizableExperts) for module in twin.modules()) == 2
     assert_same_logits(twin, model)
+
+
+def test_a_mixture_reads_only_the_experts_that_have_tokens():
+    stack, x, read = torch.randn(4, 8, 12), torch.randn(5, 12), []
+    lazy = LazyWeight(Source(stack.shape, lambda rows: read.append(rows) or stack[rows]))
+    offs = torch.tensor([2, 2, 2, 5], dtype=torch.int32)
+    found, expected = (torch.nn.functional.grouped_mm(x, w.mT, offs=offs) for w in (lazy, stack))
+    torch.testing.assert_close(found, expected)
+    ids = torch.tensor([[0], [0], [3], [3], [3]])
+    torch.testing.assert_close(StackedLinear(lazy)(x, ids, summed=True), expected)
+    assert read == [slice(0, 1), slice(3, 4)] * 2

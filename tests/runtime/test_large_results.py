@@ -24,7 +24,7 @@ class Affine(torch.nn.Module):
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
     path, length = tmp_path_factory.mktemp("large") / "affine.pte", torch.export.Dim("n", min=4)
-    export(Affine(), (torch.zeros(LONGEST),), dynamic_shapes=({0: length},)).save(path)
+    export(Affine().eval(), (torch.zeros(LONGEST),), dynamic_shapes=({0: length},)).save(path)
     return path
 
 

@@ -22,11 +22,14 @@ class Grid:
     def of(rows: int, columns: int, subgroups: int, slices: int = 1) -> "Grid":
         """Divides `rows` by `columns` matrices into near-square parts, which load the least."""
         grid = Grid(1, 1, min(slices, subgroups), rows, columns)
-        while 2 * grid.subgroups <= subgroups and not grid.rows % 2 == grid.columns % 2 == 1:
-            if grid.columns % 2 or (grid.rows >= grid.columns and not grid.rows % 2):
+        while 2 * grid.subgroups <= subgroups:
+            can_halve_rows, can_halve_columns = grid.rows % 2 == 0, grid.columns % 2 == 0
+            if can_halve_rows and (grid.rows >= grid.columns or not can_halve_columns):
                 grid = replace(grid, down=2 * grid.down, rows=grid.rows // 2)
-            else:
+            elif can_halve_columns:
                 grid = replace(grid, across=2 * grid.across, columns=grid.columns // 2)
+            else:
+                break
         return grid
 
     def rows_at_once(self, room: int) -> int:

@@ -8,7 +8,8 @@ fn body(group: u32, thread: u32) {
 {% else %}
 {% set words = block // 32 %}
 var<workgroup> candidates: array<vec4f, {{ block }}>;
-var<workgroup> survives: array<bool, {{ block }}>;
+// Not bool: through wgpu, NVIDIA's Vulkan driver misreads a workgroup's array of those.
+var<workgroup> survives: array<u32, {{ block }}>;
 // For each candidate, a bit for every better one that overlaps it.
 var<workgroup> rivals: array<array<u32, {{ block }}>, {{ words }}>;
 
@@ -28,14 +29,14 @@ fn body(group: u32, thread: u32) {
   let step = u32(load_counter(group));
   let index = step * {{ block }}u + thread;
   let contends = group >= step && index < {{ n }} && load_was_alive(index) != 0;
-  survives[thread] = contends;
+  survives[thread] = u32(contends);
   if (contends) { candidates[thread] = load_boxes(index, 0u); }
   workgroupBarrier();
 
   for (var word = 0u; contends && word <= thread / 32u; word++) {
     var bits = 0u;
     for (var other = word * 32u; other < min(word * 32u + 32u, thread); other++) {
-      if (survives[other] && overlaps(candidates[other], candidates[thread])) { bits |= 1u << (other % 32u); }
+      if (survives[other] != 0u && overlaps(candidates[other], candidates[thread])) { bits |= 1u << (other % 32u); }
     }
     rivals[word][thread] = bits;
   }
@@ -46,10 +47,10 @@ fn body(group: u32, thread: u32) {
     store_step(group, i32(step) + 1);
     var kept = array<u32, {{ words }}>();
     for (var i = 0u; i < {{ block }}u; i++) {
-      if (!survives[i]) { continue; }
+      if (survives[i] == 0u) { continue; }
       var beaten = 0u;
       for (var word = 0u; word <= i / 32u; word++) { beaten |= rivals[word][i] & kept[word]; }
-      survives[i] = beaten == 0u;
+      survives[i] = u32(beaten == 0u);
       kept[i / 32u] |= u32(beaten == 0u) << (i % 32u);
     }
   }
@@ -62,7 +63,7 @@ fn body(group: u32, thread: u32) {
   } else if (load_was_alive(own) != 0) {
     let box = load_boxes(own, 0u);
     for (var other = 0u; other < {{ block }}u; other++) {
-      if (survives[other] && overlaps(candidates[other], box)) { store_alive(own, 0); break; }
+      if (survives[other] != 0u && overlaps(candidates[other], box)) { store_alive(own, 0); break; }
     }
   }
 }

@@ -34,6 +34,8 @@ def test_every_variant_compiles(monkeypatch):
     for variant in variants:
         assert workgroup_bytes(variant.shader.code) <= 16384, variant.route
         assert variant.threads <= 256, variant.route
+        # Through wgpu, NVIDIA's Vulkan driver misreads these. Software adapters do not.
+        assert not re.search(r"array<(vec\d<)?bool", variant.shader.code), variant.route
     device.gpu.pipelines([source_of(variant.shader) for variant in variants])
     folder = Path(shaders.__file__).parent
     names = {path.relative_to(folder).with_suffix("").as_posix() for path in folder.rglob("*.wgsl")}

@@ -138,9 +138,7 @@ class LanguageModel:
                     running[index] = self._reply(prompt, settings, overflow_fails=False)
                     running[index]._sequence.streams = False
                 step(self._scheduler, running.values())
-                # Only a stop string needs the tokens read before the reply is over.
-                due = [x for x in running.items() if settings.stop or x[1]._sequence.is_over]
-                for index, reply in due:
+                for index, reply in [x for x in running.items() if x[1]._needs_reading]:
                     results[index] += reply._drain()
                     if reply.finish_reason:
                         is_whole = reply.completion_tokens == settings.max_new_tokens

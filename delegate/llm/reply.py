@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any, Literal, TypeVar
 
-from delegate.llm.scheduler import Scheduler
+from delegate.llm.scheduler import Scheduler, is_far_ahead
 from delegate.llm.sequence import Sequence
 from delegate.llm.streaming import TokensBeforeStop, Transcript
 
@@ -53,6 +53,12 @@ class Reply(Iterator[T]):
     def _has_met_stop_string(self) -> bool:
         return self._output is not None and self._output.has_stopped
 
+    @property
+    def _needs_reading(self) -> bool:
+        """Whether it has ended, may have met a stop string, or would have to sit out a step."""
+        sequence, output = self._sequence, self._output
+        return sequence.is_over or is_far_ahead(sequence) or bool(output and output.stops)
+
     def __next__(self) -> T:
         try:
             while not self._ready:
@@ -77,10 +83,11 @@ class Reply(Iterator[T]):
         self._sequence.is_over = True
 
     def _drain(self) -> list[T]:
-        """All that the steps so far have given. It raises the reply's error, if it has one."""
+        """All that the steps so far have given. After that, it raises the reply's error."""
         while not self._has_ended and self._take():
             pass
-        self._raise_error()
+        if not self._ready:
+            self._raise_error()
         items = list(self._ready)
         self._ready.clear()
         return items

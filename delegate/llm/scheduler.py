@@ -15,6 +15,11 @@ from delegate.program import Program
 _MOST_UNREAD = 32  # tokens; a sequence then sits out until its reader has taken them all
 
 
+def is_far_ahead(sequence: Sequence) -> bool:
+    """Whether its reader, who awaits each token, has left too many unread."""
+    return sequence.streams and len(sequence.tokens) - sequence.read >= _MOST_UNREAD
+
+
 class Scheduler:
     def __init__(self, program: Program, decoder: Decoder) -> None:
         self.tokens_read = 0
@@ -50,8 +55,7 @@ class Scheduler:
         try:
             self._decoder.notice_other_callers()
             for sequence in self._active:
-                is_unread = len(sequence.tokens) - sequence.read >= _MOST_UNREAD
-                if sequence.is_over or (is_unread and sequence.streams):
+                if sequence.is_over or is_far_ahead(sequence):
                     self._leave(sequence)
             if self._joining:
                 self._admit()

@@ -48,7 +48,7 @@ class Transcript:
     """A reply's text, up to its first stop string."""
 
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str]) -> None:
-        self._detokenizer, self._stops = detokenizer, stops
+        self._detokenizer, self.stops = detokenizer, stops
         self._held = ""
         self.decoded = 0  # characters, with those held back
         self.has_stopped = False
@@ -64,8 +64,8 @@ class Transcript:
 
     def _pass(self, text: str) -> str:
         self.decoded += len(text)
-        if self._stops:
-            text, self._held, self.has_stopped = split_at(self._held + text, self._stops)
+        if self.stops:
+            text, self._held, self.has_stopped = split_at(self._held + text, self.stops)
         return text
 
 
@@ -73,7 +73,7 @@ class TokensBeforeStop:
     """A reply's tokens whose text lies wholly before its first stop string."""
 
     def __init__(self, transcript: Transcript) -> None:
-        self._transcript = transcript
+        self._transcript, self.stops = transcript, transcript.stops
         self._unspelled: list[int] = []
         self._held: deque[tuple[int, int]] = deque()  # each token, and where its text ends
         self._passed = 0

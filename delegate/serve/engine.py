@@ -16,7 +16,7 @@ from delegate.serve.errors import ApiError, as_api_error, client_left, server_er
 
 # A stream is written to at most this often, besides its first text and its end. A write costs many
 # times what a token does, and takes the interpreter from the thread that feeds the GPU.
-_WRITE_SECONDS = 0.02
+_WRITE_SECONDS = 0.04
 
 
 class Update(NamedTuple):
@@ -36,8 +36,22 @@ class Job:
         self.is_cancelled = False
         self.queue: asyncio.Queue[list[Update] | ApiError] = asyncio.Queue()
         # Only the engine's thread uses these:
-        self.unsent: list[Update] = []
+        self._unsent: dict[int, Update] = {}  # by choice
         self.awaits_first_text = streams
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    def gather(self, update: Update) -> None:
+        """Joins it to what the choice has not yet sent, since each chunk has a cost."""
+        if earlier := self._unsent.get(update.choice):
+            update = Update(update.choice, earlier.text + update.text, *update[2:])
+        self._unsent[update.choice] = update
+
+    def take_unsent(self) -> list[Update]:
+        unsent, self._unsent, self.awaits_first_text = self._unsent, {}, False
+        return list(unsent.values())
 
     async def updates(self) -> AsyncIterator[list[Update]]:
         unfinished = len(self.replies)
@@ -140,6 +154,10 @@ class Engine:
         going_on = []
         for job, index in self._running:
             reply = job.replies[index]
+            # Many tokens at a time take a third as long to spell.
+            if not (is_due or job.awaits_first_text or job.is_cancelled or reply._needs_reading):
+                going_on.append((job, index))
+                continue
             try:
                 text = "".join(reply._drain())
             except Exception as error:
@@ -148,10 +166,9 @@ class Engine:
                 continue
             reason = reply.finish_reason
             if text or reason:
-                job.unsent.append(Update(index, text, len(reply.tokens), reason))
-            if job.unsent and (reason or job.awaits_first_text or (is_due and job.streams)):
-                news.append((job, job.unsent))
-                job.unsent, job.awaits_first_text = [], False
+                job.gather(Update(index, text, len(reply.tokens), reason))
+            if job.has_unsent and (reason or job.awaits_first_text or (is_due and job.streams)):
+                news.append((job, job.take_unsent()))
             if job.is_cancelled or reason:
                 reply.close()
             else:
@@ -170,5 +187,4 @@ def _failed(job: Job, error: ApiError) -> _News:
     job.is_cancelled = True
     for reply in job.replies:
         reply.close()
-    unsent, job.unsent = job.unsent, []
-    return [(job, unsent), (job, error)]
+    return [(job, job.take_unsent()), (job, error)]

@@ -142,16 +142,16 @@ class Generation(ABC):
             return chunks([part for choice in choices if choice for part in self.streamed(choice)])
 
         try:
-            yield chunks(self.openings())
+            if openings := self.openings():
+                yield chunks(openings)
             async for updates in job.updates():
                 if text := await self._written(gained, updates):
                     yield text
         except Exception as error:
             yield f"data: {to_json(as_api_error(error).body)}\n\n"
             return
-        if self._includes_usage:
-            yield f"data: {to_json({**head, 'choices': [], 'usage': self._usage(job)})}\n\n"
-        yield "data: [DONE]\n\n"
+        usage = f"data: {to_json({**head, 'choices': [], 'usage': self._usage(job)})}\n\n"
+        yield usage * bool(self._includes_usage) + "data: [DONE]\n\n"
 
     async def _cancel_at_the_end(self, request: Request, job: Job) -> None:
         try:

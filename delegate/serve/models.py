@@ -42,9 +42,16 @@ class Generator(Model):
         self.llm, self.text = model, model._need_text()
         self.defaults = _defaults(model.program)
         # A model that does not fit, or a damaged tokenizer, fails now and not at each request.
-        model.generate_batch([[0]] * min(model.max_sequences, 2), max_new_tokens=1)
         self.text.encode("")
+        self._warm_up()
         self.engine = Engine(model, self.places)
+
+    def _warm_up(self) -> None:
+        """Each number of sequences may need other shaders, and compiling stalls every stream."""
+        usual = self.defaults | {"max_new_tokens": 1}
+        for count in range(self.llm.max_sequences, 0, -1):
+            for temperature in {usual["temperature"], 0.0}:
+                self.llm.generate_batch([[0]] * count, **usual | {"temperature": temperature})
 
     def close(self) -> None:
         self.engine.close()

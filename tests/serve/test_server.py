@@ -408,9 +408,36 @@ def test_files_from_elsewhere_are_served_and_never_evicted(file, at_once, monkey
 def test_a_stream_gets_its_first_text_at_once_and_the_rest_in_few_writes(port, served, monkeypatch):
     monkeypatch.setattr(engine, "_WRITE_SECONDS", 1e9)
     monkeypatch.setattr(served["chat"].engine, "_next_write", float("inf"))
-    with begun(port, stream=True, max_tokens=9, logit_bias=LETTERS) as connection:
-        writes = iter(connection.getresponse().read1, b"")
-        assert [write.count(b"data: {") for write in writes] == [1, 8, 0]
+    with begun(port, stream=True, max_tokens=70, logit_bias=LETTERS) as connection:
+        *writes, end = iter(connection.getresponse().read1, b"")
+    chunks = [json.loads(write.removeprefix(b"data: ")) for write in writes]
+    assert [len(chunk["choices"][0]["text"]) for chunk in chunks] == [1, 69]
+    assert end == b"data: [DONE]\n\n"
+
+
+def test_a_stream_that_fails_gets_its_text_first(client, served, monkeypatch):
+    decoder, step = served["chat"].llm._decoder, served["chat"].llm._decoder.step
+
+    def failing(rows, **options):
+        if len(rows[0].tokens) >= rows[0].seated_at + 6:
+            raise RuntimeError
+        step(rows, **options)
+
+    monkeypatch.setattr(decoder, "step", failing)
+    monkeypatch.setattr(served["chat"].engine, "_next_write", float("inf"))
+    chunks, texts = chat(client, max_tokens=20, logit_bias=LETTERS, stream=True), []
+    with pytest.raises(openai.APIError, match="the server failed"):
+        texts.extend(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert len("".join(texts)) == 6
+
+
+def test_no_number_of_sequences_compiles_after_loading(file, device, monkeypatch):
+    model = load(delegate.load(file), 6)
+    monkeypatch.setattr(device.gpu, "pipelines", lambda sources: pytest.fail("it compiles"))
+    options = model.defaults | {"max_new_tokens": 3, "stop_ids": ()}
+    for count in range(1, 7):
+        assert len(model.llm.generate_batch([[1]] * count, **options)) == count
+    model.close()
 
 
 def test_the_example_of_the_docs_runs(port, capsys):

@@ -13,8 +13,10 @@ The error is that of the logits against PyTorch on the dequantized weights; fp16
 import argparse
 import multiprocessing
 import shutil
+import statistics
 import tempfile
 import time
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,7 @@ import numpy as np
 import torch
 from common import hold_clocks
 from llm import inputs
-from llm_peers import llama_bench
+from llm_peers import REPETITIONS, llama_bench
 from random_gguf import Shape, write_gguf
 
 import delegate.llm
@@ -68,15 +70,26 @@ def error(program: delegate.Program, tokens: Array, expected: Array) -> float:
 
 
 def rates(llm: Any, tokens: Array, context: int, count: int) -> dict[str, float]:
-    """Tokens a second, over `count` steps that follow as many to warm up."""
-    steps = {"generate": llm.generate(tokens[:context], 2 * count, stop_ids=())}
-    calls = (inputs(tokens, start, 1) for start in range(context, context + 2 * count))
-    steps["decode"] = (delegate.run(llm.program, call) for call in calls)  # over generate's cache
-    found = {}
-    for name, each in steps.items():
-        times = [time.perf_counter() for _ in each]
-        found[name] = count / (times[-1] - times[-1 - count])
-    return found
+    """Tokens a second over `count` steps: the median repetition, as for llama.cpp.
+
+    With 64 steps or more, each position is new to the runtime's cache of recent shapes.
+    """
+
+    def rate(steps: Iterable[Any]) -> float:
+        times = [time.perf_counter() for _ in steps]  # the first is of the prompt
+        return count / (times[-1] - times[0])
+
+    def generate() -> float:
+        return rate(llm.generate(tokens[:context], count + 1, stop_ids=()))
+
+    def decode() -> float:  # over the cache that `generate` has filled
+        starts = range(context, context + count + 1)
+        return rate(delegate.run(llm.program, inputs(tokens, start, 1)) for start in starts)
+
+    return {
+        kind.__name__: statistics.median(kind() for _ in range(REPETITIONS))
+        for kind in (generate, decode)
+    }
 
 
 def compare(name: str, folder: Path, path: Path, expected: Array, options: Any) -> None:

@@ -13,10 +13,12 @@ from pathlib import Path
 import numpy as np
 from random_gguf import Shape, write_gguf
 
+REPETITIONS = 7
+
 
 def llama_bench(path: Path, **flags: object) -> list[float]:
     """Tokens a second in each of its tests: the median repetition, since the first one compiles."""
-    flags |= {"m": path, "ngl": 99, "fa": 1, "r": 7, "o": "json"}
+    flags |= {"m": path, "ngl": 99, "fa": 1, "r": REPETITIONS, "o": "json"}
     command = [word for flag, value in flags.items() for word in (f"-{flag}", str(value))]
     done = subprocess.run(["llama-bench", *command], capture_output=True, check=True)
     return [float(np.median(row["samples_ts"])) for row in json.loads(done.stdout)]

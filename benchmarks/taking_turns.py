@@ -2,11 +2,13 @@
 
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
+_SETTLING_SECONDS = 3  # a host stays slow for a moment after all its cores were busy
 _shared: dict[str, Any] = {}
 
 
@@ -27,6 +29,7 @@ def alone() -> Iterator[None]:
     the others' turns, which freeing its memory would disturb."""
     barrier = _shared.pop("barrier")
     barrier.wait()
+    time.sleep(_SETTLING_SECONDS)
     try:
         with _shared["lock"]:
             yield

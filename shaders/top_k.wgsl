@@ -1,9 +1,12 @@
 {# The k largest of a short row, as a router picks experts: their values' bits, then their places.
    A workgroup takes a row, and each value is ranked by counting those that come before it.
    With `softmax`, the values become shares of "all" of the row, or of the "chosen". #}
+{% set run = 16 %}{# comparisons in a step of the loop, whose reads then overlap #}
 var<workgroup> scores: array<f32, {{ length }}>;
 var<workgroup> keys: array<i32, {{ length }}>;
 var<workgroup> chosen: array<u32, {{ k }}>;
+
+fn precedes(j: u32, i: u32, own: i32) -> u32 { return u32((keys[j] > own) | ((keys[j] == own) & (j < i))); }
 
 fn body(group: u32, thread: u32) {
   for (var i = thread; i < {{ length }}u; i += {{ threads }}u) {
@@ -14,8 +17,14 @@ fn body(group: u32, thread: u32) {
   workgroupBarrier();
   for (var i = thread; i < {{ length }}u; i += {{ threads }}u) {
     let own = keys[i];
-    var rank = 0u;
-    for (var j = 0u; j < {{ length }}u; j++) { rank += u32((keys[j] > own) | ((keys[j] == own) & (j < i))); }
+    var rank = 0u{% for j in range(length - length % run, length) %} + precedes({{ j }}u, i, own){% endfor %};
+{% if length >= run %}
+    for (var j = 0u; j < {{ length - length % run }}u; j += {{ run }}u) {
+  {% for step in range(run) %}
+      rank += precedes(j + {{ step }}u, i, own);
+  {% endfor %}
+    }
+{% endif %}
     if (rank < {{ k }}u) { chosen[rank] = i; }
   }
   workgroupBarrier();

@@ -17,7 +17,7 @@ from delegate.ops.kernels.matmul.matrix_tiles import MATRIX_TILES, MatrixTile, u
 from delegate.ops.kernels.matmul.split_k import Problem, tiled_launches
 from delegate.ops.kernels.matmul.tiles import Tile, usable_tiles
 from delegate.ops.kernels.subgroup_matrix import operand
-from delegate.ops.kernels.tuning.costs import Choice, choose
+from delegate.ops.kernels.tuning.costs import EVERY_CANDIDATE, Choice, choose
 
 _MOST_VECTOR_STEPS = 4  # unrolled steps of a one-row matvec, whose loads overlap
 
@@ -57,7 +57,12 @@ def _choices(caps: Caps, kernel: Matmul, problem: Problem) -> list[Choice[Tile |
         kept = [tile for tile in tiles if not tile.TM or (is_fixed and not tile.half)]
         tiles = [tile for tile in tiles if tile in kept or tile.name in caps.forced_routes]
     every: list[Tile | MatrixTile] = [*tiles, *matrices]
-    return choose(caps, problem.candidates(caps, every))
+    narrow = [tile for tile in tiles if tile.narrow and EVERY_CANDIDATE not in caps.forced_routes]
+    candidates = [
+        c._replace(applies=c.groups <= caps.cores) if c.variant in narrow else c
+        for c in problem.candidates(caps, every)
+    ]
+    return choose(caps, candidates)
 
 
 def _on_multiply_adds(
@@ -70,5 +75,5 @@ def _on_multiply_adds(
         return replace(launch, template="matmul/tiled", enables=("f16",) * tile.half)
     unrolled = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS // tile.BM))
     launch = replace(launch, template="matmul/matvec", options={**options, "unrolled": unrolled})
-    slices = Fold(tile.threads, tile.slices, tile.BN // 4, caps.subgroup, most_read=tile.slices)
+    slices = Fold(tile.threads, tile.slices, tile.BN // 4, caps.subgroup, most_read=32)
     return with_folds(caps, launch, across_slices=slices)

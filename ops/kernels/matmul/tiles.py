@@ -23,11 +23,14 @@ class Tile:
     eager: bool = False  # whether to fetch with no branch, which measures faster for a few tiles
     # Whether it is a candidate when sizes vary. Few are, as each may have to be compiled.
     for_any_size: bool = True
+    # Whether it is only for columns too few to fill the cores. It saves their split-K, and reads
+    # the weights in runs too short for a wide layer.
+    narrow: bool = False
 
     @property
     def name(self) -> str:
         if not self.TM:
-            return f"matmul/rows-{self.BM}"
+            return f"matmul/rows-{self.BM}{'-narrow' * self.narrow}"
         return f"matmul/{self.BM}x{self.BN}x{self.BK}{'-f16' * self.half}"
 
     @property
@@ -67,6 +70,7 @@ TILES = (
     Tile(16, 16, 128, 4, 4, 16, for_any_size=False),
     Tile(4, 32, 128, 0, 4, 32),
     Tile(1, 32, 128, 0, 4, 32),
+    Tile(1, 8, 512, 0, 4, 128, narrow=True),
     Tile(64, 64, 64, 8, 4, 1, half=True, eager=True),
     Tile(64, 64, 32, 8, 4, 1, half=True, eager=True),
     Tile(64, 32, 64, 4, 4, 1, half=True),

@@ -5,8 +5,8 @@
    Weights of several types, such as Q, K and V, have one decoder each, and so has a workgroup.
    With `raw_loads`, x is computed from the RMS norm of `raw`, and the first strip stores it. #}
 {% from "parts/experts.wgsl" import declare_vector_decoder with context %}
-{% from "parts/fold.wgsl" import declare_fold, fold_in_place, run_folds %}
-{% from "parts/matmul.wgsl" import declare_epilogue with context %}
+{% from "parts/fold.wgsl" import declare_fold, run_folds %}
+{% from "parts/matmul.wgsl" import declare_epilogue, raw_factor with context %}
 {% from "parts/quantized.wgsl" import levels with context %}
 {% set TY, x_loads = threads // TX, range(0, 8 * TX, threads) %}
 var<workgroup> staged: array<array<vec4f, {{ TX + 1 }}>, 8>;
@@ -58,13 +58,7 @@ var<workgroup> staged: array<array<vec4f, {{ TX + 1 }}>, 8>;
 {{ fetch(d, n, "0u") }}
   }
 {% if raw_loads %}
-  var raw_square = 0.0;
-  {% for i in range(0, raw_loads * threads, threads) %}
-  let raw{{ i }} = finish_raw(fetch_raw(m, 4u * min(thread + {{ i }}u, 8u * {{ blocks }} - 1u)));
-  raw_square += select(0.0, dot(raw{{ i }}, raw{{ i }}), thread + {{ i }}u < 8u * {{ blocks }});
-  {% endfor %}
-{{ fold_in_place("raw_squares", everyone, ["raw_square"]) }}
-  let raw_factor = inverseSqrt(raw_square / f32(32u * {{ blocks }}) + {{ raw_epsilon }});
+{{ raw_factor("m", "32u * " ~ blocks) }}
 {% endif %}
   {{ "for (var first = 0u; first < %s; first += %du) {" % (blocks, TX) if repeats else "{ let first = 0u;" }}
 {% for i in x_loads %}

@@ -101,7 +101,7 @@ def test_the_dispatches_of_a_layer(name, layer):
         assert routes(one_layer(program, batched(program, 4).step, LAPTOP, 1, 20)) == from_attention
 
 
-@pytest.mark.parametrize(("name", "most"), [("qwen3", 7), ("gemma3", 7), ("qwen3_moe", 10)])
+@pytest.mark.parametrize(("name", "most"), [("qwen3", 7), ("gemma3", 7), ("qwen3_moe", 9)])
 def test_real_widths_in_mixed_block_types(wide, name, most):
     for caps in (LAPTOP, H100):
         for position in (20, 4000):

@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
-from harness import Dyn, check, dispatches, exported, load, rand
+from harness import Dyn, check, dispatches, draw, exported, load, rand
 from torch import nn
 from torch.nn import functional as F
 
-from delegate.ops.kernels.matmul.tiles import TILES
+from delegate.ops.kernels.matmul.tiles import NARROW, TILES
 from delegate.runtime.devices import open_device
 
 N, M = Dyn(1, 9), Dyn(1, 70)
@@ -80,3 +80,24 @@ def test_a_long_k_in_fp16_stays_within_the_driver_s_loop_budget():
 def test_a_few_rows_by_a_large_transposed_input_copy_only_the_rows():
     specs = rand(Dyn(1, 3), 40), rand(Dyn(1, 300), 40)
     check(lambda query, documents: (query @ documents.T).tanh(), *specs)
+
+
+@pytest.mark.parametrize(("width", "precision"), [(1203, "fp32"), (2304, "fp16")])
+def test_a_narrow_product_does_the_norm_that_others_read_too(width, precision):
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.scores = nn.RMSNorm(width), nn.Linear(width, 13)
+            nn.init.normal_(self.norm.weight)
+
+        def forward(self, x):
+            normed = self.norm(x)
+            scores = self.scores(normed)
+            return scores, (normed + scores[:, :1]).cumsum(0)
+
+    model, x = Router().eval(), rand(Dyn(1, 3), width)
+    options = {"precision": precision, "tolerance": 1e-4 if precision == "fp32" else 5e-3}
+    check(model, x, routes=[NARROW.name, (NARROW.name, "matmul/split")], **options)
+    with load(exported(model, x, precision=precision), [NARROW.name], cores=1) as program:
+        made = [dispatch.launch.route for dispatch in dispatches(program, draw([x]))]
+    assert made == [NARROW.name, "scan/serial"]

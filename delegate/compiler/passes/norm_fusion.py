@@ -1,6 +1,7 @@
-"""Fuses an RMS norm that is stored, with its epilogue, into the quantized matvec that follows.
+"""Fuses an RMS norm that is stored, with its epilogue, into the matvec that follows.
 
 Gemma 3 normalizes each block's result and adds it to the residual, which later steps read too.
+A mixture's experts read the same norm as its router.
 Only the route for a few tokens can do that work, so this joins dispatches and not jobs.
 """
 
@@ -12,7 +13,7 @@ from delegate.compiler.ir.expressions import Load, Produced
 from delegate.compiler.ir.plan import Dispatch, Port
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.sizes import all_of, negate
-from delegate.ops.kernels.matmul.quantized import after_norm
+from delegate.ops.kernels.matmul.after_norm import after_norm, input_of
 
 
 def norms_in_products(dispatches: Sequence[Dispatch], caps: Caps) -> Iterator[Dispatch]:
@@ -31,7 +32,8 @@ def _fused(norm: Dispatch, product: Dispatch, caps: Caps) -> Dispatch | None:
     launch = after_norm(product.launch, norm.launch)
     if launch is None or norm.loop or product.loop:
         return None
-    raw, normed, x = norm.ports["x"], norm.ports["y"], product.ports["x"]
+    others = dict(product.ports)
+    raw, normed, x = norm.ports["x"], norm.ports["y"], others.pop(str(input_of(product.launch)))
     assert normed.target is not None
     if not _reads_exactly(x, normed.target) or norm.writes[0].is_updated:
         return None
@@ -39,9 +41,9 @@ def _fused(norm: Dispatch, product: Dispatch, caps: Caps) -> Dispatch | None:
     # A gather would need the norm's result in the first half of a staged load.
     if any(isinstance(each, Load) and each.gathers for each in expressions.walk(epilogue)):
         return None
-    ports = product.ports | {
+    ports = others | {
         "raw": Port(launch.reads["raw"], raw.expr),
-        "x": Port(x.access, epilogue),
+        "x": Port(launch.reads["x"], epilogue),
         "kept": Port(launch.writes["kept"], None, normed.target),
     }
     fused = Dispatch.of(launch, product.when, ports, f"{norm.source}+{product.source}")
@@ -54,4 +56,5 @@ def _reads_exactly(port: Port, stored: Load) -> bool:
     load = port.expr
     if not isinstance(load, Load) or load.gathers or stored.gathers or load.reinterpreted:
         return False
-    return (load.storage, load.layout, load.dtype) == (stored.storage, stored.layout, stored.dtype)
+    layout = load.layout._replace(dims=load.layout.dims[-2:])  # without a batch of 1
+    return (load.storage, layout, load.dtype) == (stored.storage, stored.layout, stored.dtype)

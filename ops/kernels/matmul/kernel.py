@@ -15,7 +15,7 @@ from delegate.ops.ir.tensor import Tensor
 from delegate.ops.kernels.folds import Fold, with_folds
 from delegate.ops.kernels.matmul.matrix_tiles import MATRIX_TILES, MatrixTile, usable_matrix_tiles
 from delegate.ops.kernels.matmul.split_k import Problem, tiled_launches
-from delegate.ops.kernels.matmul.tiles import Tile, usable_tiles
+from delegate.ops.kernels.matmul.tiles import NARROW, Tile, usable_tiles
 from delegate.ops.kernels.subgroup_matrix import operand
 from delegate.ops.kernels.tuning.costs import EVERY_CANDIDATE, Choice, choose
 
@@ -57,12 +57,12 @@ def _choices(caps: Caps, kernel: Matmul, problem: Problem) -> list[Choice[Tile |
         kept = [tile for tile in tiles if not tile.TM or (is_fixed and not tile.half)]
         tiles = [tile for tile in tiles if tile in kept or tile.name in caps.forced_routes]
     every: list[Tile | MatrixTile] = [*tiles, *matrices]
-    narrow = [tile for tile in tiles if tile.narrow and EVERY_CANDIDATE not in caps.forced_routes]
-    candidates = [
-        c._replace(applies=c.groups <= caps.cores) if c.variant in narrow else c
-        for c in problem.candidates(caps, every)
-    ]
-    return choose(caps, candidates)
+    candidates = problem.candidates(caps, every)
+    if EVERY_CANDIDATE not in caps.forced_routes:
+        fills = problem.groups(NARROW) <= caps.cores
+        candidates = [c._replace(applies=fills) if c.variant is NARROW else c for c in candidates]
+    # Only the first launch can take over a norm.
+    return sorted(choose(caps, candidates), key=lambda choice: choice.variant is not NARROW)
 
 
 def _on_multiply_adds(
@@ -74,6 +74,8 @@ def _on_multiply_adds(
     if tile.TM:
         return replace(launch, template="matmul/tiled", enables=("f16",) * tile.half)
     unrolled = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS // tile.BM))
-    launch = replace(launch, template="matmul/matvec", options={**options, "unrolled": unrolled})
+    options |= {"unrolled": unrolled, "raw_loads": False}  # `after_norm` sets the latter
+    launch = replace(launch, template="matmul/matvec", options=options)
     slices = Fold(tile.threads, tile.slices, tile.BN // 4, caps.subgroup, most_read=32)
-    return with_folds(caps, launch, across_slices=slices)
+    everyone = Fold(tile.threads, tile.threads, 1, caps.subgroup)
+    return with_folds(caps, launch, across_slices=slices, everyone=everyone)

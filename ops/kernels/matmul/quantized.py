@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.kernel import Access, Kernel, Launch, Scratch
-from delegate.ops.ir.sizes import Condition, Size, any_of, ceil_div, highest, round_up
+from delegate.ops.ir.sizes import Condition, Size, any_of, ceil_div, round_up
 from delegate.ops.ir.tensor import Tensor
 from delegate.ops.kernels.folds import Fold, with_folds
 from delegate.ops.kernels.matmul.decoders import Decoder
@@ -29,10 +29,8 @@ from delegate.schema.dtypes import DType
 # Pointwise steps, each with the positions of its arguments: 0 is the gate, and i is step i.
 Gate: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 
-_VECTOR = "quantized/vector"
+VECTOR = "quantized/vector"
 _MOST_VECTOR_ROWS = 12  # each further row decodes the weights again
-# Every workgroup repeats a fused norm, which past so many weights costs more than its dispatch.
-_MOST_WEIGHTS_AFTER_NORM = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -69,29 +67,6 @@ class QuantizedMatmul(Kernel):
         choices = _choices(caps, self, call.by_rows, call.by_tiles, call.height)
         yield from map(call.vector, _of_kind(Strip, choices))
         yield from call.tiled(_of_kind(Tile, choices), _of_kind(MatrixTile, choices))
-
-
-def after_norm(product: Launch, norm: Launch) -> Launch | None:
-    """The `product`, if it can also do the work of the RMS `norm` that makes its x.
-
-    It then loads the norm's input as `raw`, gets x from the normalized values, and stores x as
-    `kept`.
-    """
-    is_rms = norm.template == "normalize" and norm.options["kind"] == "rms"
-    if product.route != _VECTOR or not is_rms or norm.options["gain"] or product.options["experts"]:
-        return None
-    raw, length = norm.reads["x"], norm.sizes["n"]
-    if raw.tensor.shape != product.reads["x"].tensor.shape or not norm.options["held"]:
-        return None
-    if highest(product.sizes["N"] * length) > _MOST_WEIGHTS_AFTER_NORM:
-        return None
-    return replace(
-        product,
-        reads={**product.reads, "raw": replace(raw, staged=True)},
-        writes={**product.writes, "kept": norm.writes["y"]},
-        options={**product.options, "raw_loads": ceil_div(length, 4 * product.threads)},
-        floats={**product.floats, "raw_epsilon": norm.floats["epsilon"]},
-    )
 
 
 class _Matrix(NamedTuple):
@@ -140,7 +115,7 @@ class _Call:
         launch = replace(
             base,
             template="matmul/quantized_matvec",
-            route=_VECTOR,
+            route=VECTOR,
             reads=reads | ({"ids": Access(self.ids)} if self.kernel.experts else {}),
             writes={"y": Access(self.out, 2)},
             groups=m * strips[-1],
@@ -311,12 +286,13 @@ def _choices(
 
     def in_strips(strip: Strip, m: Size) -> Candidate[Any]:
         groups, steps = m * ceil_div(by_rows.n, strip.rows), ceil_div(by_rows.k, BLOCK * strip.TX)
-        applies, cost = bool(experts) or m <= _MOST_VECTOR_ROWS, f"{_VECTOR}-{strip.TX}"
-        return Candidate(strip, _VECTOR, groups, steps, decoders[0].bits // 4, None, applies, cost)
+        applies, cost = bool(experts) or m <= _MOST_VECTOR_ROWS, f"{VECTOR}-{strip.TX}"
+        return Candidate(strip, VECTOR, groups, steps, decoders[0].bits // 4, None, applies, cost)
 
     # The strip is chosen for decoding, so that a few more rows need no other shader.
     one_token = experts.chosen if experts and not experts.summed else 1
-    strips = choose(caps, [in_strips(strip, one_token) for strip in STRIPS])
+    fitting = (strip for strip in STRIPS if strip.workgroup_bytes <= caps.workgroup_bytes)
+    strips = choose(caps, [in_strips(strip, one_token) for strip in fitting])
     candidates = [in_strips(choice.variant, by_rows.m) for choice in strips]
     int8 = kernel.int8_activations and caps.int8_dots and all(d.suits_int8 for d in decoders)
     has_offsets = any(decoder.has_offsets for decoder in decoders)

@@ -54,6 +54,7 @@ class Tile:
         return k // self.BK + 2 + vectors * (k * self.half + 2)
 
 
+NARROW = Tile(1, 8, 512, 0, 4, 128, narrow=True)
 TILES = (
     Tile(128, 128, 16, 16, 8, 1, flip=True, eager=True, for_any_size=False),
     Tile(128, 64, 16, 8, 8, 1, flip=True),
@@ -70,7 +71,7 @@ TILES = (
     Tile(16, 16, 128, 4, 4, 16, for_any_size=False),
     Tile(4, 32, 128, 0, 4, 32),
     Tile(1, 32, 128, 0, 4, 32),
-    Tile(1, 8, 512, 0, 4, 128, narrow=True),
+    NARROW,
     Tile(64, 64, 64, 8, 4, 1, half=True, eager=True),
     Tile(64, 64, 32, 8, 4, 1, half=True, eager=True),
     Tile(64, 32, 64, 4, 4, 1, half=True),

@@ -83,7 +83,7 @@ class Reply(Iterator[T]):
         self._sequence.is_over = True
 
     def _drain(self) -> list[T]:
-        """All that the steps so far have given. After that, it raises the reply's error."""
+        """All that the steps so far have given. Once nothing is left, it raises any error."""
         while not self._has_ended and self._take():
             pass
         if not self._ready:

@@ -150,8 +150,11 @@ class Generation(ABC):
         except Exception as error:
             yield f"data: {to_json(as_api_error(error).body)}\n\n"
             return
-        usage = f"data: {to_json({**head, 'choices': [], 'usage': self._usage(job)})}\n\n"
-        yield usage * bool(self._includes_usage) + "data: [DONE]\n\n"
+        ending = "data: [DONE]\n\n"
+        if self._includes_usage:
+            usage = to_json({**head, "choices": [], "usage": self._usage(job)})
+            ending = f"data: {usage}\n\n{ending}"
+        yield ending
 
     async def _cancel_at_the_end(self, request: Request, job: Job) -> None:
         try:

@@ -50,7 +50,7 @@ class Generator(Model):
         """Each number of sequences may need other shaders, and compiling stalls every stream."""
         usual = self.defaults | {"max_new_tokens": 1}
         for count in range(self.llm.max_sequences, 0, -1):
-            for temperature in {usual["temperature"], 0.0}:
+            for temperature in (0.0, usual["temperature"] or 1.0):
                 self.llm.generate_batch([[0]] * count, **usual | {"temperature": temperature})
 
     def close(self) -> None:

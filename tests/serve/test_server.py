@@ -436,7 +436,8 @@ def test_no_number_of_sequences_compiles_after_loading(file, device, monkeypatch
     monkeypatch.setattr(device.gpu, "pipelines", lambda sources: pytest.fail("it compiles"))
     options = model.defaults | {"max_new_tokens": 3, "stop_ids": ()}
     for count in range(1, 7):
-        assert len(model.llm.generate_batch([[1]] * count, **options)) == count
+        for sampling in ({}, {"temperature": 0.7}):
+            assert len(model.llm.generate_batch([[1]] * count, **options | sampling)) == count
     model.close()
 
 

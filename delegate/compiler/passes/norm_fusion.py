@@ -13,7 +13,7 @@ from delegate.compiler.ir.expressions import Load, Produced
 from delegate.compiler.ir.plan import Dispatch, Port
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.sizes import all_of, negate
-from delegate.ops.kernels.matmul.after_norm import after_norm, input_of
+from delegate.ops.kernels.matmul.after_norm import after_norm, input_name
 
 
 def norms_in_products(dispatches: Sequence[Dispatch], caps: Caps) -> Iterator[Dispatch]:
@@ -33,7 +33,7 @@ def _fused(norm: Dispatch, product: Dispatch, caps: Caps) -> Dispatch | None:
     if launch is None or norm.loop or product.loop:
         return None
     others = dict(product.ports)
-    raw, normed, x = norm.ports["x"], norm.ports["y"], others.pop(str(input_of(product.launch)))
+    raw, normed, x = norm.ports["x"], norm.ports["y"], others.pop(input_name(product.launch))
     assert normed.target is not None
     if not _reads_exactly(x, normed.target) or norm.writes[0].is_updated:
         return None

@@ -11,11 +11,14 @@ from delegate.ops.kernels.matmul.tiles import NARROW
 _MOST_WEIGHTS = 1 << 26
 
 
-def input_of(product: Launch) -> str | None:
-    """The name of the input, if the launch is such a matvec."""
-    if product.route == VECTOR and not product.options["experts"]:
-        return "x"
-    return "a" if product.route == NARROW.name and product.sizes["batches"] == 1 else None
+def input_name(product: Launch) -> str:
+    return "x" if product.route == VECTOR else "a"
+
+
+def _takes_norm(product: Launch) -> bool:
+    if product.route == VECTOR:
+        return not product.options["experts"]
+    return product.route == NARROW.name and product.sizes["batches"] == 1
 
 
 def after_norm(product: Launch, norm: Launch) -> Launch | None:
@@ -25,8 +28,9 @@ def after_norm(product: Launch, norm: Launch) -> Launch | None:
     `kept`.
     """
     is_rms = norm.template == "normalize" and norm.options["kind"] == "rms"
-    if not (is_rms and (name := input_of(product))) or norm.options["gain"]:
+    if not is_rms or norm.options["gain"] or not _takes_norm(product):
         return None
+    name = input_name(product)
     raw, kept, length = norm.reads["x"], norm.writes["y"], norm.sizes["n"]
     if raw.tensor.shape != product.reads[name].tensor.shape[-2:] or not norm.options["held"]:
         return None

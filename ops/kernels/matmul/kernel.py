@@ -58,10 +58,10 @@ def _choices(caps: Caps, kernel: Matmul, problem: Problem) -> list[Choice[Tile |
         tiles = [tile for tile in tiles if tile in kept or tile.name in caps.forced_routes]
     every: list[Tile | MatrixTile] = [*tiles, *matrices]
     candidates = problem.candidates(caps, every)
-    if EVERY_CANDIDATE not in caps.forced_routes:
-        fills = problem.groups(NARROW) <= caps.cores
-        candidates = [c._replace(applies=fills) if c.variant is NARROW else c for c in candidates]
-    # Only the first launch can take over a norm.
+    if EVERY_CANDIDATE not in caps.forced_routes:  # checks and tuning try it on their wide layers
+        is_few = problem.groups(NARROW) <= caps.cores
+        candidates = [c._replace(applies=is_few) if c.variant is NARROW else c for c in candidates]
+    # A norm is fused only into the launch right after it, so that tile comes first.
     return sorted(choose(caps, candidates), key=lambda choice: choice.variant is not NARROW)
 
 
@@ -74,7 +74,7 @@ def _on_multiply_adds(
     if tile.TM:
         return replace(launch, template="matmul/tiled", enables=("f16",) * tile.half)
     unrolled = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS // tile.BM))
-    options |= {"unrolled": unrolled, "raw_loads": False}  # `after_norm` sets the latter
+    options |= {"unrolled": unrolled, "raw_loads": 0}  # `after_norm` sets the latter
     launch = replace(launch, template="matmul/matvec", options=options)
     slices = Fold(tile.threads, tile.slices, tile.BN // 4, caps.subgroup, most_read=32)
     everyone = Fold(tile.threads, tile.threads, 1, caps.subgroup)

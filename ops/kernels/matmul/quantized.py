@@ -111,7 +111,7 @@ class _Call:
                 reads |= {"scales": Access(scales, 1, staged=True), "codes": Access(codes, 1)}
         strips = (0, *accumulate(ceil_div(matrix.rows, strip.rows) for matrix in self.matrices))
         options = {"repeats": passes > 1, "decoders": self.kernel.decoders, "strips": strips}
-        options |= {"raw_loads": False}  # `after_norm` sets it
+        options |= {"raw_loads": 0}  # `after_norm` sets it
         launch = replace(
             base,
             template="matmul/quantized_matvec",

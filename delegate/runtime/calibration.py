@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import os
+import statistics
 import struct
 import time
 from collections.abc import Callable
@@ -24,13 +25,14 @@ _MOST_GROUPS = 16384
 _WAVES = 12  # of the run that measures throughput
 _SECOND_WAVE = 1.5  # the time, over one workgroup's, from which a core has had two
 _AGREEMENT = 0.85
+_STEADY = 1.25  # one workgroup's usual time over its least, on a GPU with no other work
 _TRIES = 3
 
 
 class Calibration(NamedTuple):
     cores: int
     peak_flops: float
-    is_confirmed: bool  # whether both ways of counting agreed; other work on the GPU prevents that
+    is_confirmed: bool  # whether the times were steady and agreed, which other work prevents
 
 
 def calibrate(gpu: Gpu) -> Calibration:
@@ -58,17 +60,21 @@ def count_cores(seconds: Callable[[int], float], groups_per_second: float) -> tu
 
     `seconds` times a dispatch of so many workgroups.
     """
+    singles: list[float] = []
 
     def takes_two_waves(groups: int) -> bool:
         # One workgroup is timed beside each try, since clocks drift.
         many, one = zip(*((seconds(groups), seconds(1)) for _ in range(_TRIES)))
+        singles.extend(one)
         return min(many) > _SECOND_WAVE * min(one)
 
     by_throughput = max(1, round(groups_per_second * min(seconds(1) for _ in range(_TRIES))))
     by_waves = bisect.bisect(range(1, 2 * by_throughput + 1), False, key=takes_two_waves)
-    # Other work on the GPU, or an uneven spread of workgroups, only ever lowers a count.
+    # An uneven spread of workgroups only ever lowers a count.
     cores = by_waves if by_waves >= _AGREEMENT * by_throughput else by_throughput
-    return cores, _AGREEMENT <= by_waves / by_throughput <= 1 / _AGREEMENT
+    # Waiting for another process's turn to end can mislead both counts alike.
+    is_steady = statistics.median(singles) <= _STEADY * min(singles)
+    return cores, is_steady and _AGREEMENT <= by_waves / by_throughput <= 1 / _AGREEMENT
 
 
 def _throughput(seconds: Callable[[int], float]) -> float:

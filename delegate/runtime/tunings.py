@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import time
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from delegate.schema.atomic import write_atomically
 
 _NO_CACHE = OSError, RuntimeError  # the second if the user has no home folder
 _RECOUNTS = 2  # later processes that count again, if the GPU seemed busy
+_DOUBT_SECONDS = 3600  # after those, a count that is still in doubt lasts this long
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Tuning:
     # From `delegate tune`:
     kernels: Mapping[str, Cost] = field(default_factory=dict)
     barred_routes: frozenset[str] = frozenset()
+    expires: float | None = None  # when a count that is in doubt is to be made again
 
     @cached_property
     def costs(self) -> CostTable:
@@ -50,7 +53,7 @@ def of(gpu: Gpu) -> Tuning:
     """From the cache, or else from a quick calibration."""
     if gpu not in _known:
         tuning = _read(gpu)
-        if tuning is None or tuning.recounts:
+        if tuning is None or tuning.recounts or (tuning.expires and tuning.expires < time.time()):
             tuning = calibrated(gpu, tuning)
             with suppress(*_NO_CACHE):  # it is measured again by the next process
                 save(gpu, tuning)
@@ -63,12 +66,11 @@ def calibrated(gpu: Gpu, earlier: Tuning | None = None) -> Tuning:
     found = Tuning(cores, peak_flops)
     if is_confirmed:
         return found
-    if earlier is None:
-        return replace(found, recounts=_RECOUNTS)
-    if not earlier.recounts:
+    if earlier and not (earlier.recounts or earlier.expires):
         return earlier
-    best = max(earlier, found, key=lambda tuning: tuning.peak_flops)
-    return replace(best, recounts=earlier.recounts - 1)
+    best = max(earlier or found, found, key=lambda tuning: tuning.peak_flops)
+    recounts = max(earlier.recounts - 1, 0) if earlier else _RECOUNTS
+    return replace(best, recounts=recounts, expires=time.time() + _DOUBT_SECONDS)
 
 
 def save(gpu: Gpu, tuning: Tuning) -> None:

@@ -42,4 +42,4 @@ def tune(
         kernels |= table
     # A route that there was no time to check again stays barred.
     barred = (device.caps.barred_routes - survey.checked) | survey.wrong
-    return replace(tuning, recounts=0, kernels=kernels, barred_routes=barred), fits
+    return replace(tuning, recounts=0, expires=None, kernels=kernels, barred_routes=barred), fits

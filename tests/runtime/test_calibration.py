@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import math
 import random
 
@@ -45,6 +46,15 @@ def test_a_gpu_that_fills_one_core_first_is_counted_by_its_throughput():
     assert count_cores(seconds, 40 / 0.001) == (40, False)
 
 
+def test_a_count_beside_another_process_is_in_doubt_even_if_both_ways_agree():
+    waits = itertools.cycle([0.002, 0.004, 0.005])
+
+    def seconds(groups):
+        return 0.0015 * math.ceil(groups / 132) + next(waits)
+
+    assert count_cores(seconds, 264 / 0.0035) == (264, False)
+
+
 def test_the_first_use_measures_and_later_ones_read(fresh):
     first = tunings.of(fresh(kind="CPU"))
     assert first.cores >= 1 and 1e8 < first.peak_flops < 1e16
@@ -62,6 +72,10 @@ def test_a_busy_gpu_is_counted_again_and_the_best_count_stays(fresh, monkeypatch
     counts = iter([(60, 6e12), (130, 13e12), (90, 9e12)])
     monkeypatch.setattr(tunings, "calibrate", lambda gpu: Calibration(*next(counts), False))
     assert [tunings.of(fresh()).cores for _ in range(4)] == [60, 130, 130, 130]
+    monkeypatch.setattr(tunings, "calibrate", lambda gpu: Calibration(132, 12e12, True))
+    assert tunings.of(fresh()).cores == 130
+    monkeypatch.setattr(tunings.time, "time", lambda now=tunings.time.time(): now + 3601)
+    assert tunings.of(fresh()) == tunings.Tuning(132, 12e12)
 
 
 TUNED = tunings.Tuning(7, 1e11, 0, {"matmul/rows-1": Cost(1, 2, 3, 4, 5)}, frozenset(["a/b"]))

@@ -17,7 +17,6 @@ from torch import nn
 import delegate
 from delegate.export.llm import routing  # noqa: F401 - defines the torch op
 from delegate.ops.kernels.matmul.block_types import BLOCK_TYPES
-from delegate.ops.kernels.matmul.quantized_tiles import STRIPS
 
 ROWS = Dyn(1, 70)
 IDS = Spec((ROWS, 2), lambda sizes, seed: torch.zeros(sizes, dtype=torch.long))
@@ -85,13 +84,6 @@ def test_a_stored_norm_joins_the_product_after_it():
     by_rows, by_tiles = check_blocks(module, specs, routes, storage_bindings=12)
     assert [route for route in by_rows if route != "pointwise"] == ["quantized/vector"]
     assert by_tiles[0] == "normalize/608"
-
-
-def test_the_widest_strip_that_fits_takes_several_passes_over_a_long_row(device):
-    *_, strip = (x for x in STRIPS if x.workgroup_bytes <= device.caps.workgroup_bytes)
-    module, specs = AfterNorm(("Q4_K", "Q4_K", "Q6_K"), 4352), [rand(2, 4352)] * 2
-    (taken,) = check_blocks(module, specs, [f"quantized/vector-{strip.TX}"], storage_bindings=12)
-    assert [route for route in taken if route != "pointwise"] == ["quantized/vector"]
 
 
 def test_int8_activations_meet_offsets_and_five_bits():

@@ -74,7 +74,8 @@ def test_a_busy_gpu_is_counted_again_and_the_best_count_stays(fresh, monkeypatch
     assert [tunings.of(fresh()).cores for _ in range(4)] == [60, 130, 130, 130]
     monkeypatch.setattr(tunings, "calibrate", lambda gpu: Calibration(132, 12e12, True))
     assert tunings.of(fresh()).cores == 130
-    monkeypatch.setattr(tunings.time, "time", lambda now=tunings.time.time(): now + 3601)
+    later = tunings.time.time() + 3601
+    monkeypatch.setattr(tunings.time, "time", lambda: later)
     assert tunings.of(fresh()) == tunings.Tuning(132, 12e12)
 
 

@@ -291,8 +291,7 @@ def _choices(
 
     # The strip is chosen for decoding, so that a few more rows need no other shader.
     one_token = experts.chosen if experts and not experts.summed else 1
-    fitting = (strip for strip in STRIPS if strip.workgroup_bytes <= caps.workgroup_bytes)
-    strips = choose(caps, [in_strips(strip, one_token) for strip in fitting])
+    strips = choose(caps, [in_strips(strip, one_token) for strip in STRIPS])
     candidates = [in_strips(choice.variant, by_rows.m) for choice in strips]
     int8 = kernel.int8_activations and caps.int8_dots and all(d.suits_int8 for d in decoders)
     has_offsets = any(decoder.has_offsets for decoder in decoders)

@@ -16,11 +16,6 @@ class Strip:
     def rows(self) -> int:
         return 4 * self.threads // self.TX
 
-    @property
-    def workgroup_bytes(self) -> int:
-        """For the staged x, and at most for the folds of the sums and of two norms."""
-        return 128 * (self.TX + 1) + 24 * self.threads
-
 
 @dataclass(frozen=True)
 class Tile:
@@ -57,7 +52,7 @@ class Tile:
         return self.workgroup_bytes + extra <= available
 
 
-STRIPS = (*map(Strip, (4, 8, 16, 32, 64)), Strip(128, 256))
+STRIPS = tuple(map(Strip, (4, 8, 16, 32, 64)))
 TILES = (
     Tile(64, 64, 4, 2, 1, int8=True),
     Tile(64, 64, 4, 2, 2, int8=True),

@@ -111,7 +111,6 @@ class _Call:
                 reads |= {"scales": Access(scales, 1, staged=True), "codes": Access(codes, 1)}
         strips = (0, *accumulate(ceil_div(matrix.rows, strip.rows) for matrix in self.matrices))
         options = {"repeats": passes > 1, "decoders": self.kernel.decoders, "strips": strips}
-        options |= {"raw_loads": 0}  # `after_norm` sets it
         launch = replace(
             base,
             template="matmul/quantized_matvec",
@@ -120,7 +119,7 @@ class _Call:
             writes={"y": Access(self.out, 2)},
             groups=m * strips[-1],
             threads=strip.threads,
-            options={**base.options, **asdict(strip), **options},
+            options={**base.options, **asdict(strip), **options, "raw_loads": 0},  # see after_norm
             when=choice.when,
             loops=passes,
             flops=2 * m * rows * k,

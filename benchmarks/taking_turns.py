@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-_SETTLING_SECONDS = 3  # a host stays slow for a moment after all its cores were busy
+_SETTLING_SECONDS = 3  # in case the host stays slow for a moment after all its cores were busy
 _shared: dict[str, Any] = {}
 
 

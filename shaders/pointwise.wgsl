@@ -12,17 +12,27 @@ fn body(group: u32, thread: u32) {
     {% set rows, n, lanes = sizes["rows%d" % j], sizes["n%d" % j], norms[j].along_row.count %}
   if ({{ "group >= %s && " % first if j }}(group{{ " - " ~ first if j }}) * 256u < {{ sizes["threads%d" % j] }}) {
     let row = i{{ j }} / {{ lanes }}u;
-    let start = select({{ n }}, 4u * (thread % {{ lanes }}u), row < {{ rows }});
-    var squares = 0.0;
-    for (var k = start; k < {{ n }}; k += {{ 4 * lanes }}u) {
+    let start = 4u * (thread % {{ lanes }}u);
+    let is_inside = row < {{ rows }} && start < {{ n }};
+    // The first vectors are asked for together, so that their latencies overlap.
+    let place = select(vec2u(), vec2u(row, start), is_inside);
+    let first_x = load_x{{ j }}(place.x, place.y);
+    let first_values = load_values{{ j }}(place.x, place.y);
+    var squares = select(0.0, dot(first_x, first_x), is_inside);
+    {% if norms[j].repeats %}
+    for (var k = start + {{ 4 * lanes }}u; is_inside && k < {{ n }}; k += {{ 4 * lanes }}u) {
       let x = load_x{{ j }}(row, k);
       squares += dot(x, x);
     }
+    {% endif %}
 {{ fold_in_place("squares%d" % j, norms[j].along_row, ["squares"]) }}
     let scale = inverseSqrt(squares / f32({{ n }}) + {{ floats["epsilon%d" % j] }});
-    for (var k = start; k < {{ n }}; k += {{ 4 * lanes }}u) {
+    if (is_inside) { store_y{{ j }}(row, start, first_values * scale); }
+    {% if norms[j].repeats %}
+    for (var k = start + {{ 4 * lanes }}u; is_inside && k < {{ n }}; k += {{ 4 * lanes }}u) {
       store_y{{ j }}(row, k, load_values{{ j }}(row, k) * scale);
     }
+    {% endif %}
   }
   {% else %}
   if ({{ "group >= %s && " % first if j }}i{{ j }} < {{ sizes["threads%d" % j] }}) {

@@ -67,8 +67,9 @@ def routes_taken(content, module, calls, route, tolerance, **caps):
             (got,) = delegate.run(program, [x.numpy() for x in inputs])
             want = reference(module, inputs, wide=False)[0].numpy()
             np.testing.assert_allclose(got, want, atol=tolerance * np.abs(want).max(), rtol=0)
-        taken = [dispatch.launch.route for dispatch in dispatches(program, inputs)]
-    assert route in taken
+        launches = [dispatch.launch for dispatch in dispatches(program, inputs)]
+    taken = [launch.route for launch in launches]
+    assert route in taken + [launch.work.cost for launch in launches if launch.work]
     return taken
 
 

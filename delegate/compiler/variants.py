@@ -25,7 +25,7 @@ from delegate.ops.ir.tensor import Tensor
 from delegate.ops.kernels.attention import decode, problem, tiles
 from delegate.ops.kernels.lu import LARGEST_MATRIX
 from delegate.ops.kernels.matmul.block_types import BLOCK_TYPES
-from delegate.ops.kernels.matmul.tiles import TILES
+from delegate.ops.kernels.matmul.tiles import NARROW, TILES
 from delegate.ops.kernels.tuning.costs import ANY_MATRIX
 from delegate.schema.dtypes import DType
 from delegate.schema.errors import DelegateError
@@ -51,6 +51,7 @@ def every_variant(caps: Caps) -> list[Variant]:
             for sample in (_attention, _products)
             if caps.matrix
         ),
+        (_router, frozenset([NARROW.name]), False),
         (_cached_attention, frozenset[str](), False),
         (_blocks, frozenset[str](), True),
         (_layers, frozenset[str](), False),
@@ -178,6 +179,11 @@ def _blocks(m: Size, n: Size) -> Iterator[Any]:
     yield _call("delegate.embedding_blocks.default", words(kind, 64), kind, 64, 256, _input(I64, m))
     _, ids = _call("delegate.top_experts.default", _input(F32, m, 4), 2, "chosen")
     yield _call("delegate.linear_experts.default", x, words("Q4_K", 256), "Q4_K", 64, 4, ids, True)
+
+
+def _router(m: Size, n: Size) -> Iterator[Any]:
+    normed = _call("et_vk.rms_norm.default", _input(F32, m, 256), _weight(F32, 256), 1e-5)
+    yield normed, _call("aten.linear.default", normed, _weight(F32, 16, 256))
 
 
 def _products(m: Size, n: Size) -> Iterator[Any]:

@@ -48,6 +48,16 @@ def experts(tokens: int, graph: Graph) -> Result:
     return Result(y, lambda: np.einsum("tjk,tjnk->tn", x, weights.reshape(5, _ROWS, -1)[ids]))
 
 
+def scores_after_norm(graph: Graph) -> Result:
+    """A router's float product, which also stores the norm that the experts read."""
+    x, weights = graph.random(2, _COLUMNS, scale=3), graph.random(_ROWS, _COLUMNS, scale=0.05)
+    normed = graph.call("aten.rms_norm.default", [graph.input(x), (_COLUMNS,), None, 0.5], x.shape)
+    y = graph.call("aten.linear.default", [normed, graph.weight(weights), None], (2, _ROWS))
+    expected = x / np.sqrt((x * x).mean(1, keepdims=True) + 0.5)
+    both = graph.call("aten.cat.default", [(y, normed), 1], (2, _ROWS + _COLUMNS))
+    return Result(both, lambda: np.concatenate([expected @ weights.T, expected], 1))
+
+
 def router(graph: Graph) -> Result:
     scores, shape = graph.random(3, 300, scale=3), (3, 8)
     args, dtypes = (graph.input(scores), shape[1], "all"), [np.float32, np.int64]

@@ -12,6 +12,7 @@ from delegate.compiler.pipeline import make_plan
 from delegate.loading import run
 from delegate.ops.ir.caps import Caps
 from delegate.ops.kernels.matmul.block_types import BLOCK_TYPES
+from delegate.ops.kernels.matmul.tiles import NARROW
 from delegate.ops.kernels.tuning.costs import ANY_MATRIX, EVERY_CANDIDATE
 from delegate.program import Program
 from delegate.runtime.devices import Device
@@ -145,6 +146,9 @@ def language_model_checks(caps: Caps) -> Iterator[Check]:
         ("caches", "batched", sequences.batched, "attention/decode-split"),
         ("caches", "a window", sequences.windowed, "attention/16x32-64"),
     ]
+    if caps.int8_dots and caps.subgroup > 1:
+        kinds = ("Q5_K", "Q6_K", "Q8_0")
+        cases += [("GGUF", k, partial(blocks.linear, k, 2), f"{vector}-int16-8") for k in kinds]
     if caps.matrix:
         cases += [
             ("GGUF", "Q5_K", partial(blocks.linear, "Q5_K", 37), ANY_MATRIX),
@@ -155,8 +159,9 @@ def language_model_checks(caps: Caps) -> Iterator[Check]:
         cases.append(("GGUF", "Q5_K", partial(blocks.linear, "Q5_K", 37), f"{tile}-int8"))
     yield Check("GGUF", "an embedding", partial(blocks.lookup, "Q5_K"))
     yield Check("experts", "the router", blocks.router)
+    yield Check("experts", "the router's scores", blocks.scores_after_norm, False, [NARROW.name])
     for group, name, sample, route in cases:
-        half = route.endswith((ANY_MATRIX, "int8"))
+        half = route == ANY_MATRIX or "-int" in route
         yield Check(group, f"{name} on {route}", sample, half, [route])
     yield Check("scans", "causal convolution", sequences.causal_conv)
     yield Check("scans", "delta rule", partial(sequences.scan, True))

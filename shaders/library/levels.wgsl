@@ -16,7 +16,7 @@ fn byte_levels(word: u32, zero: u32) -> vec4f {
   return bitcast<vec4f>(bits) - vec2f(8388736.0, 32896.0).xyxy;
 }
 
-// The eight codes of a word of nibbles that have `extra` more bits in `high`, as bytes: the even
+// The eight codes of a word of nibbles, with any `extra` bits from `high`, as bytes: the even
 // weights', then the odd ones'.
 fn wide_codes(word: u32, high: u32, extra: u32) -> vec2u {
   let upper = vec2u(high << 4u, high << (4u - extra)) & vec2u(((1u << extra) - 1u) * 0x10101010u);

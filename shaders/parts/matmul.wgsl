@@ -1,5 +1,4 @@
-{# What the matmuls share: which tile a workgroup has, a norm before it, and the epilogue. #}
-{% from "parts/fold.wgsl" import fold_in_place %}
+{# What the matmuls share: which tile a workgroup has, and the epilogue. #}
 
 {# Sets the tile's `top` and `left`, its `batch`, its share of K from `start` to `end`, and the
    `layer` of the result, which differs from the batch if K is split. #}
@@ -10,17 +9,6 @@
   let batch = layer % {{ batches }};
   let start = layer / {{ batches }} * {{ chunk }};
   let end = min(start + {{ chunk }}, {{ K }});
-{% endmacro %}
-
-{# Sets `raw_factor`, which normalizes that row of `raw`. It needs the fold "raw_squares". #}
-{% macro raw_factor(row, length) %}
-  var raw_square = 0.0;
-  {% for i in range(0, raw_loads * everyone.threads, everyone.threads) %}
-  let raw{{ i }} = finish_raw(fetch_raw({{ row }}, 4u * min(thread + {{ i }}u, ({{ length }} - 1u) / 4u)));
-  raw_square += select(0.0, dot(raw{{ i }}, raw{{ i }}), 4u * (thread + {{ i }}u) < {{ length }});
-  {% endfor %}
-{{ fold_in_place("raw_squares", everyone, ["raw_square"]) }}
-  let raw_factor = inverseSqrt(raw_square / f32({{ length }}) + {{ raw_epsilon }});
 {% endmacro %}
 
 {# `store_sums` takes the sums for four columns of the result, from `column` of the weights on. With

@@ -1,5 +1,6 @@
 """Layers in GGUF's block types, against PyTorch on what the `gguf` package dequantizes."""
 
+import numpy as np
 import pytest
 import torch
 from block_layers import (
@@ -11,7 +12,7 @@ from block_layers import (
     routes_taken,
     with_blocks,
 )
-from harness import Dyn, Spec, check, load, rand
+from harness import Dyn, Spec, check, exported, load, rand
 from torch import nn
 
 import delegate
@@ -108,3 +109,18 @@ def test_a_router_picks_as_topk_does(softmax, experts):
         return torch.ops.delegate.top_experts(scores, 4, softmax)
 
     check(pick, rand(3, experts), unfused=False, wide=False)
+
+
+@pytest.mark.parametrize("experts", [5, 60, 128, 130, 1024])
+def test_of_equal_scores_a_router_takes_the_earlier_and_a_nan_before_all(experts):
+    def pick(scores):
+        return torch.ops.delegate.top_experts(scores, 5, "")
+
+    scores = torch.randint(-3, 1, (6, experts)).float()
+    scores[0], scores[1, -2:], scores[2, 3:] = -torch.inf, torch.nan, -torch.inf
+    scores[3:] = torch.randint(experts // 2, (3, experts))
+    with load(exported(pick, scores)) as program:
+        values, places = delegate.run(program, [scores.numpy()])
+    wanted = scores.sort(descending=True, stable=True)
+    np.testing.assert_array_equal(places, wanted.indices[:, :5])
+    np.testing.assert_array_equal(values, wanted.values[:, :5])

@@ -32,8 +32,9 @@ def _fused(norm: Dispatch, product: Dispatch, caps: Caps) -> Dispatch | None:
     launch = after_norm(product.launch, norm.launch)
     if launch is None or norm.loop or product.loop:
         return None
-    others = dict(product.ports)
-    raw, normed, x = norm.ports["x"], norm.ports["y"], others.pop(input_name(product.launch))
+    accesses, name = {**launch.reads, **launch.writes}, input_name(product.launch)
+    raw, normed, x = norm.ports["x"], norm.ports["y"], product.ports[name]
+    others = {k: replace(p, access=accesses[k]) for k, p in product.ports.items() if k != name}
     assert normed.target is not None
     if not _reads_exactly(x, normed.target) or norm.writes[0].is_updated:
         return None

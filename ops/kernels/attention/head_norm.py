@@ -34,6 +34,7 @@ class HeadNorm(Kernel):
             {"x": Access(x, 1), "values": Access(values, 1)},
             {"y": Access(out, 1)},
             groups=ceil_div(rows * lanes, _THREADS),
+            options={"repeats": n > 4 * lanes},
             sizes={"rows": rows, "n": n},
             floats={"epsilon": self.epsilon},
         )

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from delegate.ops.ir.kernel import Launch
 from delegate.ops.ir.sizes import ceil_div, highest
-from delegate.ops.kernels.matmul.quantized import VECTOR
+from delegate.ops.kernels.matmul.quantized_tiles import VECTOR
 from delegate.ops.kernels.matmul.tiles import NARROW
 
 # Every workgroup repeats a fused norm, which past so many weights costs more than its dispatch.
 _MOST_WEIGHTS = 1 << 26
+_LONGEST_FLOAT_ROW = 4096  # a workgroup holds all of its float weights in registers
 
 
 def input_name(product: Launch) -> str:
@@ -18,7 +19,9 @@ def input_name(product: Launch) -> str:
 def _takes_norm(product: Launch) -> bool:
     if product.route == VECTOR:
         return not product.options["experts"]
-    return product.route == NARROW.name and product.sizes["batches"] == 1
+    if product.route != NARROW.name:
+        return False
+    return product.sizes["batches"] == 1 and highest(product.sizes["K"]) <= _LONGEST_FLOAT_ROW
 
 
 def after_norm(product: Launch, norm: Launch) -> Launch | None:
@@ -36,11 +39,17 @@ def after_norm(product: Launch, norm: Launch) -> Launch | None:
         return None
     if not isinstance(length, int) or highest(product.sizes["N"] * length) > _MOST_WEIGHTS:
         return None
-    others = {key: access for key, access in product.reads.items() if key != name}
+    reads = {key: access for key, access in product.reads.items() if key != name}
+    reads |= {"x": replace(kept, staged=True), "raw": replace(raw, staged=True)}
+    if product.route == VECTOR:
+        options = {"raw_loads": ceil_div(length, 4 * product.threads)}
+    else:
+        product, options = replace(product, template="matmul/matvec_after_norm"), {"length": length}
+        reads["b"] = replace(reads["b"], staged=True)
     return replace(
         product,
-        reads={**others, "x": replace(kept, staged=True), "raw": replace(raw, staged=True)},
+        reads=reads,
         writes={**product.writes, "kept": kept},
-        options={**product.options, "raw_loads": ceil_div(length, 4 * product.threads)},
+        options={**product.options, **options},
         floats={**product.floats, "raw_epsilon": norm.floats["epsilon"]},
     )

@@ -74,8 +74,7 @@ def _on_multiply_adds(
     if tile.TM:
         return replace(launch, template="matmul/tiled", enables=("f16",) * tile.half)
     unrolled = max(1, min(highest(chunk) // tile.BK, _MOST_VECTOR_STEPS // tile.BM))
-    options |= {"unrolled": unrolled, "raw_loads": 0}  # `after_norm` sets the latter
-    launch = replace(launch, template="matmul/matvec", options=options)
+    launch = replace(launch, template="matmul/matvec", options={**options, "unrolled": unrolled})
     slices = Fold(tile.threads, tile.slices, tile.BN // 4, caps.subgroup, most_read=32)
-    everyone = Fold(tile.threads, tile.threads, 1, caps.subgroup)
+    everyone = Fold(tile.threads, tile.threads, 1, caps.subgroup)  # for `after_norm`
     return with_folds(caps, launch, across_slices=slices, everyone=everyone)

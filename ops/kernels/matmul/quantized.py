@@ -19,7 +19,7 @@ from delegate.ops.kernels.matmul.matrix_tiles import (
     MatrixTile,
     usable_matrix_tiles,
 )
-from delegate.ops.kernels.matmul.quantized_tiles import BLOCK, STRIPS, TILES, Strip, Tile
+from delegate.ops.kernels.matmul.quantized_tiles import BLOCK, STRIPS, TILES, VECTOR, Strip, Tile
 from delegate.ops.kernels.matmul.split_k import Problem, sum_of_layers, tiled_launches
 from delegate.ops.kernels.normalize import Normalize
 from delegate.ops.kernels.subgroup_matrix import operand
@@ -29,7 +29,6 @@ from delegate.schema.dtypes import DType
 # Pointwise steps, each with the positions of its arguments: 0 is the gate, and i is step i.
 Gate: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 
-VECTOR = "quantized/vector"
 _MOST_VECTOR_ROWS = 12  # each further row decodes the weights again
 
 
@@ -44,7 +43,7 @@ class QuantizedMatmul(Kernel):
     """
 
     decoders: tuple[Decoder, ...]
-    int8_activations: bool = False  # whether x may be rounded to int8, block by block
+    int8_activations: bool = False  # whether x may be rounded to int8 or int16, block by block
     half_operands: bool = False  # whether x and the weights may be rounded to float16
     epsilon: float | None = None
     gate: Gate = ()
@@ -110,7 +109,8 @@ class _Call:
                 codes, scales = matrix.tensors
                 reads |= {"scales": Access(scales, 1, staged=True), "codes": Access(codes, 1)}
         strips = (0, *accumulate(ceil_div(matrix.rows, strip.rows) for matrix in self.matrices))
-        options = {"repeats": passes > 1, "decoders": self.kernel.decoders, "strips": strips}
+        options = {"decoders": self.kernel.decoders, "strips": strips, "chunk": strip.chunk}
+        options |= {"repeats": passes > 1, "restages": k > BLOCK * strip.chunk}
         launch = replace(
             base,
             template="matmul/quantized_matvec",
@@ -120,6 +120,7 @@ class _Call:
             groups=m * strips[-1],
             threads=strip.threads,
             options={**base.options, **asdict(strip), **options, "raw_loads": 0},  # see after_norm
+            sizes={**base.sizes, "strip_count": strips[-1]},
             when=choice.when,
             loops=passes,
             flops=2 * m * rows * k,
@@ -285,14 +286,16 @@ def _choices(
 
     def in_strips(strip: Strip, m: Size) -> Candidate[Any]:
         groups, steps = m * ceil_div(by_rows.n, strip.rows), ceil_div(by_rows.k, BLOCK * strip.TX)
-        applies, cost = bool(experts) or m <= _MOST_VECTOR_ROWS, f"{VECTOR}-{strip.TX}"
-        return Candidate(strip, VECTOR, groups, steps, decoders[0].bits // 4, None, applies, cost)
+        applies, length = bool(experts) or m <= _MOST_VECTOR_ROWS, decoders[0].bits // 4
+        return Candidate(strip, VECTOR, groups, steps, length, None, applies, strip.name)
 
+    dots = kernel.int8_activations and caps.int8_dots
+    usable = [strip for strip in STRIPS if not strip.int16 or (dots and caps.subgroup > 1)]
     # The strip is chosen for decoding, so that a few more rows need no other shader.
     one_token = experts.chosen if experts and not experts.summed else 1
-    strips = choose(caps, [in_strips(strip, one_token) for strip in STRIPS])
+    strips = choose(caps, [in_strips(strip, one_token) for strip in usable])
     candidates = [in_strips(choice.variant, by_rows.m) for choice in strips]
-    int8 = kernel.int8_activations and caps.int8_dots and all(d.suits_int8 for d in decoders)
+    int8 = dots and all(d.suits_int8 for d in decoders)
     has_offsets = any(decoder.has_offsets for decoder in decoders)
     matrices = usable_matrix_tiles(caps, QUANTIZED_MATRIX_TILES) if kernel.half_operands else []
     matrices = [tile for tile in matrices if height in (0, tile.BM)]

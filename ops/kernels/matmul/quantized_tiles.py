@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 BLOCK = 32  # weights of a row that are decoded together
+VECTOR = "quantized/vector"
 
 
 @dataclass(frozen=True)
@@ -11,10 +12,20 @@ class Strip:
 
     TX: int
     threads: int = 128
+    int16: bool = False  # whether the activations are rounded to int16, for packed dot products
+
+    @property
+    def name(self) -> str:
+        return f"{VECTOR}{'-int16' * self.int16}-{self.TX}"
 
     @property
     def rows(self) -> int:
         return 4 * self.threads // self.TX
+
+    @property
+    def chunk(self) -> int:
+        """The blocks of x that are staged together. Rounding them is work for every thread."""
+        return max(self.TX, self.threads // 4) if self.int16 else self.TX
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,14 @@ class Tile:
         return self.workgroup_bytes + extra <= available
 
 
-STRIPS = tuple(map(Strip, (4, 8, 16, 32, 64)))
+STRIPS = (
+    *map(Strip, (4, 8, 16, 32, 64)),
+    Strip(8, 128, int16=True),
+    Strip(16, 256, int16=True),
+    Strip(32, 128, int16=True),
+    Strip(64, 256, int16=True),
+    Strip(128, 256, int16=True),
+)
 TILES = (
     Tile(64, 64, 4, 2, 1, int8=True),
     Tile(64, 64, 4, 2, 2, int8=True),

@@ -38,6 +38,10 @@ class Future:
         """Whether the call can fail, and its failure flag has not been read yet."""
         return self._explain is not None
 
+    @property
+    def is_read(self) -> bool:
+        return self._content is not None
+
     def read(self) -> bytearray | None:
         """Waits for the buffer's content. None if a later call has reused the buffer unread."""
         with self._lock:

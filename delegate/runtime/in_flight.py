@@ -89,7 +89,9 @@ class InFlightQueue:
         uploads, downloads = copies(trip, up, down)
         if explain is None and not trip.workload.is_brief:
             explain = _no_failure  # so that its stamp is read, since a watchdog may end it
-        stamp = trip.workload.submit(before + uploads, downloads + after, down.buffer, waits=False)
+        before, after = before + uploads, downloads + after
+        is_queued = bool(self._queue) and not self._queue[-1][1].is_read
+        stamp = trip.workload.submit(before, after, down.buffer, waits=False, is_queued=is_queued)
         future = Future(down, trip.down.nbytes, stamp, explain)
         up.request()
         self._queue.append((up, future))

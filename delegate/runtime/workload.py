@@ -97,19 +97,27 @@ class Workload:
             self._pacer.learn(done, seconds)
 
     def record(
-        self, before: Sequence[Copy], after: list[Copy], target: Buffer
+        self, before: Sequence[Copy], after: list[Copy], target: Buffer, is_queued: bool = False
     ) -> tuple[Recording, int]:
         """All of it as one submit, and the stamp that it will copy to `target`."""
         stamps = self._submitter.stamps
         commands = [*unrolled(self.commands, self.runs)] if self.runs else self.commands
         stamp = stamps.new()
-        return self._gpu.record(before, commands, after + stamps.passed_on(stamp, 0, target)), stamp
+        after = after + stamps.passed_on(stamp, 0, target)
+        return self._gpu.record(before, commands, after, is_queued), stamp
 
-    def submit(self, before: Sequence[Copy], after: list[Copy], target: Buffer, waits: bool) -> int:
+    def submit(
+        self,
+        before: Sequence[Copy],
+        after: list[Copy],
+        target: Buffer,
+        waits: bool,
+        is_queued: bool = False,
+    ) -> int:
         """Returns the stamp that `target` will get. If the caller `waits` for the results anyway,
         one part is queued at a time, so that an interrupt leaves little work behind."""
         if not self.runs and self.seconds <= SUBMIT_SECONDS:
-            recording, stamp = self.record(before, after, target)
+            recording, stamp = self.record(before, after, target, is_queued)
             self._gpu.submit(recording)
             return stamp
         call = _CallInParts(self, before, after, target)

@@ -248,14 +248,18 @@ class DawnGpu(c_api.CGpu):
         return 1e-9
 
     def record(
-        self, before: Sequence[Copy], commands: Sequence[Command], after: Sequence[Copy]
+        self,
+        before: Sequence[Copy],
+        commands: Sequence[Command],
+        after: Sequence[Copy],
+        is_queued: bool = False,
     ) -> Recording:
         if not self.raw:
             return super().record(before, commands, after)
         record, finish = self.api.record, _lib.wgpuCommandEncoderFinish
         parts: list[Any] = []
         with self.reported("record commands"):
-            while (cut := len(commands) // _PART_GROWTH) >= _LEAST_PART:
+            while not is_queued and (cut := len(commands) // _PART_GROWTH) >= _LEAST_PART:
                 parts.append(record(self.native, (), commands[cut:], after, finish))
                 commands, after = commands[:cut], ()
             return Recording([record(self.native, before, commands, after, finish), *parts[::-1]])

@@ -147,9 +147,14 @@ class Gpu(Protocol):
         """`ranges` has a buffer, an offset and a size for each binding."""
 
     def record(
-        self, before: Sequence[Copy], commands: Sequence[Command], after: Sequence[Copy]
+        self,
+        before: Sequence[Copy],
+        commands: Sequence[Command],
+        after: Sequence[Copy],
+        is_queued: bool = False,
     ) -> Recording:
-        """The recording is valid while every buffer that it uses exists."""
+        """The recording is valid while every buffer that it uses exists. If it `is_queued` behind
+        other work, nothing is gained by letting the GPU start on it early."""
 
     def submit(self, recording: Recording) -> None: ...
 

@@ -243,7 +243,11 @@ class PythonGpu(ABC):
         return BindGroup(Handle(native, self._address(native)))
 
     def record(
-        self, before: Sequence[Copy], commands: Sequence[Command], after: Sequence[Copy]
+        self,
+        before: Sequence[Copy],
+        commands: Sequence[Command],
+        after: Sequence[Copy],
+        is_queued: bool = False,
     ) -> Recording:
         with self.reported("record commands"):
             encoder = self.native.create_command_encoder()

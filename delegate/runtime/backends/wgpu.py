@@ -140,7 +140,11 @@ class WgpuGpu(c_api.CGpu):
         return changed[0] if is_flag else None
 
     def record(
-        self, before: Sequence[Copy], commands: Sequence[Command], after: Sequence[Copy]
+        self,
+        before: Sequence[Copy],
+        commands: Sequence[Command],
+        after: Sequence[Copy],
+        is_queued: bool = False,
     ) -> Recording:
         if not self.raw:
             return super().record(before, commands, after)

@@ -173,3 +173,21 @@ def test_only_linear_work_within_a_row_moves_before_a_norm():
         np.testing.assert_allclose(program(x.numpy()), WritesNormedRows()(x), 1e-4, 1e-4)
         dispatches = program._executor("forward").plan.segments[0].dispatches
     assert any(dispatch.launch.options.get("norms") for dispatch in dispatches)
+
+
+@pytest.mark.parametrize("width", [1026, 2100])
+def test_a_norm_of_rows_longer_than_its_threads_take_at_once(width):
+    class Writes(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", torch.zeros(1, 4, width))
+
+        def forward(self, x):
+            self.cache[:, 1:] = -torch.nn.functional.rms_norm(x, (width,))
+            return self.cache.clone()
+
+    x = torch.randn(1, 3, width) * torch.linspace(0.1, 3, width)
+    with export(Writes().eval(), (x,)) as program:
+        np.testing.assert_allclose(program(x.numpy()), Writes()(x), 1e-4, 1e-4)
+        dispatches = program._executor("forward").plan.segments[0].dispatches
+    assert any(dispatch.launch.options.get("norms") for dispatch in dispatches)

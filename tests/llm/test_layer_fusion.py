@@ -180,13 +180,13 @@ def test_a_norm_of_rows_longer_than_its_threads_take_at_once(width):
     class Writes(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.register_buffer("cache", torch.zeros(1, 4, width))
+            self.register_buffer("cache", torch.zeros(1, 4, 1, width))
 
         def forward(self, x):
             self.cache[:, 1:] = -torch.nn.functional.rms_norm(x, (width,))
             return self.cache.clone()
 
-    x = torch.randn(1, 3, width) * torch.linspace(0.1, 3, width)
+    x = torch.randn(1, 3, 1, width) * torch.linspace(0.1, 3, width)
     with export(Writes().eval(), (x,)) as program:
         np.testing.assert_allclose(program(x.numpy()), Writes()(x), 1e-4, 1e-4)
         dispatches = program._executor("forward").plan.segments[0].dispatches

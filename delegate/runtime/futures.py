@@ -27,6 +27,7 @@ class Future:
         self.thread = threading.current_thread()  # not its id, which a later thread may reuse
         self.failure: str | None = None
         self.reported = False
+        self.is_awaited = False  # whether anyone has waited for the call
         self._staging: Staging | None = staging
         self._nbytes, self._stamp = nbytes, stamp
         self._explain = explain
@@ -37,10 +38,6 @@ class Future:
     def undecided(self) -> bool:
         """Whether the call can fail, and its failure flag has not been read yet."""
         return self._explain is not None
-
-    @property
-    def is_read(self) -> bool:
-        return self._content is not None
 
     def read(self) -> bytearray | None:
         """Waits for the buffer's content. None if a later call has reused the buffer unread."""
@@ -66,7 +63,7 @@ class Future:
 
     def _read(self) -> bytearray | None:
         if self._content is None and self._staging is not None:
-            self._content = self._staging.read(self._nbytes)
+            self._content, self.is_awaited = self._staging.read(self._nbytes), True
             if not has_arrived(self._stamp, self._content):
                 self.failure, self._explain = DROPPED, None
         if self._explain is not None and self._content is not None:

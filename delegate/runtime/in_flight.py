@@ -90,7 +90,7 @@ class InFlightQueue:
         if explain is None and not trip.workload.is_brief:
             explain = _no_failure  # so that its stamp is read, since a watchdog may end it
         before, after = before + uploads, downloads + after
-        is_queued = bool(self._queue) and not self._queue[-1][1].is_read
+        is_queued = bool(self._queue) and not self._queue[-1][1].is_awaited
         stamp = trip.workload.submit(before, after, down.buffer, waits=False, is_queued=is_queued)
         future = Future(down, trip.down.nbytes, stamp, explain)
         up.request()

@@ -102,6 +102,8 @@ class GpuTensor:
             return np.frombuffer(content, self.dtype, count, readback).reshape(self._shape).copy()
         self._check_buffer("COPY_SRC", "the tensor")
         content = self._device.gpu.read(self._buffer, self._offset, self._padded_bytes)
+        if self._future is not None:
+            self._future.is_awaited = True
         return np.frombuffer(content, self.dtype, count).reshape(self._shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:

@@ -23,6 +23,7 @@ from delegate.selftest.graph import Graph
 from delegate.selftest.layers import Result
 
 TOLERANCE, _HALF_TOLERANCE = 1e-4, 3e-2
+_INT16_TOLERANCE = 1e-3  # the looser one would pass a lost low digit
 
 
 class Outcome(NamedTuple):
@@ -44,8 +45,14 @@ class Check(NamedTuple):
     half: bool = False
     routes: Sequence[str] = ()  # to force
 
+    @property
+    def tolerance(self) -> float:
+        if any("int16" in route for route in self.routes):
+            return _INT16_TOLERANCE
+        return _HALF_TOLERANCE if self.half else TOLERANCE
+
     def outcome(self, device: Device) -> Outcome:
-        graph, tolerance = Graph(self.half), _HALF_TOLERANCE if self.half else TOLERANCE
+        graph, tolerance = Graph(self.half), self.tolerance
         with np.errstate(all="ignore"):
             value, expected = self.sample(graph)
             wanted = expected()

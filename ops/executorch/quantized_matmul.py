@@ -34,8 +34,7 @@ class QuantizedProduct(Composite):
 
 def kernel_for(decoder: Decoder) -> QuantizedMatmul:
     """The kernel that rounds as much as the op being traced allows."""
-    rounds = current().half_precision
-    return QuantizedMatmul((decoder,), rounds, rounds and not current().wide)
+    return QuantizedMatmul((decoder,), current().half_precision and not current().wide)
 
 
 def fits_kernel(x: Tensor, group_size: int) -> bool:

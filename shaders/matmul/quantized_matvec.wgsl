@@ -63,7 +63,7 @@
 
 {# A workgroup's strip of a decoder's N rows. Other decoders have `before` strips, and the columns
    of the result up to `start`. #}
-{% macro strip(d, n, N, before, start) %}
+{% macro run_strip(d, n, N, before, start) %}
   {% set W, stores = d.bits // 4, raw_loads and not before %}
   {{ "own_row = m;" if experts }}
   let top = (strip - {{ before }}u) * {{ 4 * TY }}u;
@@ -138,11 +138,11 @@ fn body(group: u32, thread: u32) {
   let m = {{ "group / %s" % strip_count if experts else "group %% %s" % M }};
   let strip = {{ "group %% %s" % strip_count if experts else "group / %s" % M }};
 {% if decoders | length == 1 %}
-{{ strip(decoders[0], "", N, 0, 0) }}
+{{ run_strip(decoders[0], "", N, 0, 0) }}
 {% else %}
   {% for d in decoders %}
   {{ "if (strip < %du)" % strips[loop.index] if not loop.last }} {
-{{ strip(d, loop.index0 or "", "%du" % d.rows, strips[loop.index0], decoders[:loop.index0] | sum("rows")) }}
+{{ run_strip(d, loop.index0 or "", "%du" % d.rows, strips[loop.index0], decoders[:loop.index0] | sum("rows")) }}
   } {{ "else" if not loop.last }}
   {% endfor %}
 {% endif %}

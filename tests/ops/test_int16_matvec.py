@@ -83,7 +83,16 @@ def test_extreme_rows():
         np.testing.assert_allclose(got[row], want[row], atol=tolerance * abs(want[row]).max())
 
 
-def test_float32_keeps_its_activations(device):
+@pytest.mark.parametrize("rows", [1, 40])
+def test_an_op_that_meets_a_huge_outlier_at_export_rounds_nothing(rows):
+    layer, x = linear(64, 40), torch.randn(rows, 64)
+    layer.weight.data[:, 5], x[:, 5] = 0, 3e4
+    with load(exported(layer, x, weights="int4", precision="fp16"), int8_dots=True) as program:
+        (got,), want = delegate.run(program, [x.numpy()]), layer(x).detach().numpy()
+    np.testing.assert_allclose(got, want, atol=EXACT * abs(want).max())
+
+
+def test_float32_keeps_its_activations():
     layer, x = linear(64, 40), torch.randn(1, 64)
     with load(exported(layer, x, weights="int4"), ROUTES, int8_dots=True) as program:
         assert not dispatches(program, [x])[-1].launch.options["int16"]

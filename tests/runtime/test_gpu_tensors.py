@@ -277,3 +277,21 @@ def test_warming_up_without_inputs_compiles_for_every_shape(device, monkeypatch)
     monkeypatch.setattr(device.gpu, "pipelines", None)
     for x in (torch.randn(1, 40), torch.randn(300, 40)):
         assert_matches([program(x)], [model(x)])
+
+
+@pytest.mark.parametrize("size", [4, 4096])  # only the small result is read back with its call
+def test_only_a_call_behind_one_that_nobody_awaited_is_recorded_as_queued(
+    device, monkeypatch, size
+):
+    x, queued, record = np.ones(size, np.float32), [], device.gpu.record
+
+    def noting(before, commands, after, is_queued=False):
+        queued.extend([is_queued] * bool(commands))
+        return record(before, commands, after, is_queued)
+
+    with delegate.load(exported(torch.neg, torch.ones(size))) as program:
+        monkeypatch.setattr(device.gpu, "record", noting)
+        delegate.run(program, [x], on_gpu=True)
+        np.testing.assert_array_equal(delegate.run(program, [x], on_gpu=True)[0].numpy(), -x)
+        delegate.run(program, [x], on_gpu=True)
+    assert queued == [False, True, False]

@@ -43,8 +43,7 @@ class QuantizedMatmul(Kernel):
     """
 
     decoders: tuple[Decoder, ...]
-    int8_activations: bool = False  # whether x may be rounded to int8 or int16, block by block
-    half_operands: bool = False  # whether x and the weights may be rounded to float16
+    rounds: bool = False  # whether its operands may be rounded: to float16, or x to int8 or int16
     epsilon: float | None = None
     gate: Gate = ()
     experts: Experts | None = None
@@ -289,7 +288,7 @@ def _choices(
         applies, length = bool(experts) or m <= _MOST_VECTOR_ROWS, decoders[0].bits // 4
         return Candidate(strip, VECTOR, groups, steps, length, None, applies, strip.name)
 
-    dots = kernel.int8_activations and caps.int8_dots
+    dots = kernel.rounds and caps.int8_dots
     usable = [strip for strip in STRIPS if not strip.int16 or (dots and caps.subgroup > 1)]
     # The strip is chosen for decoding, so that a few more rows need no other shader.
     one_token = experts.chosen if experts and not experts.summed else 1
@@ -297,7 +296,7 @@ def _choices(
     candidates = [in_strips(choice.variant, by_rows.m) for choice in strips]
     int8 = dots and all(d.suits_int8 for d in decoders)
     has_offsets = any(decoder.has_offsets for decoder in decoders)
-    matrices = usable_matrix_tiles(caps, QUANTIZED_MATRIX_TILES) if kernel.half_operands else []
+    matrices = usable_matrix_tiles(caps, QUANTIZED_MATRIX_TILES) if kernel.rounds else []
     matrices = [tile for tile in matrices if height in (0, tile.BM)]
     tiles = [tile for tile in TILES if tile.int8 == int8 and height in (0, tile.BM)]
     tiles = [tile for tile in tiles if tile.fits(caps.workgroup_bytes, has_offsets)]

@@ -49,6 +49,10 @@ class CApi:
     def address(self, pointer: Any) -> int:
         return int(self.ffi.cast("uintptr_t", pointer))
 
+    def argument(self, pointer: Any) -> object:
+        """The pointer as ctypes passes it, so that no call has to convert it again."""
+        return ctypes.c_void_p.from_param(self.address(pointer))
+
     def abandon(self) -> None:
         """Command buffers are no longer released."""
         self._release.__setstate__((id, (), {}, None))  # type: ignore[attr-defined]
@@ -69,7 +73,7 @@ class CApi:
             if commands:
                 compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
                 use, bind, dispatch = self._pass_functions
-                into = ctypes.c_void_p(self.address(compute))
+                into = self.argument(compute)
                 for (_, pipeline, _), (_, group, _), x, y in commands:
                     use(into, pipeline)
                     bind(into, 0, group, None, None)  # no dynamic offsets
@@ -163,7 +167,7 @@ class CGpu(PythonGpu):
             self.api.free_signals.append(signal)
 
     def _address(self, native: Any) -> object:
-        return ctypes.c_void_p(self.api.address(native._internal))
+        return self.api.argument(native._internal)
 
     def staging(self, nbytes: int, upload: bool) -> Staging:
         return (MappedStaging if self.raw else PythonStaging)(self, nbytes, upload)

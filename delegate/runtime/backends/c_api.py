@@ -74,9 +74,9 @@ class CApi:
                 compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
                 use, bind, dispatch = self._pass_functions
                 into = self.argument(compute)
-                for (_, pipeline, _), (_, group, _), x, y in commands:
-                    use(into, pipeline)
-                    bind(into, 0, group, None, None)  # no dynamic offsets
+                for pipeline, group, x, y in commands:
+                    use(into, pipeline.address)
+                    bind(into, 0, group.address, None, None)  # no dynamic offsets
                     dispatch(into, x, y, 1)
                 lib.wgpuComputePassEncoderEnd(compute)
                 lib.wgpuComputePassEncoderRelease(compute)

@@ -10,7 +10,8 @@ from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 
@@ -41,8 +42,9 @@ _PASSES_PER_SUBMIT = 1024  # Metal loses the device at about 1,364
 _USAGES = {"COPY_SRC": 4, "COPY_DST": 8}
 
 
-class Handle(NamedTuple):
-    """A pipeline or a bind group."""
+@dataclass(slots=True, eq=False)
+class Handle:
+    """A pipeline or a bind group. Every call reads hundreds, and slots are the fastest to read."""
 
     native: Any
     address: object  # its C pointer, for `CApi.record`

@@ -82,7 +82,7 @@ def test_a_few_rows_by_a_large_transposed_input_copy_only_the_rows():
     check(lambda query, documents: (query @ documents.T).tanh(), *specs)
 
 
-@pytest.mark.parametrize(("width", "precision"), [(1203, "fp32"), (4096, "fp16")])
+@pytest.mark.parametrize(("width", "precision"), [(1203, "fp32"), (2304, "fp16"), (4096, "fp16")])
 def test_a_narrow_product_does_the_norm_that_others_read_too(width, precision):
     class Router(nn.Module):
         def __init__(self):

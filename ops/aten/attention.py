@@ -16,7 +16,7 @@ from delegate.ops.ir.primitives import Expand, Reshape
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import LARGEST_SIZE, Size, all_of, ceil_div, divides, lowest, select
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.ir.tracing import fixed, need, need_equal, supported
+from delegate.ops.ir.tracing import fixed, in_float32, need, need_equal, supported
 from delegate.ops.kernels.attention.kernel import (
     ABSORBS_SCORES,
     SPAN_QUERIES,
@@ -67,9 +67,10 @@ def attend(
         mask = view.expand(mask, (*batch, queries, keys))
         spans = _hidden_spans(mask) if causal_offset is None else None
     if not fits_kernel(q, v):
-        scores = binary.mul(matmul(widened(q), view.move(k, -1, -2)), scale)
-        for bias in filter(None, [mask, _causal(queries, keys, causal_offset)]):
-            scores = binary.add(scores, bias)
+        with in_float32():  # as the kernel keeps its scores
+            scores = binary.mul(matmul(widened(q), view.move(k, -1, -2)), scale)
+            for bias in filter(None, [mask, _causal(queries, keys, causal_offset)]):
+                scores = binary.add(scores, bias)
         return matmul(normalize(scores, [q.rank - 1], "safe_softmax" if safe else "softmax"), v)
     args = tuple(_with_heads(x, batch) for x in (q, k, v, mask) if x is not None)
     shape = (*args[0].shape[:3], v.shape[-1])

@@ -101,6 +101,17 @@ def recording(tracing: Tracing) -> Iterator[None]:
         active.reset(token)
 
 
+@contextmanager
+def in_float32() -> Iterator[None]:
+    """Makes the tensors of this block wide: those within an op, whose range export cannot see."""
+    tracing = current()
+    was_wide, tracing.wide = tracing.wide, True
+    try:
+        yield
+    finally:
+        tracing.wide = was_wide
+
+
 def need(condition: Condition, message: str, *values: Any) -> None:
     """Asserts a precondition that PyTorch has too; `message` has a {} for each value.
 

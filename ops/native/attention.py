@@ -24,7 +24,7 @@ from delegate.ops.ir.build import compute, host_call, put
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import LARGEST_SIZE, Size
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.ir.tracing import current, fixed, need, need_equal, supported
+from delegate.ops.ir.tracing import current, fixed, in_float32, need, need_equal, supported
 from delegate.ops.ir.view import expand, move, narrow, permute, reshape
 from delegate.ops.kernels.attention.kernel import Attention, Window
 from delegate.schema.dtypes import DType
@@ -192,17 +192,18 @@ def _op_by_op(
     q, keys, values = (permute(x, SWAP_HEADS) for x in (q, keys, values))
     (batch, heads, length, size), (_, own, count, _) = q.shape, keys.shape
     grouped = (batch, own, kernel.shared_heads * length)  # so that each key is read once
-    products = matmul(reshape(widened(q), (*grouped, size)), move(keys, 2, 3))
-    scores = compute("a * b", reshape(products, (batch, heads, length, count)), kernel.scale)
-    if kernel.softcap:
-        scores = compute("b * safe_tanh(a / b)", scores, kernel.softcap)
     span, chunked = kernel.window or (LARGEST_SIZE, False)
     is_near = "a / c == b / c" if chunked else "c > b - a"
     visible = flags(f"(b >= a) & ({is_near})", count_up(count), positions, span)
-    scores = compute("select(b, a, c)", scores, -math.inf, visible)
-    if sinks is not None:
-        column = expand(trailed(_one_for_each(sinks, heads), 2), (batch, heads, length, 1))
-        scores = concatenate([scores, column], 3)
+    with in_float32():  # as the kernel keeps its scores
+        products = matmul(reshape(widened(q), (*grouped, size)), move(keys, 2, 3))
+        scores = compute("a * b", reshape(products, (batch, heads, length, count)), kernel.scale)
+        if kernel.softcap:
+            scores = compute("b * safe_tanh(a / b)", scores, kernel.softcap)
+        scores = compute("select(b, a, c)", scores, -math.inf, visible)
+        if sinks is not None:
+            column = expand(trailed(_one_for_each(sinks, heads), 2), (batch, heads, length, 1))
+            scores = concatenate([scores, column], 3)
     weights = reshape(narrow(normalize(scores, [3], "softmax"), 3, 0, count), (*grouped, count))
     y = reshape(matmul(weights, values), (batch, heads, length, values.shape[3]))
     return permute(y, SWAP_HEADS)

@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import pytest
 import torch
@@ -160,3 +161,23 @@ def test_positions_that_may_be_negative_still_mask():
         return [sdpa(x, x, x, (keys >= 0)[None]) for keys in (places - 3, places + -3, wrapped)]
 
     check(attend, rand(1, 2, 20, 4), unfused=False)
+
+
+@pytest.mark.parametrize("offset", [1.0, 20.0], ids=["few digits", "past the range"])
+def test_the_scores_of_wide_heads_stay_float32_in_fp16(offset):
+    """Every key has a large part in common, which the softmax must cancel."""
+
+    class Attends(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(264, 264, bias=False)
+            self.layer.weight.data = torch.eye(264)
+
+        def forward(self, x):
+            y = self.layer(x)
+            return sdpa(y + offset, y + offset, y, scale=2 / offset)
+
+    x = torch.randint(-8, 9, (1, 2, 24, 264), generator=torch.Generator().manual_seed(0)) / 64
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*run in float32")
+        check(Attends(), x, precision="fp16", tolerance=1e-3)

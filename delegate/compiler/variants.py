@@ -203,7 +203,7 @@ def _attention(m: Size, n: Size) -> Iterator[Any]:
 
 
 def _cached_attention(m: Size, n: Size) -> Iterator[Any]:
-    """With every option, for a prompt and for a batch, after a norm of the heads."""
+    """With every option, for a batch, a prompt and one token, after a norm of the heads."""
     cache = Tensor(Stored("state", "cache", object()), (), (4, 600, 2, 8), F32)
     options = 0.3, 500, False, 30.0, _weight(F32, 2)
     places = _input(DType.INT32, 3, 2)
@@ -211,6 +211,17 @@ def _cached_attention(m: Size, n: Size) -> Iterator[Any]:
     cache = _call("delegate.update_caches.default", rows, cache, places)
     yield _call("delegate.attend_batched.default", rows, cache, cache, places, 600, *options)
     yield _call("delegate.attend.default", _input(F32, 4, 99, 2, 8), cache, cache, 9, *options)
+    own = Tensor(Stored("state", "own", object()), (), (1, 600, 2, 8), F32)
+    row = _call("et_vk.rms_norm.default", _input(F32, 1, 1, 2, 8), _weight(F32, 8), 1e-5)
+    _, keys = _call("llama.update_cache.default", row, own, 9)
+    yield _call(
+        "delegate.attend.default",
+        _input(F32, 1, 1, 2, 8),
+        keys,
+        _input(F32, *own.shape),
+        9,
+        *options,
+    )
 
 
 def _storage(m: Size, n: Size) -> Iterator[Any]:

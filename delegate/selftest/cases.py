@@ -151,6 +151,7 @@ def language_model_checks(caps: Caps) -> Iterator[Check]:
         ("experts", "two tokens", partial(blocks.experts, 2), vector),
         ("experts", "a prompt", partial(blocks.experts, 37), tile),
         ("caches", "batched", sequences.batched, "attention/decode-split"),
+        ("caches", "one token", sequences.one_token, "attention/decode-split"),
         ("caches", "a window", sequences.windowed, "attention/16x32-64"),
     ]
     if caps.int8_dots and caps.subgroup > 1:

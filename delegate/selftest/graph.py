@@ -9,7 +9,7 @@ from delegate.program import Program
 from delegate.runtime.devices import Choice
 from delegate.runtime.tensors import dtype_of
 from delegate.schema.dtypes import DType
-from delegate.schema.graph import Argument, Input, Method, Node, Ref, TensorInfo
+from delegate.schema.graph import Argument, Input, Method, Node, Ref, State, TensorInfo
 from delegate.schema.native.writer import write_methods
 
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -51,6 +51,13 @@ class Graph:
         """A weight that the op takes in its stored dtype."""
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         return self._value(TensorInfo(dtype_of(array.dtype), array.shape, data))
+
+    def updated_cache(self, cache: Array, rows: Ref, position: int) -> Ref:
+        """A state that starts as `cache`, after each call has written `rows` into it."""
+        value, states = self.constant(cache), self._method.states
+        self.call("llama.update_cache.default", (rows, value, position), (1,))
+        states.append(State(f"cache{len(states)}", value, value))
+        return value
 
     def call(
         self, name: str, args: Sequence[Argument], *shapes: Sequence[int], dtype: Any = np.float32

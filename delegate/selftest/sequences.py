@@ -29,6 +29,33 @@ def batched(graph: Graph) -> Result:
     return Result(y, lambda: expected)
 
 
+def one_token(graph: Graph) -> Result:
+    """Attention that also normalizes the token's heads, and writes them into the caches."""
+    position, counts = _CAPACITY - 9, (_HEADS, _KEY_HEADS, _KEY_HEADS)
+    x, gain = graph.random(1, 1, sum(counts), _SIZE), graph.random(_SIZE)
+    shares = graph.call("aten._softmax.default", (graph.input(x), 3, False), x.shape)
+    heads, exact = list[Ref](), list[Array]()
+    for start, count in zip(np.cumsum([0, *counts]).tolist(), counts):
+        shape = (1, 1, count, _SIZE)
+        rows = graph.call("aten.slice.Tensor", (shares, 2, start, start + count, 1), shape)
+        values = np.exp(log_softmax(x[0, 0, start : start + count].astype(np.float64)))
+        if len(heads) < 2:
+            rows = graph.call("et_vk.rms_norm.default", (rows, graph.weight(gain), 1e-3), shape)
+            values *= gain / np.sqrt((values**2).mean(1, keepdims=True) + 1e-3)
+        heads.append(rows)
+        exact.append(values)
+    caches = [graph.random(1, _CAPACITY, _KEY_HEADS, _SIZE) for _ in range(2)]
+    k, v = (
+        np.concatenate([cache[0, :position], rows[None]]).repeat(_HEADS // _KEY_HEADS, 1)
+        for cache, rows in zip(caches, exact[1:])
+    )
+    weights = np.exp(log_softmax(np.einsum("hd,lhd->hl", exact[0], k) * _SCALE))
+    updated = [graph.updated_cache(c, rows, position) for c, rows in zip(caches, heads[1:])]
+    args = heads[0], *updated, position, _SCALE, None, False, None, None
+    y = graph.call("delegate.attend.default", args, graph.shape(heads[0]))
+    return Result(y, lambda: np.einsum("hl,lhd->hd", weights, v)[None, None])
+
+
 def _attention(
     graph: Graph, slots: Array, positions: Array
 ) -> tuple[list[Ref], tuple[float | Ref, ...], Array]:

@@ -38,5 +38,5 @@ def with_folds(caps: Caps, launch: Launch, **folds: Fold) -> Launch:
     launch = replace(launch, options={**launch.options, **folds})
     if all(fold.shuffled == 1 for fold in folds.values()):
         return launch
-    enables = ("subgroups",) * caps.enables_subgroups
+    enables = ("subgroups",) * (caps.enables_subgroups and "subgroups" not in launch.enables)
     return replace(launch, enables=launch.enables + enables, by_subgroups=True)

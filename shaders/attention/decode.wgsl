@@ -2,10 +2,11 @@
    Four threads score a key. Then each thread sums one vector of the values of every `slots`-th
    key, by an online softmax of its own, and the slots are merged at the end.
    When `batched`, each query has a cache and a position of its own. With `rolled`, the
-   slots are merged in a loop.
+   slots are merged in a loop. It makes the token's own rows of the operands in `made`.
    Sizes below count vectors. #}
 {% from "parts/attention.wgsl" import cap, first_key, merge_partials, store_result with context %}
 {% from "parts/fold.wgsl" import declare_fold %}
+{% from "parts/heads.wgsl" import declare_heads, make_heads with context %}
 {% set slots, heads_here = 256 // lanes, range(G) %}
 {% set passes, depth = keys // 64, -(-D // 4) %}
 {% set cache, position = ("cache", "position") if batched else ("batch", "query + %s" % offset if causal else "") %}
@@ -19,6 +20,7 @@ var<workgroup> quarters: array<array<f32, 4>, {{ G * keys }}>;
 var<workgroup> scores: array<array<array<f32, {{ slots }}>, {{ keys // slots }}>, {{ G }}>;
 var<workgroup> sums: array<array<array<vec4f, {{ lanes }}>, {{ slots }}>, {{ G }}>;
 var<workgroup> weights: array<array<vec2f, {{ slots }}>, {{ G }}>;
+{{ declare_heads() }}
 
 {# Masks the score of head `h` for the `i`-th key of this step, and leaves it in `scores`. #}
 {% macro keep_score(h, i, score) %}
@@ -53,22 +55,43 @@ fn body(group: u32, thread: u32) {
 {% endif %}
   let start = {{ first_key(position) ~ " + " if window }}split * {{ chunk }};
   let end = min(start + {{ chunk }}, {{ "position + 1u" if batched else "min(%s, query + 1u + %s)" % (L, offset) if causal else L }});
+{% if made %}
+  let has_token = start < end && end == {{ L }};
+{{ make_heads() }}
+{% endif %}
   for (var first = start; first < end; first += {{ keys }}u) {
   {% for p in range(passes) %}
     {% for d in range(depth) %}
-    let key{{ p }}_{{ d }} = load_k({{ cache }}, first_head, min(first + {{ 64 * p }}u + thread / 4u, end - 1u), 4u * min({{ 4 * d }}u + thread % 4u, {{ D - 1 }}u));
+    {{ "var" if "k" in made else "let" }} key{{ p }}_{{ d }} = load_k({{ cache }}, first_head, min(first + {{ 64 * p }}u + thread / 4u, end - 1u), 4u * min({{ 4 * d }}u + thread % 4u, {{ D - 1 }}u));
     {% endfor %}
   {% endfor %}
   {% for j in range(keys // slots) %}
-    let value{{ j }} = load_v({{ cache }}, first_head, min(first + {{ j * slots }}u + slot, end - 1u), column);
+    {{ "var" if "v" in made else "let" }} value{{ j }} = load_v({{ cache }}, first_head, min(first + {{ j * slots }}u + slot, end - 1u), column);
   {% endfor %}
     if (first == start) {
+  {% if "q" not in made %}
       for (var i = thread; i < {{ G * 4 * depth }}u; i += 256u) {
         let d = i % {{ 4 * depth }}u;
         queries[i / {{ 4 * depth }}u][d / 4u][d % 4u] = select(vec4f(), load_q(batch, first_head + i / {{ 4 * depth }}u, query, 4u * min(d, {{ D - 1 }}u)) * {{ scale }}, d < {{ D }}u);
       }
+  {% endif %}
       workgroupBarrier();
     }
+  {% if "k" in made or "v" in made %}
+    // The cache may not hold the last key yet, and those past the end were loaded from there too.
+    if (has_token && first + {{ keys }}u >= end) {
+    {% for p in range(passes) if "k" in made %}
+      if (first + {{ 64 * p }}u + thread / 4u + 1u >= end) {
+      {% for d in range(depth) %}
+        key{{ p }}_{{ d }} = sums[0][0][min({{ 4 * d }}u + thread % 4u, {{ D - 1 }}u)];
+      {% endfor %}
+      }
+    {% endfor %}
+    {% for j in range(keys // slots) if "v" in made %}
+      value{{ j }} = select(value{{ j }}, sums[0][1][column / 4u], first + {{ j * slots }}u + slot + 1u >= end);
+    {% endfor %}
+    }
+  {% endif %}
     for (var h = {{ zero if G > 1 else "0u" }}; h < {{ G }}u; h++) {
   {% for d in range(depth) %}
       let query{{ d }} = queries[h][{{ d }}][thread % 4u];

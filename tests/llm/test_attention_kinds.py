@@ -1,7 +1,7 @@
 """Each kind of attention, from a model's own code to the fused kernel."""
 
 import pytest
-from families import CONTEXT, check_logits
+from families import CONTEXT, check_logits, tiny
 from harness import dispatches
 from shrinking import tiny_model
 
@@ -27,10 +27,21 @@ def test_it_matches_and_is_fused(kind, changes, caches):
     with export_llm(model, CONTEXT, None, "fp32") as program:
         check_logits(model, program, 1e-3, ONE_BY_ONE)
         made = dispatches(program, [[[1]], [9]])
+        planned = program._executor("forward").plan.segments[-1].dispatches
         assert len(program._method("forward").states) == caches
         assert batched(program, 2) is not None
     attentions = [dispatch for dispatch in made if dispatch.launch.route == "attention/decode"]
     assert len(attentions) == model.config.num_hidden_layers
     for dispatch in attentions:
-        assert "mask" not in dispatch.ports
+        assert "mask" not in dispatch.ports and "q" in dispatch.launch.options["made"]
+    for dispatch in (dispatch for dispatch in planned if "q" in dispatch.ports):
         assert is_plain(dispatch.ports["q"].expr), "a tile of keys would rotate the queries again"
+
+
+def test_wide_heads_whose_products_pass_the_range_of_float16():
+    model = tiny("granite", num_hidden_layers=1, head_dim=264, attention_multiplier=1e-4)
+    attention = model.model.layers[0].self_attn
+    attention.q_proj.weight.data *= 12
+    attention.k_proj.weight.data = attention.q_proj.weight.data.clone()
+    with export_llm(model, CONTEXT, None, "fp16") as program:
+        check_logits(model, program, 1e-2, [(0, 5), (5, 1)])

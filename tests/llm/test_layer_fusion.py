@@ -15,8 +15,8 @@ from delegate.ops.ir.caps import Caps, MatrixShape
 from delegate.ops.ir.evaluation import evaluator
 
 PRODUCT, HEADS, ATTENTION = "quantized/vector", "pointwise", "attention/decode"
-DENSE = [PRODUCT, HEADS, ATTENTION, PRODUCT, PRODUCT, PRODUCT]
-MIXTURE = [*DENSE[:4], "normalize/64", "matmul/rows-1", "top_k", PRODUCT, PRODUCT]
+DENSE = [PRODUCT, ATTENTION, PRODUCT, PRODUCT, PRODUCT]
+MIXTURE = [*DENSE[:3], "normalize/64", "matmul/rows-1", "top_k", PRODUCT, PRODUCT]
 LAPTOP = Caps(workgroup_bytes=32768, storage_bindings=12)  # with 8, some fusions do not fit
 H100 = Caps(132, 49152, 16, subgroup=32, matrix=MatrixShape(16, 16, 16, "f16", (32, 32)))
 # The hidden size, the heads, the key heads and their size. The MLP's width changes no count.
@@ -95,13 +95,14 @@ def value(size, *sizes):
 )
 def test_the_dispatches_of_a_layer(name, layer):
     _, program = exported(name)
-    from_attention = layer[2:] + layer[:2]
+    from_attention = layer[1:] + layer[:1]
     assert routes(one_layer(program, "forward", LAPTOP, 1, 20)) == from_attention
     if name != "gemma3":  # each kind of layer picks its own rows of the rotary tables
-        assert routes(one_layer(program, batched(program, 4).step, LAPTOP, 1, 20)) == from_attention
+        step = batched(program, 4).step
+        assert routes(one_layer(program, step, LAPTOP, 1, 20)) == [*from_attention, HEADS]
 
 
-@pytest.mark.parametrize(("name", "most"), [("qwen3", 7), ("gemma3", 7), ("qwen3_moe", 9)])
+@pytest.mark.parametrize(("name", "most"), [("qwen3", 6), ("gemma3", 6), ("qwen3_moe", 8)])
 def test_real_widths_in_mixed_block_types(wide, name, most):
     for caps in (LAPTOP, H100):
         for position in (20, 4000):

@@ -30,7 +30,8 @@ def accessor(writer: ShaderWriter, name: str, port: Port) -> str:
     result = function.load()
     if port.access.staged:
         return _staged(name, function, kind, result)
-    return _text(f"load_{name}", _coordinates(port), kind, [*function.lines, f"return {result};"])
+    given = [*_coordinates(port), *[f"value: {kind}"] * function.takes_value]
+    return _text(f"load_{name}", given, kind, [*function.lines, f"return {result};"])
 
 
 def _coordinates(port: Port) -> list[str]:
@@ -104,7 +105,7 @@ class _Function:
         self.deferred_lines: list[str] = []
         self.deferred: set[str] = set()
         self.fields: dict[str, str] = {}
-        # Whether it applies an epilogue. A staged load then gets the kernel's value in `finish_*`.
+        # Whether it applies an epilogue. A load, or its `finish_*`, then gets the kernel's value.
         self.takes_value = False
 
     def load(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -10,6 +11,7 @@ from delegate.compiler.ir.expressions import FusedExpr, Load, Storage, check_cou
 from delegate.compiler.ir.plan import Dispatch, Plan, Port, Segment
 from delegate.compiler.ir.schedule import HostStep, Job, LoopStep, Schedule
 from delegate.compiler.ir.trace import Trace
+from delegate.compiler.passes.head_fusion import heads_in_attention
 from delegate.compiler.passes.horizontal_fusion import siblings_together
 from delegate.compiler.passes.iteration_order import flattened
 from delegate.compiler.passes.norm_fusion import norms_in_products
@@ -19,6 +21,7 @@ from delegate.ops.ir.kernel import Access, Kernel, Launch, Scratch
 from delegate.ops.ir.layout import dense
 from delegate.ops.ir.sizes import Size, all_of, ceil_div, divides, lowest, product
 from delegate.ops.ir.tensor import Tensor
+from delegate.ops.kernels.attention.kernel import Attention
 from delegate.schema.dtypes import DType
 
 _Value = TypeVar("_Value")
@@ -50,8 +53,16 @@ def lower(steps: Schedule, trace: Trace, caps: Caps) -> Plan:
 
 
 def _launched(steps: Schedule, caps: Caps, in_loop: bool = False) -> Iterator[Dispatch | HostStep]:
-    for step in siblings_together(steps.steps, caps, unrelated_too=in_loop):
-        if isinstance(step, list):
+    read_once = _read_once(steps)
+    pending = list(siblings_together(steps.steps, caps, unrelated_too=in_loop))[::-1]
+    while pending:
+        step, following = pending.pop(), pending[-1] if pending else None
+        may_fuse = caps.fuse and isinstance(following, Job) and _is_attention(following)
+        if isinstance(step, list) and isinstance(following, Job) and may_fuse and not in_loop:
+            pending.pop()
+            attention = list(_dispatches(following, caps))
+            yield from heads_in_attention(_pointwise(step, caps), attention, read_once, caps)
+        elif isinstance(step, list):
             yield _pointwise(step, caps)
         elif isinstance(step, Job):
             yield from _dispatches(step, caps)
@@ -61,6 +72,17 @@ def _launched(steps: Schedule, caps: Caps, in_loop: bool = False) -> Iterator[Di
             for dispatch in _launched(step.body, caps, in_loop=True):
                 assert isinstance(dispatch, Dispatch)
                 yield replace(dispatch, when=all_of(dispatch.when, step.count > 0), loop=step)
+
+
+def _read_once(steps: Schedule) -> set[Storage]:
+    """The temporaries that one step reads, and nothing else does."""
+    readers = Counter(storage for step in steps.steps for storage in step.reads)
+    readers.update(steps.returned)
+    return {s for s, count in readers.items() if count == 1 and s.role == "temporary"}
+
+
+def _is_attention(job: Job) -> bool:
+    return job.node is not None and isinstance(job.node.primitive, Attention)
 
 
 def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:

@@ -31,8 +31,8 @@ class Tile:
     keys: int
     lanes: int
 
-    def workgroup_bytes(self, problem: Problem) -> int:
-        return self.G * (16 * (problem.depth + 3) + 20 * self.keys + 4096 + 2048 // self.lanes)
+    def workgroup_bytes(self, depth: int) -> int:
+        return self.G * (16 * (depth + 3) + 20 * self.keys + 4096 + 2048 // self.lanes)
 
 
 def candidates(caps: Caps, problem: Problem) -> list[Candidate[Tile]]:
@@ -40,7 +40,7 @@ def candidates(caps: Caps, problem: Problem) -> list[Candidate[Tile]]:
     lanes = max(8, 1 << (problem.value_depth - 1).bit_length())
     alone = Tile(1, 128 if max(problem.depth, lanes) <= 16 else 64, lanes)
     groupings = (Tile(n, 64, lanes) for n in (4, 3, 2, 1) if problem.shared_heads % n == 0)
-    grouped = next(t for t in groupings if t.workgroup_bytes(problem) <= caps.workgroup_bytes)
+    grouped = next(t for t in groupings if t.workgroup_bytes(problem.depth) <= caps.workgroup_bytes)
 
     def candidate(tile: Tile) -> Candidate[Tile]:
         groups, steps = problem.rows // tile.G, ceil_div(problem.keys, tile.keys)
@@ -75,6 +75,7 @@ def launches(
             splits = choice.splits if is_split else 1
             steps = ceil_div(ceil_div(problem.keys, tile.keys), splits)
             batches = whole.reads["q"].tensor.shape[0]
+            options = {"partial": is_split, "rolled": caps.fxc, "made": {}}
             launch = replace(
                 whole,
                 template=ROUTE,
@@ -83,7 +84,7 @@ def launches(
                 writes=partials.accesses if is_split else whole.writes,
                 groups=splits * (problem.rows // tile.G),
                 threads=_THREADS,
-                options={**whole.options, **asdict(tile), "partial": is_split, "rolled": caps.fxc},
+                options={**whole.options, **asdict(tile), **options},
                 # A size of 0 is passed at run time, so a loop that starts there is not unrolled.
                 sizes={**whole.sizes, "batches": batches, "chunk": steps * tile.keys, "zero": 0},
                 when=when,

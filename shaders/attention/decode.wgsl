@@ -6,7 +6,7 @@
    Sizes below count vectors. #}
 {% from "parts/attention.wgsl" import cap, first_key, merge_partials, store_result with context %}
 {% from "parts/fold.wgsl" import declare_fold %}
-{% from "parts/heads.wgsl" import declare_heads, make_heads with context %}
+{% from "parts/heads.wgsl" import declare_heads, make_heads, waiting with context %}
 {% set slots, heads_here = 256 // lanes, range(G) %}
 {% set passes, depth = keys // 64, -(-D // 4) %}
 {% set cache, position = ("cache", "position") if batched else ("batch", "query + %s" % offset if causal else "") %}
@@ -83,12 +83,12 @@ fn body(group: u32, thread: u32) {
     {% for p in range(passes) if "k" in made %}
       if (first + {{ 64 * p }}u + thread / 4u + 1u >= end) {
       {% for d in range(depth) %}
-        key{{ p }}_{{ d }} = sums[0][0][min({{ 4 * d }}u + thread % 4u, {{ D - 1 }}u)];
+        key{{ p }}_{{ d }} = {{ waiting.k }}[min({{ 4 * d }}u + thread % 4u, {{ D - 1 }}u)];
       {% endfor %}
       }
     {% endfor %}
     {% for j in range(keys // slots) if "v" in made %}
-      value{{ j }} = select(value{{ j }}, sums[0][1][column / 4u], first + {{ j * slots }}u + slot + 1u >= end);
+      value{{ j }} = select(value{{ j }}, {{ waiting.v }}[column / 4u], first + {{ j * slots }}u + slot + 1u >= end);
     {% endfor %}
     }
   {% endif %}

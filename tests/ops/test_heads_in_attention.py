@@ -29,6 +29,7 @@ class Case(NamedTuple):
     tokens: int = 1
     window: int | None = None
     q_is_returned: bool = False
+    q_is_added: bool = False
     half: bool = False
 
 
@@ -64,7 +65,10 @@ def built(case):
     q, k, v = (t[:, : position + tokens].transpose(1, 2) for t in tensors)
     y = sdpa(q, k, v, mask, scale=0.5, enable_gqa=True).transpose(1, 2)
     args = *refs, position, 0.5, case.window, False, None, None
-    results = [(graph.call("delegate.attend.default", args, y.shape), y)]
+    attended = graph.call("delegate.attend.default", args, y.shape)
+    if case.q_is_added:
+        attended = graph.call("aten.add.Tensor", (attended, refs[0], 1), y.shape)
+    results = [(attended, y + tensors[0] if case.q_is_added else y)]
     results += list(zip(refs, tensors))[0 if case.q_is_returned else 1 :]
     flat = [
         graph.call("aten.view.default", (ref, (-1,)), (t.numel(),), dtype=dtype)
@@ -125,6 +129,11 @@ def test_without_subgroups(device):
 )
 def test_what_differs_keeps_its_dispatch(device, case):
     assert check(device, case) == ""
+
+
+@pytest.mark.parametrize("routes", [SPLIT[:1], SPLIT], ids=["whole", "in the merge"])
+def test_queries_that_an_epilogue_reads_are_stored(device, routes):
+    assert check(device, Case(normed="", q_is_added=True), routes) == ""
 
 
 def test_the_check_of_a_device_runs_it(device):

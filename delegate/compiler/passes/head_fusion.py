@@ -43,28 +43,34 @@ def heads_in_attention(
     heads: Dispatch, attention: Sequence[Dispatch], read_once: Container[Storage], caps: Caps
 ) -> list[Dispatch]:
     """A pointwise dispatch, and those of the attention after it. All stay, for the sizes at which
-    they are not fused."""
+    they are not fused. No other step reads the storages in `read_once`."""
+    # Fused queries are never stored, so no epilogue may read them, in any dispatch.
+    others = (p.expr for d in attention for name, p in d.ports.items() if name != "q" and p.expr)
+    private = {s for s in heads.writes if s in read_once} - {*expressions.storages(*others)}
     fused, apart = [], []
     for dispatch in attention:
-        joined = _fused(heads, dispatch, read_once, caps)
-        fused += [joined] if joined else []
-        apart.append(_unless(dispatch, joined.when) if joined else dispatch)
+        joined = _fused(heads, dispatch, private, caps)
+        if joined is None:
+            apart.append(dispatch)
+            continue
+        fused.append(joined)
+        if joined.when is not dispatch.when:
+            apart.append(_unless(dispatch, joined.when))
     alone = _unless(heads, any_of(*(dispatch.when for dispatch in fused)))
     return [dispatch for dispatch in (alone, *fused, *apart) if dispatch.when is not False]
 
 
 def _unless(dispatch: Dispatch, condition: Condition) -> Dispatch:
-    when = dispatch.when is not condition and all_of(dispatch.when, negate(condition))
-    return replace(dispatch, when=when)
+    return replace(dispatch, when=all_of(dispatch.when, negate(condition)))
 
 
 def _fused(
-    heads: Dispatch, attention: Dispatch, read_once: Container[Storage], caps: Caps
+    heads: Dispatch, attention: Dispatch, private: Container[Storage], caps: Caps
 ) -> Dispatch | None:
     made = _by_operand(heads, attention)
     if not made or "offset" not in attention.launch.sizes:
         return None
-    if "q" in made and made["q"].target.storage not in read_once:  # as they are never stored
+    if "q" in made and made["q"].target.storage not in private:
         return None
     sizes, (batch, count, _, _) = attention.launch.sizes, attention.ports["q"].shape
     caches = [attention.ports[name].expr for name in made if name != "q"]
@@ -135,7 +141,8 @@ def _is_row(rows: _Rows, operand: Port, count: Size, position: Size) -> Conditio
     is_contiguous = len(stored) == 1 and stored[0][1] == 1 and along == ((size, 1),)
     if not (is_in_vectors and is_contiguous) or len(distinct) > 1 or len(positions) > 1:
         return False
-    (found, head_stride), step = (*distinct, (1, size))[0], (*positions, (1, 0))[0][1]
+    found, head_stride = distinct[0] if distinct else (1, size)
+    step = positions[0][1] if positions else 0
     return all_of(
         rows.raw is None or equal(rows.raw.shape[1], size),
         equal(product(rows.store.shape), count * size),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 from delegate.compiler.ir.expressions import FusedExpr, Load, Storage, check_count
 from delegate.compiler.ir.plan import Dispatch, Plan, Port, Segment
@@ -53,14 +53,13 @@ def lower(steps: Schedule, trace: Trace, caps: Caps) -> Plan:
 
 
 def _launched(steps: Schedule, caps: Caps, in_loop: bool = False) -> Iterator[Dispatch | HostStep]:
-    read_once = _read_once(steps)
+    read_once, may_fuse = _read_once(steps), caps.fuse and not in_loop
     pending = list(siblings_together(steps.steps, caps, unrelated_too=in_loop))[::-1]
     while pending:
-        step, following = pending.pop(), pending[-1] if pending else None
-        may_fuse = caps.fuse and isinstance(following, Job) and _is_attention(following)
-        if isinstance(step, list) and isinstance(following, Job) and may_fuse and not in_loop:
+        step = pending.pop()
+        if isinstance(step, list) and may_fuse and pending and _is_attention(after := pending[-1]):
             pending.pop()
-            attention = list(_dispatches(following, caps))
+            attention = list(_dispatches(after, caps))
             yield from heads_in_attention(_pointwise(step, caps), attention, read_once, caps)
         elif isinstance(step, list):
             yield _pointwise(step, caps)
@@ -81,8 +80,8 @@ def _read_once(steps: Schedule) -> set[Storage]:
     return {s for s, count in readers.items() if count == 1 and s.role == "temporary"}
 
 
-def _is_attention(job: Job) -> bool:
-    return job.node is not None and isinstance(job.node.primitive, Attention)
+def _is_attention(step: object) -> TypeGuard[Job]:
+    return isinstance(step, Job) and isinstance(step.node and step.node.primitive, Attention)
 
 
 def _dispatches(job: Job, caps: Caps) -> Iterator[Dispatch]:

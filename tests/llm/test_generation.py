@@ -228,7 +228,7 @@ def test_the_defaults_match_the_dequantized_model_and_leave_it_alone():
             llm.chat(HELLO)
 
 
-def test_a_layer_decodes_in_seven_dispatches_over_a_long_context():
+def test_a_layer_decodes_in_six_dispatches_over_a_long_context():
     model = on_the_grid(tiny("qwen2"))
     exported = export_llm(model, LONG_CONTEXT, "int4", "fp32")
     with load(exported, ["attention/decode-split"]) as program:  # as a long context does on a GPU
@@ -236,7 +236,7 @@ def test_a_layer_decodes_in_seven_dispatches_over_a_long_context():
         made = dispatches(program, [np.array([[1]]), np.array([400])])
     product, attention = "quantized/vector", ["attention/decode split", "attention/merge"]
     routes = [dispatch.launch.route for dispatch in made]
-    assert routes[-8:] == [product, "pointwise", *attention, *[product] * 4]
+    assert routes[-7:] == [product, *attention, *[product] * 4]
 
 
 def test_a_model_that_torch_decomposes_whole_reaches_the_last_position():

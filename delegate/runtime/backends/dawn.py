@@ -88,7 +88,8 @@ def _without_dawns_log() -> Iterator[None]:
             os.dup2(stderr, 2)
             os.close(stderr)
             captured.seek(0)
-            os.write(2, _DAWN_LOG_ENTRY.sub(b"", captured.read()))
+            with suppress(OSError):  # as on a full disk; a log must not stop the work
+                os.write(2, _DAWN_LOG_ENTRY.sub(b"", captured.read()))
 
 
 def adapters() -> list[Adapter]:

@@ -12,7 +12,16 @@ from gguf import GGMLQuantizationType as Type
 _RANDOM = {"Q4_K": ([0, 1], [4e-4, 3e-3]), "Q5_K": ([0, 1], [2e-4, 3e-3]), "Q6_K": ([104], [1e-4])}
 _NAMES = {"gemma3_text": "gemma3", "mixtral": "llama", "mistral": "llama", "olmo3": "olmo2"}
 _NAMES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
-_PERMUTED = ("llama", "granite", "granitemoe", "smollm3")
+_NAMES |= {"gemma4_text": "gemma4", "granitemoehybrid": "granitehybrid", "ministral3": "mistral3"}
+_PERMUTED = ("llama", "mistral3", "granite", "granitemoe", "granitehybrid", "smollm3")
+_OFFSET = ("gemma", "gemma2", "gemma3", "qwen35", "qwen35moe")  # these add 1 to their norms
+_KEPT_AS_FLOATS = r"gate_inp|\.conv\.|conv1d|ssm_(a|d|norm.weight)$"
+_RENAMED = {
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
+}
 
 
 def quantized(values, kind):
@@ -33,17 +42,19 @@ def write_gguf(path, model, type_of, tokenizer=None, pre="gpt-2", **metadata):
     config = model.config
     name = _NAMES.get(config.model_type, config.model_type.replace("_", ""))
     writer = gguf.GGUFWriter(path, name)
-    for key, value in (_settings(config) | _delta_rule(config) | metadata).items():
+    settings = _settings(config) | _delta_rule(config) | _mamba(config) | _gemma4(config)
+    for key, value in (settings | metadata).items():
         if value is not None:
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else None
             key = f"{name}.{key.replace('__', '.')}"
             writer.add_key_value(key, value, kind or gguf.GGUFValueType.get_type(value))
     for key, weight in _tensors(model, name):
         rows = _order(key, len(weight), name, config)
-        place = (slice(None), _tiled(weight.shape[1], config)) if "ssm_out" in key else rows
-        is_offset = name.startswith(("gemma", "qwen35")) and re.search(r"(?<!ssm_)norm\.", key)
+        is_tiled = name.startswith("qwen35") and "ssm_out" in key
+        place = (slice(None), _tiled(weight.shape[1], config)) if is_tiled else rows
+        is_offset = name in _OFFSET and re.search(r"(?<!ssm_)norm\.", key)
         values = -weight[place].exp() if key.endswith("ssm_a") else weight[place] + bool(is_offset)
-        is_matrix = weight.dim() > 1 and not re.search(r"gate_inp|\.conv\.|conv1d", key)
+        is_matrix = weight.dim() > 1 and not re.search(_KEPT_AS_FLOATS, key)
         kind = type_of(key) if is_matrix else "F32"
         data = quantized(values.numpy(), kind)
         if is_matrix:
@@ -53,6 +64,9 @@ def write_gguf(path, model, type_of, tokenizer=None, pre="gpt-2", **metadata):
         size = _head_size(config)
         plain = config.rope_parameters["rope_theta"] ** (-torch.arange(0, size, 2) / size)
         writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
+    if name == "gemma4":
+        rotates = model.model.rotary_emb.full_attention_inv_freq > 0
+        writer.add_tensor("rope_freqs.weight", torch.where(rotates, 1.0, 1e30).numpy())
     if tokenizer is not None:
         _add_tokenizer(writer, tokenizer, pre)
     writer.write_header_to_file()
@@ -80,15 +94,15 @@ def _tiled(count, config):
 
 
 def _head_size(config):
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return config.to_dict().get("head_dim") or config.hidden_size // config.num_attention_heads
 
 
 def _settings(config):
     get = config.to_dict().get
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    heads = config.num_key_value_heads
-    if config.model_type == "lfm2":
-        heads = [heads * (kind != "conv") for kind in config.layer_types]
+    heads = get("num_key_value_heads") or config.num_attention_heads
+    if config.model_type in ("lfm2", "lfm2_moe", "granitemoehybrid"):
+        heads = [heads * (kind == "full_attention") for kind in config.layer_types]
     is_scaled = rope["rope_type"] in ("linear", "yarn")
     return {
         "block_count": config.num_hidden_layers,
@@ -112,9 +126,13 @@ def _settings(config):
         "rope__scaling__type": rope["rope_type"] if is_scaled else None,
         "rope__scaling__factor": rope["factor"] if is_scaled else None,
         "rope__scaling__original_context_length": rope.get("original_max_position_embeddings"),
+        "rope__scaling__yarn_log_multiplier": rope.get("mscale_all_dim"),
+        "attention__temperature_scale": rope.get("llama_4_scaling_beta"),
+        "leading_dense_block_count": get("num_dense_layers"),
+        "expert_gating_func": 2 if config.model_type == "lfm2_moe" else None,
         "shortconv__l_cache": get("conv_L_cache"),
         "expert_count": get("num_local_experts") or get("num_experts"),
-        "expert_used_count": get("num_experts_per_tok"),
+        "expert_used_count": get("num_experts_per_tok") or get("top_k_experts"),
         "expert_shared_feed_forward_length": get("shared_expert_intermediate_size"),
         "expert_feed_forward_length": get("moe_intermediate_size"),
     }
@@ -135,12 +153,60 @@ def _delta_rule(config):
     }
 
 
+def _mamba(config):
+    if config.model_type != "granitemoehybrid":
+        return {}
+    return {
+        "rope__scaling__finetuned": config.position_embedding_type == "rope",
+        "expert_shared_feed_forward_length": config.shared_intermediate_size,
+        "ssm__conv_kernel": config.mamba_d_conv,
+        "ssm__group_count": config.mamba_n_groups,
+        "ssm__state_size": config.mamba_d_state,
+        "ssm__time_step_rank": config.mamba_n_heads,
+        "ssm__inner_size": config.mamba_expand * config.hidden_size,
+    } | ({} if config.num_local_experts else {"expert_count": 0, "expert_used_count": 0})
+
+
+def _gemma4(config):
+    if config.model_type != "gemma4_text":
+        return {}
+    layers = [config.per_layer_config[n] for n in range(config.num_hidden_layers)]
+    shared, width = config.num_kv_shared_layers, config.intermediate_size
+    widths = [width] * (len(layers) - shared) + [2 * width] * shared
+    sized = ("attention__key_length", "attention__value_length", "rope__dimension_count")
+    return {
+        **dict.fromkeys(sized, layers[-1].head_dim),
+        **{f"{key}_swa": layers[0].head_dim for key in sized},
+        "feed_forward_length": widths if config.use_double_wide_mlp else width,
+        "attention__head_count_kv": [layer.num_key_value_heads for layer in layers],
+        "attention__shared_kv_layers": shared,
+        "attention__sliding_window_pattern": [x == "sliding_attention" for x in config.layer_types],
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "rope__freq_base_swa": config.rope_parameters["sliding_attention"]["rope_theta"],
+    }
+
+
 def _tensors(model, name):
     architecture = next(key for key, value in gguf.MODEL_ARCH_NAMES.items() if value == name)
     names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
-    for key, weight in model.named_parameters():
+    buffers = [(key, x) for key, x in model.named_buffers() if key in model.state_dict()]
+    shared = "_shexp" if getattr(model.config, "num_local_experts", 0) else ""
+    for key, weight in [*model.named_parameters(), *buffers]:
         block = f"blk.{key.split('.')[2]}" if ".layers." in key else ""
-        if key.endswith("experts.gate_up_proj"):
+        if (leaf := key.split(".", 3)[-1]) in _RENAMED:
+            yield f"{block}.{_RENAMED[leaf]}", weight.data
+        elif leaf == "shared_mlp.input_linear.weight":
+            parts = (f"{block}.ffn_{part}{shared}.weight" for part in ("gate", "up"))
+            yield from zip(parts, weight.data.chunk(2))
+        elif leaf == "shared_mlp.output_linear.weight":
+            yield f"{block}.ffn_down{shared}.weight", weight.data
+        elif leaf in ("mamba.A_log", "mamba.D"):
+            yield names.get_name(key), weight.data[:, None]
+        elif leaf == "mamba.norm.weight":
+            yield f"{block}.ssm_norm.weight", weight.data.view(model.config.mamba_n_groups, -1)
+        elif key.endswith("experts.gate_up_proj") and name == "gemma4":
+            yield f"{block}.ffn_gate_up_exps.weight", weight.data
+        elif key.endswith("experts.gate_up_proj"):
             parts = (f"{block}.ffn_{part}_exps.weight" for part in ("gate", "up"))
             yield from zip(parts, weight.data.chunk(2, 1))
         elif key.endswith("experts.down_proj"):
@@ -153,12 +219,19 @@ def _tensors(model, name):
 
 
 def _add_tokenizer(writer, tokenizer, pre):
-    """For a byte-level BPE."""
+    """For a byte-level BPE, or Gemma 4's."""
     tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     kinds = {n: 3 if token.special else 4 for n, token in tokenizer.added_tokens_decoder.items()}
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre)
+    if pre == "gemma4":
+        kinds |= {n: 6 for n, token in enumerate(tokens) if re.fullmatch("<0x..>", token)}
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_scores([-1000.0] * len(tokens))
+        writer.add_add_space_prefix(False)
+        writer.add_add_bos_token(False)  # as in the first files
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(pre)
     writer.add_token_list(tokens)
     writer.add_token_types([kinds.get(n, 1) for n in range(len(tokens))])
     writer.add_token_merges([" ".join(pair) for pair in merges])

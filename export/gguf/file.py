@@ -46,6 +46,11 @@ class Stored(NamedTuple):
         rows = torch.arange(len(values)) if order is None else order
         return LazyWeight(Source(self.shape, lambda some: values[rows[some]].float()))
 
+    def halves(self) -> list["Stored"]:
+        """Of each expert's rows."""
+        parts = self.data.chunk(2, 1)
+        return [Stored(self.type_name, (*x.shape[:2], self.shape[2]), x) for x in parts]
+
     def is_finite(self) -> bool:
         if self.type_name in BLOCK_TYPES:
             return Blocks(self.type_name, self.data).is_finite()
@@ -75,6 +80,12 @@ class GgufFile:
         for name, stored in self.tensors.items():
             if not stored.is_finite():
                 raise self.damaged(f"{name} has values that are not finite")
+        # Some files join the experts' gate and up matrices, and others do not.
+        for name, stored in list(self.tensors.items()):
+            if name.endswith(".ffn_gate_up_exps.weight") and len(stored.shape) == 3:
+                del self.tensors[name]
+                names = (name.replace("gate_up", part) for part in ("gate", "up"))
+                self.tensors.update(zip(names, stored.halves()))
 
     def damaged(self, problem: str) -> FormatError:
         return FormatError(f"{self.path} is damaged: {problem}")

@@ -18,12 +18,16 @@ _TEMPLATE = "tokenizer.chat_template"
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp stops at these too, since many files name only one of a model's stop tokens.
 _TURN_ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
-_TURN_ENDS |= {"<|endoftext|>", "<|end_of_text|>"}
+_TURN_ENDS |= {"<|endoftext|>", "<|end_of_text|>", "<eos>", "<turn|>", "<|tool_response>"}
 _KEEP_SPACES = {"<unk>", "<s>", "<|endoftext|>"}  # Phi-3's other tokens swallow those that follow
 
 
 def _get(file: GgufFile, key: str, default: Any = None) -> Any:
     return file.metadata.get(f"tokenizer.ggml.{key}", default)
+
+
+def _is_gemma4(file: GgufFile) -> bool:
+    return "gemma4" in (_get(file, "model"), _get(file, "pre"))
 
 
 def stop_ids(file: GgufFile) -> list[int]:
@@ -39,12 +43,13 @@ def tokenizer_of(file: GgufFile) -> Any:
     kind = _get(file, "model", "none")
     if kind in ("none", "no_vocab") or not _get(file, "tokens"):
         return None
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise UnsupportedError(
             f"{file.path} has a tokenizer of the kind {kind!r:.60}; pass the model's `tokenizer`"
         )
+    is_byte_level = kind == "gpt2" and not _is_gemma4(file)
     try:
-        return _assembled(file, _byte_level(file) if kind == "gpt2" else _sentencepiece(file))
+        return _assembled(file, _byte_level(file) if is_byte_level else _sentencepiece(file))
     except (ImportError, Warning):
         raise
     except Exception as error:  # tokenizers raises nothing narrower
@@ -55,9 +60,12 @@ def _vocabulary(file: GgufFile) -> dict[str, int]:
     return {token: number for number, token in enumerate(_get(file, "tokens"))}
 
 
+def _listed_merges(file: GgufFile) -> list[Any]:
+    return [tuple(merge.split(" ")) for merge in _get(file, "merges", [])]
+
+
 def _byte_level(file: GgufFile) -> Tokenizer:
-    rule = _get(file, "pre", "default")
-    merges = [tuple(merge.split(" ")) for merge in _get(file, "merges", [])]
+    rule, merges = _get(file, "pre", "default"), _listed_merges(file)
     tokenizer = Tokenizer(BPE(_vocabulary(file), merges, ignore_merges=rule in TAKE_WHOLE_WORDS))
     if (words := splitter(rule)) is None:
         warn(
@@ -75,9 +83,12 @@ def _sentencepiece(file: GgufFile) -> Tokenizer:
     scored = zip(tokens, _get(file, "scores", [0.0] * len(tokens)), kinds)
     scores = {token: score for token, score, kind in scored if kind == gguf.TokenType.NORMAL}
     unknown = tokens[_get(file, "unknown_token_id", 0)]
-    merges = generate_merges(vocabulary, scores)
+    # Gemma 4's scores are placeholders.
+    merges = _listed_merges(file) if _is_gemma4(file) else generate_merges(vocabulary, scores)
+    if _is_gemma4(file) and not merges:
+        raise ValueError("it lists no merges")
     tokenizer = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True))
-    prefixes = bool(_get(file, "add_space_prefix", True))
+    prefixes = bool(_get(file, "add_space_prefix", True)) and not _is_gemma4(file)
     spelling = [*[normalizers.Prepend(_SPACE)] * prefixes, normalizers.Replace(" ", _SPACE)]
     reading = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.normalizer = normalizers.Sequence(spelling)
@@ -100,13 +111,14 @@ def _assembled(file: GgufFile, tokenizer: Tokenizer) -> Any:
                 rstrip=is_phi3 and token not in _KEEP_SPACES,
             )
             for token, kind in zip(tokens, _get(file, "token_type", []))
-            if kind in whole
+            if kind in whole or token in _TURN_ENDS
         ]
     )
     ids = {name: _get(file, f"{key}_token_id") for name, key in _NAMED.items()}
     ids |= {name: n for name, n in (("bos", 1), ("eos", 2)) if is_pieces and ids[name] is None}
     named = {name: tokens[n] for name, n in ids.items() if n is not None and n < len(tokens)}
     adds_bos = _get(file, "add_bos_token", is_pieces or _get(file, "pre") in TAKE_WHOLE_WORDS)
+    adds_bos = adds_bos or _is_gemma4(file)  # its first files wrongly say that it has none
     before = ["bos"] * bool(adds_bos and "bos" in named)
     after = ["eos"] * bool(_get(file, "add_eos_token") and "eos" in named)
     special = [{"id": name, "ids": [ids[name]], "tokens": [named[name]]} for name in before + after]

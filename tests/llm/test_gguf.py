@@ -6,7 +6,7 @@ import gguf
 import pytest
 import torch
 import transformers as hf
-from families import rope, tiny
+from families import VOCABULARY, rope, tiny
 from gguf_files import write_gguf
 from harness import load
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -36,12 +36,38 @@ OLMO3["rope_parameters"] = {
     "full_attention": YARN,
     "sliding_attention": rope("default")["rope_parameters"],
 }
+GEMMA4 = GROUPED | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 5}
+GEMMA4 |= {"final_logit_softcapping": 5.0, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4["rope_parameters"] = {
+    "full_attention": rope("proportional", partial_rotary_factor=0.25)["rope_parameters"],
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+}
+K_IS_V = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+EDGE = GEMMA4 | {"hidden_size_per_layer_input": 32}
+EDGE |= {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+EDGE["layer_types"] = ["sliding_attention", *GEMMA4["layer_types"] * 2]
+MAMBA = GROUPED | GRANITE | {"layer_types": ["linear_attention", "full_attention"]}
+MAMBA |= {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 8}
+DENSE_MAMBA = MAMBA | {"num_local_experts": 0, "shared_intermediate_size": 96}
+MAMBA |= EXPERTS | {"num_local_experts": 4, "shared_intermediate_size": 32}
+ROTATED = rope("default") | {"position_embedding_type": "rope", "mamba_n_groups": 2}
+LFM2_MOE = QWEN | {"num_hidden_layers": 3, "num_dense_layers": 1}
+LFM2_MOE["layer_types"] = ["conv", "full_attention", "conv"]
+MINISTRAL = rope("yarn", factor=8.0, original_max_position_embeddings=8, mscale=1.0)
+MINISTRAL["rope_parameters"] |= {"mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.5}
+# By model type, and after a slash which of its forms.
 ARCHITECTURES = {
     "llama": {"attention_bias": True},
     "mixtral": {},
+    "ministral3": GROUPED | MINISTRAL | {"head_dim": 32, "max_position_embeddings": 64},
     "smollm3": GROUPED | {"num_hidden_layers": 4},
     "granite": GROUPED | GRANITE,
     "granitemoe": EXPERTS | GRANITE | {"num_local_experts": 4},
+    "granitemoehybrid/dense": DENSE_MAMBA | {"tie_word_embeddings": True},
+    "granitemoehybrid/dense-rotated": DENSE_MAMBA | ROTATED | {"attention_bias": True},
+    "granitemoehybrid/mixture": MAMBA,
+    "granitemoehybrid/mixture-rotated": MAMBA | ROTATED,
     "qwen2": {"use_sliding_window": False, "layer_types": None},
     "qwen3": {"head_dim": 32},
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 64},
@@ -51,9 +77,13 @@ ARCHITECTURES = {
     "gemma": {"tie_word_embeddings": True},
     "gemma2": GEMMA,
     "gemma3": GEMMA | {"num_hidden_layers": 6, "layer_types": None},
+    "gemma4_text/edge": EDGE,
+    "gemma4_text/dense": K_IS_V,
+    "gemma4_text/mixture": K_IS_V | QWEN | {"enable_moe_block": True, "top_k_experts": 2},
     "phi3": {"partial_rotary_factor": 0.5, "sliding_window": None},
     "lfm2": GROUPED
     | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "lfm2_moe": LFM2_MOE,
     "olmo2": GROUPED,
     "olmo3": GROUPED | OLMO3,
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
@@ -61,9 +91,22 @@ ARCHITECTURES = {
 TEXT = "Ça va? 1889 naïve words,  and\n\n<think> 你好 <｜end｜>"  # noqa: RUF001
 
 
+def model_for(family, **changes):
+    """Stock buffers are identities, and stock Mamba states forget at once: both hide faults."""
+    if family.startswith("gemma4"):
+        changes["vocab_size_per_layer_input"] = changes.get("vocab_size", VOCABULARY)
+    model = tiny(family.partition("/")[0], **ARCHITECTURES[family] | changes)
+    for key, weight in model.state_dict().items():
+        if key.endswith(("layer_scalar", "expert_bias")):
+            weight += 0.2 * torch.randn_like(weight)
+        elif key.endswith(("mamba.A_log", "mamba.dt_bias")):
+            weight.normal_(-1.0, 0.5)
+    return model
+
+
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_each_architecture_is_the_model_that_was_written(family, tmp_path):
-    model, tokens = tiny(family, **ARCHITECTURES[family]), torch.randint(300, (1, 24))
+    model, tokens = model_for(family), torch.randint(300, (1, 24))
     path = write_gguf(tmp_path / "model.gguf", model, lambda name: "Q5_0")
     read = model_of(GgufFile(str(path)))
     read.set_attn_implementation("eager")  # as export does: SDPA leaves out Gemma 2's soft-capping

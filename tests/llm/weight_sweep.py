@@ -10,7 +10,7 @@ import pytest
 import torch
 from families import check_logits, on_the_grid, tiny
 from gguf_files import write_gguf
-from test_gguf import ARCHITECTURES, trained_tokenizer
+from test_gguf import ARCHITECTURES, model_for, trained_tokenizer
 
 from delegate.export import export_llm
 from delegate.export.gguf.file import GgufFile
@@ -36,7 +36,7 @@ MIXTURES = {  # with the most dispatches that a layer's second half may take for
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_llama_cpp_reads_the_same_model(family, tmp_path):
     tokenizer, text = trained_tokenizer(), "some longer words, 12 of them"
-    model = tiny(family, **ARCHITECTURES[family], vocab_size=len(tokenizer))
+    model = model_for(family, vocab_size=len(tokenizer))
     path = write_gguf(tmp_path / "model.gguf", model, lambda name: "F32", tokenizer, "smollm")
     command = [
         "llama-debug",
@@ -58,7 +58,7 @@ def test_llama_cpp_reads_the_same_model(family, tmp_path):
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
 def test_an_exported_file_matches_its_dequantized_model(family, tmp_path):
-    model = tiny(family, **ARCHITECTURES[family] | {"max_position_embeddings": 64})
+    model = model_for(family, max_position_embeddings=64)
     path = write_gguf(
         tmp_path / "model.gguf", model, lambda name: "Q4_1" if "v" in name else "Q5_0"
     )

@@ -18,6 +18,7 @@ class Settings:
         self.file, self._prefix = file, f"{architecture}."
         self.unread = {key for key in file.metadata if key.startswith(self._prefix)}
         self.unread -= {self._prefix + key for key in _REDUNDANT}
+        self.unread |= file.metadata.keys() & {"tokenizer.ggml.suppress_tokens"}
 
     def __call__(self, key: str, default: Any = _REQUIRED) -> Any:
         self.unread.discard(self._prefix + key)

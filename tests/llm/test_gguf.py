@@ -1,5 +1,6 @@
 """GGUF files become the models that they were made of, or are refused clearly."""
 
+import json
 import struct
 
 import gguf
@@ -9,7 +10,7 @@ import transformers as hf
 from families import VOCABULARY, rope, tiny
 from gguf_files import write_gguf
 from harness import load
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 import delegate.llm
 from delegate.cli import main
@@ -17,7 +18,8 @@ from delegate.export import export_llm
 from delegate.export.gguf.file import GgufFile
 from delegate.export.gguf.model import model_of
 from delegate.export.gguf.splitting import splitter
-from delegate.export.gguf.tokenizer import tokenizer_of
+from delegate.export.gguf.tokenizer import stop_ids, tokenizer_of
+from delegate.export.llm.experts import make_experts_quantizable
 from delegate.llm.text import Text
 
 GROUPED = {"num_key_value_heads": 2}
@@ -54,13 +56,15 @@ MAMBA |= EXPERTS | {"num_local_experts": 4, "shared_intermediate_size": 32}
 ROTATED = rope("default") | {"position_embedding_type": "rope", "mamba_n_groups": 2}
 LFM2_MOE = QWEN | {"num_hidden_layers": 3, "num_dense_layers": 1}
 LFM2_MOE["layer_types"] = ["conv", "full_attention", "conv"]
-MINISTRAL = rope("yarn", factor=8.0, original_max_position_embeddings=8, mscale=1.0)
-MINISTRAL["rope_parameters"] |= {"mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.5}
+MINISTRAL = GROUPED | {"head_dim": 32, "max_position_embeddings": 64}
+STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 8, "mscale": 1.0}
 # By model type, and after a slash which of its forms.
 ARCHITECTURES = {
     "llama": {"attention_bias": True},
     "mixtral": {},
-    "ministral3": GROUPED | MINISTRAL | {"head_dim": 32, "max_position_embeddings": 64},
+    "ministral3": MINISTRAL
+    | rope("yarn", **STRETCHED, mscale_all_dim=0.5, llama_4_scaling_beta=0.5),
+    "ministral3/unscaled": MINISTRAL | rope("yarn", **STRETCHED, llama_4_scaling_beta=0.0),
     "smollm3": GROUPED | {"num_hidden_layers": 4},
     "granite": GROUPED | GRANITE,
     "granitemoe": EXPERTS | GRANITE | {"num_local_experts": 4},
@@ -108,11 +112,70 @@ def model_for(family, **changes):
 def test_each_architecture_is_the_model_that_was_written(family, tmp_path):
     model, tokens = model_for(family), torch.randint(300, (1, 24))
     path = write_gguf(tmp_path / "model.gguf", model, lambda name: "Q5_0")
-    read = model_of(GgufFile(str(path)))
+    read = model_of(file := GgufFile(str(path)))
     read.set_attn_implementation("eager")  # as export does: SDPA leaves out Gemma 2's soft-capping
     with torch.no_grad():
         found, expected = read(tokens).logits, model(tokens).logits
     torch.testing.assert_close(found, expected, atol=1e-4 * expected.abs().max(), rtol=0)
+
+    make_experts_quantizable(read, may_round=False)
+    kept = [x for x in read.parameters() if hasattr(x, "source") and x.source.blocks]
+    assert len(kept) == sum(stored.type_name == "Q5_0" for stored in file.tensors.values())
+
+
+def test_gemma4_ignores_k_and_v_in_layers_that_share_a_cache(tmp_path):
+    model, tokens = model_for("gemma4_text/edge"), torch.randint(300, (1, 8))
+    file = GgufFile(str(write_gguf(tmp_path / "model.gguf", model, lambda name: "F32")))
+    for part in ("k", "k_norm", "v"):
+        file.tensors[f"blk.3.attn_{part}.weight"] = file.tensors[f"blk.0.attn_{part}.weight"]
+    with torch.no_grad():
+        found, expected = model_of(file)(tokens).logits, model(tokens).logits
+    torch.testing.assert_close(found, expected, atol=1e-4 * expected.abs().max(), rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value", "cause"),
+    [
+        ("gemma4_text/edge", "rope__dimension_count_swa", 8, "rotate only part"),
+        ("gemma4_text/edge", "attention__shared_kv_layers", 1, "shared caches"),
+        ("gemma4_text/edge", "attention__head_count_kv", [1, 2, 2, 2, 2], "head counts"),
+        ("gemma4_text/edge", "feed_forward_length", [96, 64, 96, 192, 192], "widths"),
+        ("gemma4_text/dense", "attention__sliding_window_pattern", [False, True], "last layer"),
+        ("granitemoehybrid/dense", "expert_count", 4, "without a shared expert"),
+        ("granitemoehybrid/dense-rotated", "rope__dimension_count", 8, "only part of each head"),
+        ("lfm2_moe", "expert_gating_func", 1, "sigmoid"),
+        ("ministral3", "expert_count", 4, "experts"),
+    ],
+)
+def test_a_form_that_is_not_read_is_named(family, key, value, cause, tmp_path):
+    path = write_gguf(tmp_path / "a.gguf", model_for(family), lambda name: "F32", **{key: value})
+    with pytest.raises(delegate.UnsupportedError, match=cause):
+        export_llm(path)
+
+
+def gemma4_tokenizer():
+    """Merges over whole lines, with bytes for the characters that it lacks."""
+    words, named = Tokenizer(models.BPE()), ["<pad>", "<eos>", "<bos>", "<unk>", "</s>"]
+    words.normalizer = normalizers.Replace(" ", "▁")
+    named += ["<|tool_response>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    lines = ["\n\n\n", "Ça va?  some words", "words, and  words"]
+    words.train_from_iterator(lines, trainers.BpeTrainer(vocab_size=298, special_tokens=named))
+    trained = json.loads(words.to_str())["model"]
+    tokenizer = hf.GemmaTokenizer(trained["vocab"], [tuple(pair) for pair in trained["merges"]])
+    tokenizer.add_special_tokens({"eos_token": "<turn|>"})
+    return tokenizer
+
+
+def test_gemma4s_tokenizer_starts_with_bos_and_has_three_stops(tmp_path):
+    given = gemma4_tokenizer()
+    model = model_for("gemma4_text/dense", vocab_size=len(given))
+    path = write_gguf(tmp_path / "model.gguf", model, lambda name: "F32", given, "gemma4")
+    file = GgufFile(str(path))
+    file.metadata["tokenizer.ggml.token_type"][1] = 1  # in published files, <eos> is plain text
+    ours = tokenizer_of(file)
+    assert (ids := ours.encode(f"{TEXT}<eos>")) == [2, *given.encode(TEXT), 1]
+    assert ours.decode(ids, skip_special_tokens=True) == TEXT
+    assert given.convert_ids_to_tokens(stop_ids(file)) == ["<eos>", "<|tool_response>", "<turn|>"]
 
 
 def trained_tokenizer():
@@ -267,6 +330,13 @@ def test_what_is_not_read_is_named(tmp_path):
     write_gguf(path, model, lambda name: "BF16", attention__max_alibi_bias=8.0)
     with pytest.warns(UserWarning, match="not applied: llama.attention.max_alibi_bias"):
         model_of(GgufFile(str(path)))
+    file = GgufFile(str(path))
+    file.metadata["tokenizer.ggml.suppress_tokens"] = [5]
+    with pytest.warns(UserWarning, match="not applied: .*suppress_tokens"):
+        model_of(file)
+    file.tensors["v.patch_embd.weight"] = file.tensors["token_embd.weight"]
+    with pytest.raises(delegate.UnsupportedError, match="a vision or audio encoder"):
+        model_of(file)
     with pytest.raises(delegate.UnsupportedError, match="not a causal model"):
         export_llm(write_gguf(path, model, lambda name: "BF16", attention__causal=False))
     path.write_bytes(path.read_bytes().replace(b"llama", b"bloom"))

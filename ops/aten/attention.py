@@ -4,9 +4,9 @@ import math
 
 from delegate.ops.aten import binary
 from delegate.ops.aten.casts import cast
-from delegate.ops.aten.matmul import matmul, may_round
+from delegate.ops.aten.matmul import matmul, may_round, scores_of
 from delegate.ops.aten.norms import normalize
-from delegate.ops.aten.reductions import reduce, widened
+from delegate.ops.aten.reductions import reduce
 from delegate.ops.aten.views import concatenate
 from delegate.ops.ir import view
 from delegate.ops.ir.addressing import flags
@@ -67,8 +67,9 @@ def attend(
         mask = view.expand(mask, (*batch, queries, keys))
         spans = _hidden_spans(mask) if causal_offset is None else None
     if not fits_kernel(q, v):
-        with in_float32():  # as the kernel keeps its scores
-            scores = binary.mul(matmul(widened(q), view.move(k, -1, -2)), scale)
+        products = scores_of(q, k)
+        with in_float32():
+            scores = binary.mul(products, scale)
             for bias in filter(None, [mask, _causal(queries, keys, causal_offset)]):
                 scores = binary.add(scores, bias)
         return matmul(normalize(scores, [q.rank - 1], "safe_softmax" if safe else "softmax"), v)

@@ -1,6 +1,7 @@
 """Matrix products and linear layers."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from delegate.ops.aten import binary
@@ -13,7 +14,7 @@ from delegate.ops.ir.primitives import Composite, Inline
 from delegate.ops.ir.registry import op
 from delegate.ops.ir.sizes import highest, product, round_up
 from delegate.ops.ir.tensor import Scalar, Tensor
-from delegate.ops.ir.tracing import current, need, need_equal, supported
+from delegate.ops.ir.tracing import current, in_float32, need, need_equal, supported
 from delegate.ops.kernels.matmul.kernel import Matmul
 from delegate.schema.dtypes import DType
 
@@ -26,32 +27,38 @@ _FEW_ROWS = 16  # with so few rows, compute (b.T @ a.T).T, to avoid transposing 
 class Product(Composite):
     """a[batch, M, K] @ b[batch, K, N], plus a bias[batch, 1, N] if there is one, in float32."""
 
+    exact: bool = False  # its sums are never float16, though its operands may be rounded to that
+
     def layout(self, shape: Shape, args: tuple[Tensor, ...]) -> Layout:
         return dense(shape)
 
     def expand(self, result: Tensor, *args: Tensor) -> Tensor:
         a, b, *bias = args
         batches, m, n = result.shape
-        kernel = Matmul(may_round(a, b))
+        kernel, is_transposed = Matmul(may_round(a, b)), False
         if b.is_constant and not a.is_constant:
-            kernel = Matmul(kernel.half_operands, kernel.half_operands and current().half_precision)
-            y = Tensor(kernel, (_along_rows(a), packed(b)), result.shape, DType.FLOAT32)
+            half_sums = kernel.half_operands and current().half_precision and not self.exact
+            kernel = Matmul(kernel.half_operands, half_sums)
+            operands = _along_rows(a), packed(b)
         elif _is_column_major(b) and highest(m) <= _FEW_ROWS < highest(n):
-            operands = view.move(b, 1, 2), buffered(view.move(a, 1, 2))
-            y = view.move(Tensor(kernel, operands, (batches, n, m), DType.FLOAT32), 1, 2)
+            operands, is_transposed = (view.move(b, 1, 2), buffered(view.move(a, 1, 2))), True
         elif _is_column_major(a) and not a.is_constant and highest(n) <= _FEW_ROWS < highest(m):
-            operands = buffered(view.move(b, 1, 2)), view.move(a, 1, 2)  # as in a LoRA's gradient
-            y = view.move(Tensor(kernel, operands, (batches, n, m), DType.FLOAT32), 1, 2)
+            # As in a LoRA's gradient.
+            operands, is_transposed = (buffered(view.move(b, 1, 2)), view.move(a, 1, 2)), True
         else:
-            y = Tensor(kernel, (_along_rows(a), _along_rows(b)), result.shape, DType.FLOAT32)
+            operands = _along_rows(a), _along_rows(b)
+        shape = (batches, n, m) if is_transposed else result.shape
+        with in_float32() if self.exact else nullcontext():
+            y = Tensor(kernel, operands, shape, DType.FLOAT32)
+        y = view.move(y, 1, 2) if is_transposed else y
         return binary.add(y, widened(bias[0])) if bias else y
 
 
-def product_of(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def product_of(a: Tensor, b: Tensor, bias: Tensor | None = None, exact: bool = False) -> Tensor:
     """Makes a `Product`. The caller checks the shapes."""
     shape = (a.shape[0], a.shape[1], b.shape[2])
     args = (a, b) if bias is None else (a, b, view.reshape(bias, (shape[0], 1, shape[2])))
-    return Tensor(Product(), args, shape, DType.FLOAT32)
+    return Tensor(Product(exact), args, shape, DType.FLOAT32)
 
 
 def may_round(a: Tensor, *others: Tensor) -> bool:
@@ -85,7 +92,7 @@ def packed(weight: Tensor) -> Tensor:
     return view.reshape(buffered(panels, (0, 2, 1, 3), half_storage=True), (batches, k, columns))
 
 
-def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, exact: bool = False) -> Tensor:
     """a @ b + bias[N], with PyTorch's broadcasting. Floats give float32."""
     need(a.rank > 0 and b.rank > 0, "cannot multiply scalars as matrices")
     kept = (*a.shape[-2:-1], *b.shape[1:][-1:])
@@ -105,7 +112,12 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
     else:
         a, b = (view.merge(x, len(batch), 1, 1) for x in (a, view.expand(b, (*batch, k, n))))
     bias = bias and view.expand(bias, (a.shape[0], 1, n))
-    return view.reshape(product_of(a, b, bias), (*batch, *kept))
+    return view.reshape(product_of(a, b, bias, exact), (*batch, *kept))
+
+
+def scores_of(q: Tensor, k: Tensor) -> Tensor:
+    """q @ k.mT, stored as float32 in either precision, as the attention kernel keeps it."""
+    return _matmul(widened(q), view.move(k, -1, -2), exact=True)
 
 
 @op(

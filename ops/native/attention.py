@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from delegate.ops.aten.attention import fits_kernel, repeat_heads
-from delegate.ops.aten.matmul import matmul, may_round
+from delegate.ops.aten.matmul import matmul, may_round, scores_of
 from delegate.ops.aten.norms import normalize
 from delegate.ops.aten.reductions import widened
 from delegate.ops.aten.views import concatenate, select
@@ -195,8 +195,8 @@ def _op_by_op(
     span, chunked = kernel.window or (LARGEST_SIZE, False)
     is_near = "a / c == b / c" if chunked else "c > b - a"
     visible = flags(f"(b >= a) & ({is_near})", count_up(count), positions, span)
-    with in_float32():  # as the kernel keeps its scores
-        products = matmul(reshape(widened(q), (*grouped, size)), move(keys, 2, 3))
+    products = scores_of(reshape(q, (*grouped, size)), keys)
+    with in_float32():
         scores = compute("a * b", reshape(products, (batch, heads, length, count)), kernel.scale)
         if kernel.softcap:
             scores = compute("b * safe_tanh(a / b)", scores, kernel.softcap)

@@ -3,7 +3,7 @@ row-wise layers before it are computed for that position alone."""
 
 from dataclasses import replace
 
-from delegate.ops.aten.matmul import Product, product_of
+from delegate.ops.aten.matmul import Product
 from delegate.ops.aten.norms import Normalized
 from delegate.ops.executorch.quantized_matmul import QuantizedProduct
 from delegate.ops.ir import view
@@ -68,7 +68,7 @@ def compute_one_position(y: Tensor, uses: Uses) -> Tensor | None:
         current().source, current().wide = x.source, x.is_wide
         args = tuple(map(rows, _row_arguments(x)))
         if isinstance(step, Product):
-            args = (product_of(view.unsqueeze(args[0], 0), *x.args[1:]),)
+            args = (Tensor(step, (view.unsqueeze(args[0], 0), *x.args[1:]), (1, *shape), x.dtype),)
         if isinstance(step, Product | Reshape):
             picked[x] = view.reshape(args[0], shape)
         else:

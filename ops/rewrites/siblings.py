@@ -41,7 +41,7 @@ def _kind(y: Tensor) -> Hashable | None:
         return kernel and (kernel, y.is_wide)
     has_weights = not y.is_constant and all(arg.is_constant for arg in y.args[1:])
     kind = y.args[1].dtype, y.args[1].is_roundable, y.is_wide  # these decide the storage dtype
-    return kind if has_weights and divides(4, y.shape[2]) else None
+    return kind if has_weights and divides(4, y.shape[2]) and not y.primitive.exact else None
 
 
 def _weight_serial(x: Tensor) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from delegate.ops.aten.matmul import Product, product_of
+from delegate.ops.aten.matmul import Product
 from delegate.ops.aten.reductions import widened
 from delegate.ops.aten.views import concatenate
 from delegate.ops.executorch.quantized_matmul import QuantizedProduct
@@ -40,8 +40,9 @@ def _kind(y: Tensor) -> Hashable | None:
         kernel = sibling_kind(y)
         return kernel and (kernel, y.is_wide)
     has_weights = not y.is_constant and all(arg.is_constant for arg in y.args[1:])
-    kind = y.args[1].dtype, y.args[1].is_roundable, y.is_wide  # these decide the storage dtype
-    return kind if has_weights and divides(4, y.shape[2]) and not y.primitive.exact else None
+    # These decide the storage dtype.
+    kind = y.args[1].dtype, y.args[1].is_roundable, y.is_wide, y.primitive
+    return kind if has_weights and divides(4, y.shape[2]) else None
 
 
 def _weight_serial(x: Tensor) -> int:
@@ -53,7 +54,8 @@ def _weight_serial(x: Tensor) -> int:
 def _joined(y: Tensor, layers: Sequence[Tensor]) -> Tensor | None:
     x, weights = y.args[0], [layer.args[1] for layer in layers]
     if not isinstance(y.primitive, QuantizedProduct):
-        return product_of(x, concatenate(weights, 2), *_joined_bias(layers, 2, (y.shape[0], 1)))
+        args = x, concatenate(weights, 2), *_joined_bias(layers, 2, (y.shape[0], 1))
+        return Tensor(y.primitive, args, (*y.shape[:2], args[1].shape[2]), y.dtype)
     if (found := joined_weights(layers)) is None:
         return None
     bias = _joined_bias(layers, y.primitive.kernel.operands, ())

@@ -35,6 +35,8 @@ def _llama(get: Settings) -> dict[str, Any]:
 def _granite(get: Settings) -> dict[str, Any]:
     if not get("rope.scaling.finetuned", True):  # for Granite, this key means rotation at all
         raise UnsupportedError(f"{get.file.path} is a Granite without a rotary embedding")
+    for key in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank"):
+        get(f"ssm.{key}", 0)  # Granite 4's files have these even with no Mamba layer
     scales = {
         "attention_multiplier": get("attention.scale"),
         "embedding_multiplier": get("embedding_scale"),
@@ -105,6 +107,8 @@ def _mistral3(get: Settings) -> dict[str, Any]:
     """Without the queries' scale, which grows with the position, it is a Llama."""
     if get("expert_count", 0):
         raise get.unsupported("experts in the architecture mistral3")
+    if get("rope.scaling.beta_fast", None) is not None or get("rope.scaling_beta", 0):
+        raise get.unsupported("Ollama's own form of the architecture mistral3")
     rope = common(get)["rope_parameters"]
     if rope["rope_type"] == "yarn":
         rope |= {"mscale": 1.0, "mscale_all_dim": get("rope.scaling.yarn_log_multiplier", 0.0)}

@@ -108,7 +108,8 @@ def _weight(file: GgufFile, name: str, config: Any) -> Tensor:
         and (weight := delta_rule.restored(name, stored, config)) is not None
     ):
         return weight
-    if (weight := granite_hybrid.restored(name, stored)) is not None:
+    has_mamba = architecture_of(file) == "granitehybrid"
+    if has_mamba and (weight := granite_hybrid.restored(name, stored)) is not None:
         return weight
     rows, is_rotated = stored.shape[0], re.fullmatch(r"blk\.\d+\.attn_[qk]\.\w+", name)
     if architecture.pairs_rotary and is_rotated and rows % config.head_dim == 0:

@@ -119,6 +119,12 @@ def _assembled(file: GgufFile, tokenizer: Tokenizer) -> Any:
     named = {name: tokens[n] for name, n in ids.items() if n is not None and n < len(tokens)}
     adds_bos = _get(file, "add_bos_token", is_pieces or _get(file, "pre") in TAKE_WHOLE_WORDS)
     adds_bos = adds_bos or _is_gemma4(file)  # its first files wrongly say that it has none
+    # Naming a token makes it special, and a converter may name an ordinary one, such as "!".
+    needs_bos = adds_bos or "bos_token" in str(_chat_templates(file))
+    kinds = dict(enumerate(_get(file, "token_type", [])))
+    for name in {"unk", "pad", *["bos"] * (not needs_bos)} & named.keys():
+        if kinds.get(ids[name]) == types.NORMAL:
+            del named[name]
     before = ["bos"] * bool(adds_bos and "bos" in named)
     after = ["eos"] * bool(_get(file, "add_eos_token") and "eos" in named)
     special = [{"id": name, "ids": [ids[name]], "tokens": [named[name]]} for name in before + after]

@@ -145,6 +145,7 @@ def test_gemma4_ignores_k_and_v_in_layers_that_share_a_cache(tmp_path):
         ("granitemoehybrid/dense-rotated", "rope__dimension_count", 8, "only part of each head"),
         ("lfm2_moe", "expert_gating_func", 1, "sigmoid"),
         ("ministral3", "expert_count", 4, "experts"),
+        ("ministral3", "rope__scaling_beta", 0.1, "Ollama"),
     ],
 )
 def test_a_form_that_is_not_read_is_named(family, key, value, cause, tmp_path):
@@ -218,6 +219,15 @@ def test_named_chat_templates_are_kept(tmp_path):
     text, messages = Text.of(tokenizer_of(GgufFile(str(path)))), [{"role": "user", "content": "a"}]
     assert text.render(messages) == "plain"
     assert text.render(messages, tools=[{"name": "clock"}]) == "with clock"
+
+
+@pytest.mark.parametrize("role", ["padding", "unknown", "bos"])
+def test_an_ordinary_token_that_the_file_names_stays_ordinary(written, tokenizer, role):
+    file = GgufFile(str(written[1]))
+    file.metadata[f"tokenizer.ggml.{role}_token_id"] = tokenizer.convert_tokens_to_ids("a")
+    read, text = tokenizer_of(file), "a naïve word and a va"
+    assert read.encode(text) == tokenizer.encode(text)
+    assert read.decode(read.encode(text), skip_special_tokens=True) == text
 
 
 def test_the_command_chats_as_the_dequantized_model(

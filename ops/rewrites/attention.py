@@ -14,7 +14,7 @@ from delegate.ops.ir import view
 from delegate.ops.ir.build import fill
 from delegate.ops.ir.primitives import Pointwise, Reshape, View
 from delegate.ops.ir.tensor import Tensor
-from delegate.ops.ir.tracing import current
+from delegate.ops.ir.tracing import current, in_float32
 from delegate.ops.kernels.attention.kernel import ABSORBS_SCORES, Attention
 from delegate.ops.rewrites.rules import (
     Uses,
@@ -117,9 +117,8 @@ def recognise_attention(y: Tensor, uses: Uses) -> Tensor | None:
     if softmax.kind not in ("softmax", "safe_softmax") or softmax.dims != (weights.rank - 1,):
         return None
     private = uses.is_single(weights) and uses.is_single(y.args[0])
-    current().wide = True  # for the sums of masks, which may hold a huge fill
-    found = _scores(weights.args[0], uses) if private else None
-    current().wide = y.is_wide
+    with in_float32():  # for the sums of masks, which may hold a huge fill
+        found = _scores(weights.args[0], uses) if private else None
     if found is None or found.product.shape != y.args[0].shape or y.is_constant:
         return None
     product, scale, mask, fills = found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -91,6 +92,10 @@ class Schedule:
     @property
     def bodies(self) -> list[Schedule]:
         return [step.body for step in self.steps if isinstance(step, LoopStep)]
+
+    def readers(self) -> Counter[Storage]:
+        """How many steps read each storage. Returning it counts as one."""
+        return Counter([*(s for step in self.steps for s in step.reads), *self.returned])
 
     def jobs(self) -> Iterator[Job]:
         """Every job in order, with those at load first and those in loop bodies included."""

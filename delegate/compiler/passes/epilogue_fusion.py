@@ -1,6 +1,5 @@
 """Epilogue fusion: pointwise work runs in the store of the kernel before it."""
 
-from collections import Counter
 from collections.abc import Callable
 
 from delegate.compiler.ir import expressions
@@ -15,8 +14,7 @@ from delegate.ops.ir.sizes import Size
 
 def fuse_epilogues(schedule: Schedule, caps: Caps) -> None:
     """Moves pointwise work into the store of the kernel whose result only it reads."""
-    readers = Counter(storage for step in schedule.steps for storage in step.reads)
-    readers.update(schedule.returned)
+    readers = schedule.readers()
     producers: dict[Storage, Job] = {}
     fused: set[Step] = set()
     # A kernel that reads an old state cannot move past that state's update.

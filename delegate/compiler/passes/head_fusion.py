@@ -4,13 +4,14 @@ Those are their norms and rotations, and the writes into the cache. Only the rou
 can do that work, so this joins dispatches and not jobs.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from delegate.compiler.ir import expressions
 from delegate.compiler.ir.expressions import Load, Produced, Storage
 from delegate.compiler.ir.plan import Dispatch, Port
+from delegate.compiler.passes.scheduler import fits_one_shader
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.layout import coalesced
 from delegate.ops.ir.sizes import Condition, Size, all_of, any_of, equal, negate, product
@@ -40,13 +41,14 @@ class _Rows(NamedTuple):
 
 
 def heads_in_attention(
-    heads: Dispatch, attention: Sequence[Dispatch], read_once: Container[Storage], caps: Caps
+    heads: Dispatch, attention: Sequence[Dispatch], readers: Mapping[Storage, int], caps: Caps
 ) -> list[Dispatch]:
     """A pointwise dispatch, and those of the attention after it. All stay, for the sizes at which
-    they are not fused. No other step reads the storages in `read_once`."""
+    they are not fused. `readers` counts the steps that read each storage."""
     # Fused queries are never stored, so no epilogue may read them, in any dispatch.
     others = (p.expr for d in attention for name, p in d.ports.items() if name != "q" and p.expr)
-    private = {s for s in heads.writes if s in read_once} - {*expressions.storages(*others)}
+    private = {s for s in heads.writes if s.role == "temporary" and readers[s] == 1}
+    private.difference_update(expressions.storages(*others))
     fused, apart = [], []
     for dispatch in attention:
         joined = _fused(heads, dispatch, private, caps)
@@ -98,8 +100,7 @@ def _fused(
     for name, rows in made.items():
         ports |= rows.ports(name)
     fused = Dispatch.of(launch, when, ports, f"{heads.source}+{attention.source}")
-    bindings = sum(s.most_parts(caps.binding_bytes) for s in {*fused.reads, *fused.writes})
-    fits = bindings < caps.storage_bindings  # one is kept for the failure flag
+    fits = fits_one_shader({*fused.reads, *fused.writes}, caps)
     return fused if fits and set(heads.reads).isdisjoint(fused.writes) else None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from delegate.compiler.ir.schedule import Job, Step
+from delegate.compiler.passes.scheduler import fits_one_shader
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.kernel import Kernel
 
@@ -42,7 +43,5 @@ def _joins(siblings: list[Job], job: Job, caps: Caps, unrelated_too: bool) -> bo
     related = unrelated_too or any(s.role == "temporary" for s in earlier.intersection(job.reads))
     related |= job.is_in_place and siblings[-1].is_in_place
     independent = job.written not in earlier and {*job.reads, job.written}.isdisjoint(writes[:-1])
-    # One binding is kept for the failure flag. Sizes that vary may come to take several each.
-    most = sum(s.most_parts(caps.binding_bytes) for s in reads.union(writes))
-    fits = most < caps.storage_bindings and len(writes) <= _MOST_SIBLINGS
+    fits = fits_one_shader(reads.union(writes), caps) and len(writes) <= _MOST_SIBLINGS
     return caps.fuse and related and independent and fits

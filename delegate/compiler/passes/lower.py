@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeGuard, TypeVar
@@ -53,14 +52,14 @@ def lower(steps: Schedule, trace: Trace, caps: Caps) -> Plan:
 
 
 def _launched(steps: Schedule, caps: Caps, in_loop: bool = False) -> Iterator[Dispatch | HostStep]:
-    read_once, may_fuse = _read_once(steps), caps.fuse and not in_loop
+    readers, may_fuse = steps.readers(), caps.fuse and not in_loop
     pending = list(siblings_together(steps.steps, caps, unrelated_too=in_loop))[::-1]
     while pending:
         step = pending.pop()
         if isinstance(step, list) and may_fuse and pending and _is_attention(after := pending[-1]):
             pending.pop()
             attention = list(_dispatches(after, caps))
-            yield from heads_in_attention(_pointwise(step, caps), attention, read_once, caps)
+            yield from heads_in_attention(_pointwise(step, caps), attention, readers, caps)
         elif isinstance(step, list):
             yield _pointwise(step, caps)
         elif isinstance(step, Job):
@@ -71,13 +70,6 @@ def _launched(steps: Schedule, caps: Caps, in_loop: bool = False) -> Iterator[Di
             for dispatch in _launched(step.body, caps, in_loop=True):
                 assert isinstance(dispatch, Dispatch)
                 yield replace(dispatch, when=all_of(dispatch.when, step.count > 0), loop=step)
-
-
-def _read_once(steps: Schedule) -> set[Storage]:
-    """The temporaries that one step reads, and nothing else does."""
-    readers = Counter(storage for step in steps.steps for storage in step.reads)
-    readers.update(steps.returned)
-    return {s for s, count in readers.items() if count == 1 and s.role == "temporary"}
 
 
 def _is_attention(step: object) -> TypeGuard[Job]:

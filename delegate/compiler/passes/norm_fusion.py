@@ -11,6 +11,7 @@ from dataclasses import replace
 from delegate.compiler.ir import expressions
 from delegate.compiler.ir.expressions import Load, Produced
 from delegate.compiler.ir.plan import Dispatch, Port
+from delegate.compiler.passes.scheduler import fits_one_shader
 from delegate.ops.ir.caps import Caps
 from delegate.ops.ir.sizes import all_of, negate
 from delegate.ops.kernels.matmul.after_norm import after_norm, input_name
@@ -48,8 +49,7 @@ def _fused(norm: Dispatch, product: Dispatch, caps: Caps) -> Dispatch | None:
         "kept": Port(launch.writes["kept"], None, normed.target),
     }
     fused = Dispatch.of(launch, product.when, ports, f"{norm.source}+{product.source}")
-    bindings = sum(storage.most_parts(caps.binding_bytes) for storage in fused.reads + fused.writes)
-    fits = bindings < caps.storage_bindings  # one is kept for the failure flag
+    fits = fits_one_shader(fused.reads + fused.writes, caps)
     return fused if fits and set(fused.reads).isdisjoint(fused.writes) else None
 
 

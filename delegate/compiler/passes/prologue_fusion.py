@@ -28,8 +28,7 @@ _MOST_NODES = 8
 
 
 def fuse_prologues(schedule: Schedule, caps: Caps) -> None:
-    readers = Counter(storage for step in schedule.steps for storage in step.reads)
-    readers.update(schedule.returned)
+    readers = schedule.readers()
     jobs = [step for step in schedule.steps if isinstance(step, Job)]
     writers = Counter(job.written for job in jobs)
     pointwise: dict[Storage, Job] = {}

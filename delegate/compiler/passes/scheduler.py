@@ -34,6 +34,11 @@ def binding_budget(caps: Caps) -> int:
     return min(caps.storage_bindings - _RESERVED_BINDINGS, _MOST_FUSED_STORAGES)
 
 
+def fits_one_shader(used: Iterable[Storage], caps: Caps) -> bool:
+    """Whether it can bind them all at their largest, and the failure flag."""
+    return sum(storage.most_parts(caps.binding_bytes) for storage in used) < caps.storage_bindings
+
+
 def stored_key(node: Tensor) -> object:
     """Equal for inputs, weights and states that are the same memory."""
     assert isinstance(node.primitive, Stored)

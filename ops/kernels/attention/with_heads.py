@@ -12,13 +12,13 @@ from delegate.ops.kernels.folds import Fold, with_folds
 def with_heads(
     caps: Caps, attention: Launch, epsilons: Mapping[str, float | None], shared_heads: int
 ) -> Launch | None:
-    """The launch, if it can make the new rows of those among q, k and v that `epsilons` names.
+    """The causal launch, if it can make the new rows of those of q, k and v in `epsilons`.
 
     For each NAME it loads `new_NAME`, and a cache's row goes to `kept_NAME`, both in one dim.
     With an epsilon it does `HeadNorm`'s work on `raw_NAME` and `values_NAME`, gives the result to
     `new_NAME`, and all four have rows. `shared_heads` neighbouring heads have one row of a cache.
     """
-    if attention.template != ROUTE or not attention.options["causal"]:
+    if attention.template != ROUTE:
         return None
     depth, *sizes = (attention.options[name] for name in ("D", "G", "keys", "lanes"))
     tile = Tile(*(size for size in sizes if isinstance(size, int)))
